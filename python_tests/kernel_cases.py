@@ -1,0 +1,204 @@
+"""The problems, configs and architectures on which every kernel is held against the reference."""
+
+import dataclasses
+from dataclasses import dataclass
+
+import numpy as np
+
+from tvm_int8cuda.gpu import Gpu
+from tvm_int8cuda.problems import (
+    Attention,
+    Conv2d,
+    DynamicQuantize,
+    Epilogue,
+    FindRange,
+    Gemm,
+    Norm,
+    Problem,
+    Term,
+    Window,
+)
+from tvm_int8cuda.strategy import Strategy
+from tvm_int8cuda.toolchain.build import compile_units, link_library
+from tvm_int8cuda.tuning.harness import harness_unit
+
+PAIRINGS = [{"a_dtype": a, "b_dtype": b} for a in ("int8", "uint8") for b in ("int8", "uint8")]
+EVERYTHING = Epilogue(
+    "uint8",
+    offset=True,
+    a_params=True,
+    b_zero=True,
+    steps=("clip", "round", "scale", "residual", "relu"),
+    residual_dtype="uint8",
+    out_zero=True,
+)
+EPILOGUES = [
+    EVERYTHING,
+    Epilogue("int32", offset=True, a_params=True, b_zero=True),
+    Epilogue("int8", steps=("gelu",)),
+    Epilogue("float16", a_params=True, steps=("gelu_tanh",), range=True),
+    Epilogue("float32", steps=("gelu", "residual"), residual_dtype="float16"),
+]
+RELU = Epilogue("int8", steps=("relu",))
+SHORTCUT = Epilogue("int8", steps=("residual", "relu"), residual_dtype="int8")
+
+
+@dataclass(frozen=True)
+class Case:
+    backend: str | None
+    problem: Problem
+    arch: int = 90
+    wanted: tuple = ()  # the first config with these fields is used
+
+    def __str__(self):
+        wanted = " ".join(f"{name}={value}" for name, value in self.wanted)
+        return f"{self.backend or self.problem.op} sm_{self.arch} {self.problem} {wanted}".strip()
+
+    def kernel(self):
+        gpu = Gpu(self.arch)
+        (backend,) = Strategy(gpu, self.backend).candidates(self.problem)
+        configs = backend.configs(self.problem, gpu, self.problem)
+        config = next(c for c in configs if dict(self.wanted).items() <= c.to_json().items())
+        return backend.kernel(self.problem, config, gpu)
+
+    def units(self, machine):
+        """An older architecture's code path is assembled for `machine`, so that it can run there."""
+        unit = self.kernel().unit(Gpu(self.arch))
+        if machine != self.arch:
+            unit = dataclasses.replace(unit, machine=machine)
+        return [unit, harness_unit(Gpu(machine))]
+
+    def library(self, machine):
+        return link_library(compile_units(self.units(machine)))
+
+
+def case(backend, problem, arch=90, **wanted):
+    return Case(backend, problem, arch, tuple(wanted.items()))
+
+
+def _wgmma():
+    small = {"kind": "wgmma", "tile_n": 32, "split": 1}
+    for m, n, k in ((1, 2, 16), (1, 1, 48), (131, 257, 208), (997, 101, 4112)):
+        yield case("cutlass", Gemm(m, n, k), **small)
+    for pairing in PAIRINGS:
+        yield case("cutlass", Gemm(128, 236, 1024, batch=16, **pairing), kind="wgmma")
+    for shared in "ab":
+        yield case("cutlass", Gemm(67, 96, 160, batch=3, shared=shared, epilogue=EVERYTHING), **small)
+    for epilogue in EPILOGUES:
+        problem = Gemm(2600, 1088, 400, a_dtype="uint8", constant_b=True, epilogue=epilogue)
+        yield case("cutlass", problem, tile_m=128, tile_n=128, ping_pong=True, multicast=2)
+    yield case("cutlass", Gemm(67, 37, 160, epilogue=EVERYTHING), **small)
+    big = Gemm(4200, 1152, 1536, constant_b=True, epilogue=EPILOGUES[3])
+    yield case("cutlass", big, tile_m=64, tile_n=192, ping_pong=True, multicast=1)
+    yield case("cutlass", big, tile_m=128, tile_n=256, multicast=2)
+    yield case("cutlass", big, tile_m=256, tile_n=96, multicast=1)
+    yield case("cutlass", big, tile_m=128, tile_n=64, consumers=2, occupancy=2)
+    yield case("cutlass", big, tile_m=128, tile_n=64, consumers=1)
+    yield case("cutlass", Gemm(4200, 1150, 144), tile_m=128, tile_n=96, ping_pong=True, multicast=2)
+    for split in (2, 3, 4):
+        yield case("cutlass", dataclasses.replace(big, m=130, n=192), tile_n=32, split=split)
+
+
+def _mma():
+    for arch in (75, 80):
+        for m, n, k in ((1, 2, 10), (131, 257, 211), (37, 101, 12), (3, 7, 1)):
+            yield case("cutlass", Gemm(m, n, k), arch, tile_m=32, tile_n=32)
+        for pairing in PAIRINGS:
+            yield case("cutlass", Gemm(128, 236, 1024, batch=16, **pairing), arch)
+    yield case("cutlass", Gemm(1, 2, 10))
+    yield case("cutlass", Gemm(67, 38, 40, batch=3, shared="a", epilogue=EVERYTHING))
+    for epilogue in EPILOGUES:
+        problem = Gemm(2600, 1088, 400, a_dtype="uint8", epilogue=epilogue)
+        yield case("cutlass", problem, 86, tile_m=64, tile_n=64)
+    yield case("cutlass", Gemm(300, 528, 400, epilogue=SHORTCUT), 89, tile_m=128, tile_n=256)
+
+
+def _libraries_and_tir():
+    for backend in ("cublas", "tensorcore", "dp4a"):
+        yield case(backend, Gemm(1024, 236, 128, batch=16))
+        yield case(backend, Gemm(256, 384, 512))
+        yield case(backend, Gemm(37, 44, 52, batch=3, shared="a"))
+        for epilogue in EPILOGUES:
+            epilogue = dataclasses.replace(epilogue, range=epilogue.range and backend == "cublas")
+            unsigned = {"a_dtype": "uint8", "constant_b": True}
+            yield case(backend, Gemm(70, 96, 80, 2, "b", epilogue=epilogue, **unsigned))
+    for pairing in PAIRINGS[1:]:
+        yield case("cublas", Gemm(1, 4, 12, batch=2, **pairing))
+        yield case("dp4a", Gemm(1, 2, 10, batch=2, **pairing))
+    for epilogue in (Epilogue("int8"), RELU):
+        yield case("cublas", Gemm(333, 256, 512, epilogue=epilogue), fused=True)
+    yield case("tensorcore", Gemm(8, 64, 32), fragment_m=8)
+    yield case("tensorcore", Gemm(64, 8, 32), fragment_n=8)
+    yield case("tensorcore", Gemm(31, 29, 23))
+    yield case("tensorcore", Gemm(250, 384, 1024, epilogue=EPILOGUES[2]), stages=3, repeats_m=4)
+
+
+def _convolutions():
+    rng = np.random.default_rng(0)
+    first = Conv2d(16, 32, 32, 3, 32, Window((3, 3)), a_dtype="uint8", constant_b=True)
+    same = Window((3, 3), padding=(1, 1, 1, 1))
+    problems = [
+        first,
+        dataclasses.replace(first, window=same, pad_value=131),
+        Conv2d(2, 9, 11, 32, 48, same, pad_value=-128, constant_b=True),
+        Conv2d(2, 9, 11, 16, 24, same, a_dtype="uint8", constant_b=True, epilogue=EVERYTHING),
+        Conv2d(3, 14, 14, 64, 128, Window((1, 1)), constant_b=True, epilogue=SHORTCUT),
+        Conv2d(9, 56, 56, 64, 64, same, constant_b=True, epilogue=RELU),
+    ]
+    for channels in (16, 48, 144, 256, 16, 32, 5, 20):
+
+        def draw(low, high, count=2):
+            return tuple(int(x) for x in rng.integers(low, high + 1, count))
+
+        window = Window(draw(1, 4), draw(1, 3), draw(1, 2), draw(0, 2, 4))
+        sizes = (*draw(1, 3, 1), *draw(8, 23), channels, 32)
+        problems.append(Conv2d(*sizes, window, constant_b=True))
+    for problem in problems:
+        yield case("cutlass", problem)
+        yield case("cudnn", problem)
+    for problem in problems[:2]:
+        yield case("cutlass", problem, alignment=1, tile_m=64, tile_n=32)
+    yield case("cutlass", problems[1], padded_channels=4, tile_m=64, tile_n=32)
+    yield case("cutlass", problems[2], 75)
+    yield case("cutlass", Conv2d(1, 7, 7, 512, 64, same, constant_b=True), tile_n=32, split=4)
+
+
+def _attention():
+    def problem(batch, length, size, dtype, out, mask=None, queries=None, **more):
+        width = 3 * size
+        layout = (3 * width,) * 3, (0, width, 2 * width)
+        probabilities = "uint8" if dtype == "int8" else "float16"
+        shape = batch, 3, queries or length, length, size
+        return Attention(*shape, dtype, probabilities, out, *layout, mask, **more)
+
+    for dtype, out in (("int8", "int8"), ("float16", "float16")):
+        for length in (1, 17, 128, 197, 384, 700):
+            yield case(None, problem(3, length, 64, dtype, out, (3, 1, 1)))
+        yield case(None, problem(2, 50, 32, dtype, "uint8", (2, 3, 33), 33, out_zero=True))
+        yield case(None, problem(2, 150, 128, dtype, "float32"))
+        yield case(None, problem(200, 300, 32, dtype, "float16", (1, 1, 300), range=True))
+        yield case(None, problem(3, 600, 64, dtype, out, (3, 1, 600)), 75)
+    signed = dataclasses.replace(problem(3, 128, 64, "int8", "int8"), probability_dtype="int8")
+    yield case(None, signed, 80, key_warps=2)
+
+
+def _norms_and_quantizers():
+    for rows in (1, 5003):
+        yield case(None, Norm(rows, 768, (Term("float16", rows), Term("int8", rows)), None, "int8"))
+    tables = Term("uint8", 3000, "int64", 99), Term("float16", 3000, "int32", 2), Term("float32", 30)
+    yield case(None, Norm(3000, 384, tables, "float16", range=True))
+    for width, arch in ((7, 75), (100, 80), (1280, 90)):
+        yield case(None, Norm(9, width, (Term("float32", 9),), "float32", "uint8", True), arch)
+    for elements, dtype, arch in ((1, "float32", 75), (1001, "float32", 75), (1 << 23, "float16", 90)):
+        yield case(None, DynamicQuantize(elements, dtype), arch)
+        yield case(None, FindRange(elements, dtype), arch)
+
+
+CASES = [
+    *_wgmma(),
+    *_mma(),
+    *_libraries_and_tir(),
+    *_convolutions(),
+    *_attention(),
+    *_norms_and_quantizers(),
+]

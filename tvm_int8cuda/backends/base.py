@@ -1,0 +1,127 @@
+"""What a backend is, and what it hands to the toolchain."""
+
+import dataclasses
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+
+from .. import dims
+from ..dims import Dim
+from ..gpu import Gpu
+from ..problems import Epilogue, Problem, Product
+from ..toolchain.build import Unit
+from ..toolchain.cache import digest
+
+C_TYPES = {
+    "int8": "int8_t", "uint8": "uint8_t", "int32": "int32_t", "int64": "int64_t",
+    "float16": "__half", "float32": "float", None: "void",
+}  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Config:
+    """A backend's choices for one problem. Immutable, so no guard can alter the next candidate."""
+
+    kind: ClassVar[str]
+
+    def to_json(self) -> dict[str, Any]:
+        return {"kind": self.kind, **dataclasses.asdict(self)}
+
+    def __str__(self) -> str:
+        fields = [(f.name, getattr(self, f.name), f.default) for f in dataclasses.fields(self)]
+        shown = [name if v is True else f"{name}={v}" for name, v, usual in fields if v != usual]
+        return " ".join([self.kind, *shown])
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """An include and an instantiation. Sizes are run-time arguments, so many problems share one."""
+
+    header: str
+    function: str  # a C++ function with the launcher's signature
+    definitions: str = ""
+    generated: str = ""  # device code from TVM
+    workspace: int = 0  # bytes
+    libraries: tuple[str, ...] = ()
+    launches: int = 1
+    # Makes the operand "packed" from the constant b, once, at compile time.
+    pack: Callable[[np.ndarray], np.ndarray] | None = dataclasses.field(default=None, compare=False)
+
+    @property
+    def name(self) -> str:
+        return "int8cuda_" + digest(self.header, self.function, self.definitions)[:16]
+
+    def unit(self, gpu: Gpu) -> Unit:
+
+        source = (
+            f'{self.generated}#include "backends/{self.header}"\n'
+            f"namespace int8cuda {{\n{self.definitions}\n"
+            f"INT8CUDA_LAUNCHER({self.name}, {self.function})\n}}\n"
+        )
+        return Unit(source, gpu.arch, self.libraries)
+
+
+class Backend(ABC):
+    """A kernel must be right for every value of its problem's symbols."""
+
+    name: str
+
+    @abstractmethod
+    def refusal(self, problem: Any, gpu: Gpu) -> str | None:
+        """Why this backend cannot take the problem; None if it can."""
+
+    @abstractmethod
+    def configs(self, problem: Any, gpu: Gpu, typical: Any) -> list[Config]:
+        """Every config that is legal for `problem`, the best guess for its size `typical` first."""
+
+    @abstractmethod
+    def kernel(self, problem: Any, config: Any, gpu: Gpu) -> Kernel: ...
+
+
+def config_struct(types: Mapping[str, str], values: Mapping[str, int | bool]) -> str:
+    lines = [f"  using {name} = {value};" for name, value in types.items()]
+    for name, value in values.items():
+        c_type = "bool" if isinstance(value, bool) else "int"
+        lines.append(f"  static constexpr {c_type} k{name} = {str(value).lower()};")
+    return "\n".join(["namespace {", "struct Config {", *lines, "};", "}"])
+
+
+def epilogue_type(e: Epilogue) -> str:
+    flags = (e.offset or e.a_params, e.b_zero, e.out_zero, e.range)
+    arguments = [
+        C_TYPES[e.out_dtype],
+        C_TYPES[e.residual_dtype or "float32"],
+        *(str(flag).lower() for flag in flags),
+        *(f"Step::{step}" for step in e.steps),
+    ]
+    return f"int8cuda::Epilogue<{', '.join(arguments)}>"
+
+
+def workspace_bytes(pieces: Iterable[Dim]) -> int:
+    """Mirrors Carver in cuda/repack.cuh."""
+    return sum(ceil_div(dims.largest(piece), 256) * 256 for piece in pieces)
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def alignment(dim: Dim, most: int = 16) -> int:
+    """The largest power of two, up to `most`, that always divides `dim`."""
+    return most if most == 1 or dims.divide(dim, most) is not None else alignment(dim, most // 2)
+
+
+def size_refusal(problem: Problem) -> str | None:
+    """Kernels count rows, and a convolution's input bytes, in 32 bits."""
+    counts = list(problem.sizes[:4])
+    if isinstance(problem, Product):
+        batch, m, n, _ = problem.extents
+        counts += [batch * m, batch * n]
+        if problem.op == "conv2d":
+            counts.append(4 * problem.inputs["a"].largest_bytes)
+    if max(map(dims.largest, counts)) >= 2**31 - 2**16:
+        return "it has 2^31 or more rows or bytes"
+    return "it is empty" if 0 in problem.outputs[next(iter(problem.outputs))].shape else None

@@ -1,0 +1,148 @@
+// What happens to an int32 accumulator before it reaches memory. problems/epilogue.py defines it.
+#pragma once
+#include <utility>
+
+#include "packed.cuh"
+#include "product.cuh"
+#include "range.cuh"
+
+namespace int8cuda {
+
+enum class Step { scale, relu, clip, round, gelu, gelu_tanh, residual };
+
+__device__ inline float tanh_approx(float x) {
+  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// `gain` times GELU. The polynomial is a minimax fit, within 2.6e-5 of the erf form; it is held
+// constant past |x| = 6, where it would turn over. docs/numerics.md states the whole bound.
+template <bool kPrecise>
+__device__ inline float gelu(float x, float gain) {
+  float half = x * (0.5f * gain);
+  if constexpr (kPrecise) return fmaf(half, erff(x * 0.70710678f), half);
+  float square = fminf(x * x, 36.0f);
+  float slope = fmaf(square, fmaf(square, -3.5151679e-4f, 3.7005646e-2f), 0.79750788f);
+  return fmaf(half, tanh_approx(x * slope), half);
+}
+
+template <bool kPrecise>
+__device__ inline float gelu_tanh(float x, float gain) {
+  float half = x * (0.5f * gain), inner = x * fmaf(x * x, 0.035677408f, 0.79788456f);
+  return fmaf(half, kPrecise ? tanhf(inner) : tanh_approx(inner), half);
+}
+
+// What is constant down each of N columns.
+template <int N>
+struct alignas(N >= 4 ? 16 : 4 * N) Columns {
+  float scale[N], bias[N];
+  int offset[N], zero[N];
+
+  __device__ void gather(int i, const Product& p, int entry, int column) {
+    bool inside = column < p.n;
+    float s = inside && p.scale ? p.scale[column] : 1.0f;
+    float b = inside && p.bias ? p.bias[column] : 0.0f;
+    int o = inside && p.offset ? p.offset[column] : 0;
+    int z = inside && p.b_zero ? p.b_zero[column] : 0;
+    if (inside && p.a_params) {
+      s *= p.a_params[0];
+      o -= int(p.a_params[1]) * (p.b_sums[p.b_row(entry) + column] - p.k * z);
+    }
+    scale[i] = s, bias[i] = b, offset[i] = o, zero[i] = z;
+  }
+
+  template <int M>
+  __device__ Columns<M> slice(int first) const {
+    Columns<M> out;
+    auto s = Packed<float, M>::load(scale, first), b = Packed<float, M>::load(bias, first);
+    auto o = Packed<int, M>::load(offset, first), z = Packed<int, M>::load(zero, first);
+#pragma unroll
+    for (int i = 0; i < M; ++i) {
+      out.scale[i] = s.get(i), out.bias[i] = b.get(i);
+      out.offset[i] = o.words[i], out.zero[i] = z.words[i];
+    }
+    return out;
+  }
+};
+
+// Safe before await_inputs(): it only warms the cache.
+__device__ inline void prefetch_column(const Product& p, int column) {
+  if (column >= p.n) return;
+  if (p.scale) prefetch_to_l2(p.scale + column);
+  if (p.bias) prefetch_to_l2(p.bias + column);
+  if (p.offset) prefetch_to_l2(p.offset + column);
+  if (p.b_sums) prefetch_to_l2(p.b_sums + column);
+}
+
+template <class OutT, class ResidualT, bool kOffset, bool kRowTerm, bool kOutZero, bool kWithRange,
+          Step... kSteps>
+struct Epilogue {
+  using Out = OutT;
+  using Residual = ResidualT;
+  static constexpr bool kRange = kWithRange;
+  static constexpr bool kResidual = ((kSteps == Step::residual) || ...);
+  static constexpr int kScalars = 2 * sizeof...(kSteps) + 1;
+
+  float scalars[kScalars];
+  Range range;
+
+  __device__ explicit Epilogue(const Product& p) {
+    if constexpr (sizeof...(kSteps) > 0 || kOutZero) {
+#pragma unroll
+      for (int i = 0; i < kScalars; ++i) scalars[i] = p.scalars[i];
+    }
+  }
+
+  __device__ static int row_sum(const Product& p, int entry, int row) {
+    return kRowTerm && row < p.m ? p.a_sums[p.a_row(entry) + row] : 0;
+  }
+
+  template <Step kStep, int N>
+  __device__ static void step(float (&v)[N], float x, float y, const Packed<Residual, N>& other) {
+    constexpr bool kPrecise = std::is_same_v<Out, float>;
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      if constexpr (kStep == Step::scale) v[i] *= x;
+      if constexpr (kStep == Step::relu) v[i] = fmaxf(v[i], 0.0f);
+      if constexpr (kStep == Step::clip) v[i] = fminf(fmaxf(v[i], x), y);
+      if constexpr (kStep == Step::round) v[i] = round_to_even(v[i]);
+      if constexpr (kStep == Step::gelu) v[i] = gelu<kPrecise>(v[i], x);
+      if constexpr (kStep == Step::gelu_tanh) v[i] = gelu_tanh<kPrecise>(v[i], x);
+      if constexpr (kStep == Step::residual) v[i] = fmaf(other.get(i, y), x, v[i]);
+    }
+  }
+
+  // Finishes N neighbours in a row, and stores them at `index` if they are `inside` the output.
+  template <int N>
+  __device__ void finish(const Product& p, int64_t index, bool inside, const int (&sums)[N],
+                         const Columns<N>& columns, int a_sum, const Packed<Residual, N>& other) {
+    Packed<Out, N> out;
+    float v[N];
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      unsigned sum = sums[i];
+      if constexpr (kOffset) sum += columns.offset[i];
+      if constexpr (kRowTerm) sum -= unsigned(columns.zero[i]) * a_sum;
+      if constexpr (std::is_same_v<Out, int32_t>) {
+        out.words[i] = sum;
+      } else {
+        v[i] = fmaf(float(int(sum)), columns.scale[i], columns.bias[i]);
+      }
+    }
+    if constexpr (!std::is_same_v<Out, int32_t>) {
+      [[maybe_unused]] int at = 0;
+      ((step<kSteps>(v, scalars[at], scalars[at + 1], other), at += 2), ...);
+      if constexpr (kOutZero) {
+        out = Packed<Out, N>::from(v, scalars[kScalars - 1]);
+      } else {
+        out = Packed<Out, N>::from(v);
+      }
+      if constexpr (kRange) {
+        if (inside) range.add(v);
+      }
+    }
+    if (inside) out.store(p.out, index);
+  }
+};
+
+}  // namespace int8cuda

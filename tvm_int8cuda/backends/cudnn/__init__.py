@@ -1,0 +1,102 @@
+"""Int8 convolutions on cuDNN's graph API."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ...gpu import Gpu
+from ...problems import Conv2d, Epilogue, Product
+from ...toolchain.locate import find_library, missing_library
+from ..base import Backend, Config, Kernel, alignment, ceil_div, config_struct, epilogue_type
+from ..base import workspace_bytes
+
+LIBRARY_WORKSPACE = 16 << 20
+MULTIPLE = 16  # of the channels and the filters that cuDNN's int8 tensor-core engines take
+_FUSED = (
+    Epilogue("int8"),
+    Epilogue("int8", steps=("relu",)),
+    Epilogue("int8", steps=("residual",), residual_dtype="int8"),
+    Epilogue("int8", steps=("residual", "relu"), residual_dtype="int8"),
+)
+
+
+@dataclass(frozen=True)
+class Engine(Config):
+    kind = "cudnn"
+
+    rank: int = 0  # in cuDNN's own order of preference
+    fused: bool = False  # otherwise it gives int32, and the epilogue is one following kernel
+    vectorized: int = 1
+
+
+def _widened(count: int) -> int:
+    return ceil_div(count, MULTIPLE) * MULTIPLE
+
+
+def _needs_widening(problem: Conv2d) -> bool:
+    return bool(problem.channels % MULTIPLE or problem.filters % MULTIPLE)
+
+
+def _pack(filters: np.ndarray) -> np.ndarray:
+    count, _, _, channels = filters.shape
+    wide = np.pad(filters, ((0, -count % MULTIPLE), (0, 0), (0, 0), (0, -channels % MULTIPLE)))
+    parts = [wide.sum((1, 2, 3), "int32"), *([wide] if wide.shape != filters.shape else [])]
+    return np.concatenate([part.ravel().view("uint8") for part in parts])
+
+
+class Cudnn(Backend):
+    name = "cudnn"
+
+    def refusal(self, problem: Product, gpu: Gpu) -> str | None:
+        if not isinstance(problem, Conv2d):
+            return "it takes convolutions only"
+        if not gpu.has_int8_tensor_cores:
+            return f"cuDNN 9 for CUDA 13 does not run on {gpu.name}"
+        if problem.b_dtype != "int8":
+            return "it takes signed filters only"
+        if not problem.constant_b and (problem.a_dtype == "uint8" or _needs_widening(problem)):
+            return "unsigned images and odd channel counts need filters known at compile time"
+        return None if find_library("cudnn").include else missing_library("cudnn")
+
+    def configs(self, problem: Conv2d, gpu: Gpu, typical: Conv2d) -> list[Config]:
+        can_fuse = (
+            problem.epilogue in _FUSED
+            and problem.a_dtype == "int8"
+            and problem.filters % MULTIPLE == 0
+        )
+        modes = (True, False) if can_fuse else (False,)
+        return [Engine(rank, fused) for fused in modes for rank in range(3)]
+
+    def kernel(self, problem: Conv2d, config: Engine, gpu: Gpu) -> Kernel:
+        top, left, bottom, right = problem.window.padding
+        shift, widen = problem.a_dtype == "uint8", _needs_widening(problem)
+        uneven = (top, left) != (bottom, right)
+        stage = shift or uneven or not problem.pads_with_zero or problem.channels % MULTIPLE > 0
+        needs_pass = not config.fused and (shift or widen or problem.epilogue != Epilogue())
+        pixels = problem.images * (problem.height + top + bottom) * (problem.width + left + right)
+        pieces = [
+            LIBRARY_WORKSPACE,
+            4 * problem.extents[1] * _widened(problem.filters) * needs_pass,
+            pixels * _widened(problem.channels) * stage,
+        ]
+        values = {
+            "Rank": config.rank,
+            "Fused": config.fused,
+            "Vectorized": config.vectorized,
+            "Relu": "relu" in problem.epilogue.steps,
+            "Multiple": MULTIPLE,
+            "Shift": shift,
+            "Stage": stage,
+            "Widen": widen,
+            "Pass": needs_pass,
+            "Vector": alignment(problem.filters, 4),
+        }
+        return Kernel(
+            "cudnn/conv_cudnn.cuh",
+            "conv_cudnn<Config>",
+            config_struct({"Epilogue": epilogue_type(problem.epilogue)}, values),
+            workspace_bytes(pieces),
+            libraries=("cudnn",),
+            launches=1 + stage + needs_pass,
+            pack=_pack if shift or widen else None,
+        )

@@ -1,0 +1,109 @@
+// Int8 convolutions on cuDNN. It takes signed bytes and pads with 0, so any other image is first
+// staged: shifted, padded with its zero point, and widened to the packed filter's channels.
+#pragma once
+#include <array>
+#include <map>
+#include <mutex>
+
+#include "../cuda/epilogue_pass.cuh"
+#include "../cuda/repack.cuh"
+#include "plan.cuh"
+
+namespace int8cuda {
+
+template <bool kShift>
+__global__ void stage_image_kernel(const __grid_constant__ Product p, uint32_t* staged, int words,
+                                   int64_t total) {
+  await_inputs();
+  const Window& w = p.window;
+  const int64_t at = int64_t(blockIdx.x) * blockDim.x + threadIdx.x;
+  if (at >= total) return;
+  const int width = w.width + w.left + w.right, height = w.height + w.top + w.bottom;
+  const int pixel = at / words, first = at % words * 4;
+  const int x = pixel % width - w.left, y = pixel / width % height - w.top;
+  const bool inside = unsigned(x) < w.width && unsigned(y) < w.height;
+  const uint8_t* from = p.a + ((pixel / width / height * w.height + y) * w.width + x) * w.channels;
+  uint32_t word = 0;
+#pragma unroll
+  for (int i = 0; i < 4; ++i)
+    word |= (inside && first + i < w.channels ? from[first + i] : p.padding()) << 8 * i;
+  staged[at] = kShift ? word ^ 0x80808080u : word;
+}
+
+inline Window staged_window(Window w, int channels) {
+  w.height += w.top + w.bottom, w.width += w.left + w.right, w.channels = channels;
+  w.top = w.left = w.bottom = w.right = 0;
+  return w;
+}
+
+// One for each device, shared by all kernels. Hold the mutex while using it or any plan.
+inline std::mutex cudnn_mutex;
+inline Status cudnn_handle(int device, cudnnHandle_t* handle) {
+  static cudnnHandle_t handles[kMaxDevices];
+  if (!cudnn_library()) return "libcudnn.so.9 was not found. Run: pip install nvidia-cudnn-cu13";
+  if (!handles[device] && CUDNN(cudnnCreate)(&handles[device])) return "cuDNN did not start";
+  return *handle = handles[device], nullptr;
+}
+
+template <class C>
+Status conv_cudnn(void* const* tensors, const int64_t* sizes, void* workspace, cudaStream_t stream) {
+  const Product p(tensors, sizes, true);
+  const int channels = ceil_div(p.window.channels, C::kMultiple) * C::kMultiple;
+  const int filters = ceil_div(p.n, C::kMultiple) * C::kMultiple;
+  const Window w = C::kStage ? staged_window(p.window, channels) : p.window;
+  // The packed operand holds the filters' sums, then the widened filters if they differ.
+  const int* filter_sums = static_cast<const int*>(tensors[13]);
+  const void* filter = C::kWiden ? (const void*)(filter_sums + filters) : p.b;
+
+  Carver carver(workspace);
+  void* scratch = carver.take<uint8_t>(kCudnnWorkspace);
+  void* out = C::kPass ? carver.take<int>(int64_t(p.m) * filters) : p.out;
+  const void* image = p.a;
+  if constexpr (C::kStage) {
+    const int64_t words = int64_t(w.images) * w.height * w.width * channels / 4;
+    uint32_t* staged = carver.take<uint32_t>(words);
+    using L = Launch<stage_image_kernel<C::kShift>, 256>;
+    INT8CUDA_TRY(L::run(ceil_div<int64_t>(words, 256), stream, p, staged, channels / 4, words));
+    image = staged;
+  }
+
+  std::vector<int64_t> ids = {kImage, kFilter, kOut};
+  std::vector<const void*> pointers = {image, filter, out};
+  if constexpr (C::kFused) {
+    ids.insert(ids.end(), {kScale, kBias}), pointers.insert(pointers.end(), {p.scale, p.bias});
+    if constexpr (C::Epilogue::kResidual) {
+      ids.insert(ids.end(), {kResidual, kResidualScale, kResidualZero});
+      pointers.insert(pointers.end(), {p.residual, p.scalars, p.scalars + 1});
+    }
+  }
+  {
+    static auto& plans = *new std::map<std::vector<int64_t>, std::shared_ptr<Descriptor>>;
+    std::lock_guard<std::mutex> lock(cudnn_mutex);
+    int device;
+    cudnnHandle_t handle;
+    INT8CUDA_TRY(cudaGetDevice(&device));
+    INT8CUDA_TRY(cudnn_handle(device, &handle));
+    std::vector<int64_t> key(sizes, sizes + 23);
+    key.push_back(device);
+    std::shared_ptr<Descriptor>& plan = plans[key];
+    if (!plan) {
+      const CudnnMode mode{C::kFused, C::Epilogue::kResidual, C::kRelu, C::kRank, C::kVectorized};
+      INT8CUDA_TRY(CudnnGraph(w, filters, mode).plan(handle, C::kRank, &plan));
+    }
+    Descriptor pack(CUDNN_BACKEND_VARIANT_PACK_DESCRIPTOR);
+    pack.numbers(CUDNN_ATTR_VARIANT_PACK_UNIQUE_IDS, ids)
+        .set(CUDNN_ATTR_VARIANT_PACK_DATA_POINTERS, CUDNN_TYPE_VOID_PTR, pointers)
+        .set(CUDNN_ATTR_VARIANT_PACK_WORKSPACE, CUDNN_TYPE_VOID_PTR, scratch)
+        .done();
+    cudnnStatus_t error = CUDNN(cudnnSetStream)(handle, stream);
+    if (!error) error = CUDNN(cudnnBackendExecute)(handle, plan->get(), pack.get());
+    if (error) return composed(std::string("cuDNN failed: ") + CUDNN(cudnnGetErrorString)(error));
+  }
+  if constexpr (C::kPass) {
+    return epilogue_pass<typename C::Epilogue, C::kVector>(p, (int*)out, filters,
+                                                           {C::kShift ? filter_sums : nullptr}, stream);
+  }
+  return nullptr;
+}
+
+}  // namespace int8cuda

@@ -1,0 +1,26 @@
+"""Fused int8 GEMMs and convolutions, built from CUTLASS's wgmma, TMA and mma.sync primitives."""
+
+from ...gpu import Gpu
+from ...problems import Conv2d, Product
+from ..base import Backend, Config, Kernel
+from . import mma, wgmma
+
+
+class Cutlass(Backend):
+    name = "cutlass"
+
+    def refusal(self, problem: Product, gpu: Gpu) -> str | None:
+        if not gpu.has_int8_tensor_cores:
+            return f"{gpu.name} has no int8 tensor cores"
+        if isinstance(problem, Conv2d) and max(problem.sizes[7:9] + problem.window.padding) > 10000:  # type: ignore[type-var, operator]
+            return "the image is more than 10000 pixels high or wide"
+        return None
+
+    def configs(self, problem: Product, gpu: Gpu, typical: Product) -> list[Config]:
+        return [*wgmma.configs(problem, gpu, typical), *mma.configs(problem, gpu, typical)]
+
+    def kernel(self, problem: Product, config: Config, gpu: Gpu) -> Kernel:
+        if isinstance(config, wgmma.Wgmma):
+            return wgmma.kernel(problem, config)
+        assert isinstance(config, mma.Mma)
+        return mma.kernel(problem, config)

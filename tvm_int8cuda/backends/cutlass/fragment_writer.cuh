@@ -1,0 +1,81 @@
+// From tensor-core accumulators straight to global memory.
+//
+// The hardware gives each thread two neighbouring columns in every eight. Both GEMMs load the rows
+// of B into shared memory in a shuffled order, so that a thread ends up with kRun neighbours
+// instead. That makes 16-byte stores possible with no trip through shared memory.
+#pragma once
+#include "../cuda/epilogue.cuh"
+
+namespace int8cuda {
+
+// The column of the output that row `row` of B's tile in shared memory holds.
+template <int kRun>
+__device__ constexpr int shuffled_column(int row) {
+  int within = row % (4 * kRun);
+  return row - within + within / 2 % 4 * kRun + within / 8 * 2 + within % 2;
+}
+
+// For one warp with kTiles fragments of 16 × kWidth, kRowStep rows apart. It stores kVector
+// elements at a time: kRun, or 1 when N is odd.
+template <class E, int kTiles, int kRowStep, int kWidth, int kRun, int kVector>
+struct FragmentWriter {
+  using Residual = Packed<typename E::Residual, kVector>;
+  static constexpr int kRows = 2 * kTiles, kVectors = kWidth / 4 / kVector;
+  // A residual that fits beside the accumulators is fetched while the product runs.
+  static constexpr bool kPrefetch = E::kResidual && kRows * kVectors * Residual::kWords <= 32;
+
+  const Product& p;
+  int entry, first_row, first_column;
+  Residual residuals[kRows][kVectors];
+
+  __device__ FragmentWriter(const Product& p, int entry, int row, int column)
+      : p(p), entry(entry), first_row(row + threadIdx.x % 32 / 4), first_column(column) {
+    if constexpr (kPrefetch) {
+#pragma unroll
+      for (int v = 0; v < kVectors; ++v) fetch_residuals(v);
+    }
+  }
+
+  __device__ int row(int r) const { return first_row + r / 2 * kRowStep + r % 2 * 8; }
+  __device__ static int column(int v) {
+    return v * kVector / kRun * 4 * kRun + threadIdx.x % 4 * kRun + v * kVector % kRun;
+  }
+  __device__ bool inside(int r, int v) const {
+    return row(r) < p.m && first_column + column(v) < p.n;
+  }
+  __device__ int64_t index(int r, int v) const {
+    return int64_t(entry * p.m + row(r)) * p.n + first_column + column(v);
+  }
+
+  __device__ void fetch_residuals(int v) {
+#pragma unroll
+    for (int r = 0; r < kRows; ++r)
+      residuals[r][v] = inside(r, v) ? Residual::load(p.residual, index(r, v)) : Residual{};
+  }
+
+  // This warp's columns start at `shared_first` in `columns`.
+  template <int N>
+  __device__ void write(E& epilogue, const uint32_t (&sums)[kTiles][kWidth / 2],
+                        const Columns<N>& columns, int shared_first) {
+    int a_sums[kRows];
+#pragma unroll
+    for (int r = 0; r < kRows; ++r) a_sums[r] = E::row_sum(p, entry, row(r));
+#pragma unroll
+    for (int v = 0; v < kVectors; ++v) {
+      if constexpr (E::kResidual && !kPrefetch) fetch_residuals(v);
+      auto mine = columns.template slice<kVector>(shared_first + column(v));
+#pragma unroll
+      for (int r = 0; r < kRows; ++r) {
+        int run[kVector];
+#pragma unroll
+        for (int i = 0; i < kVector; ++i) {
+          int nth = v * kVector + i;
+          run[i] = sums[r / 2][nth / 2 * 4 + r % 2 * 2 + nth % 2];
+        }
+        epilogue.finish(p, index(r, v), inside(r, v), run, mine, a_sums[r], residuals[r][v]);
+      }
+    }
+  }
+};
+
+}  // namespace int8cuda

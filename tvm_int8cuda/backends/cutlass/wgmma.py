@@ -1,0 +1,162 @@
+"""Configs, guards and the choice among them for gemm_wgmma.cuh."""
+
+import dataclasses
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from ... import dims
+from ...gpu import Gpu
+from ...problems import Conv2d, Product
+from ...problems.base import RANGE_SLOTS
+from ..base import Config, Kernel, alignment, ceil_div, config_struct, epilogue_type
+from .shared import as_convolution, epilogue_instructions, store_layout
+
+DEPTH = 128  # bytes of K in a stage
+_WIDTHS = (16, 32, 64, 96, 128, 192, 256)
+
+
+@dataclass(frozen=True)
+class Wgmma(Config):
+    kind = "wgmma"
+
+    tile_m: int
+    tile_n: int
+    stages: int
+    consumers: int = 1  # warpgroups that multiply
+    ping_pong: bool = False  # they take turns on tiles, so one's epilogue hides behind the other
+    multicast: int = 1  # blocks of a cluster, along M, that share their loads of B
+    split: int = 1  # blocks of a cluster that share one tile's K
+    occupancy: int = 1  # blocks on an SM
+
+    @property
+    def rows_per_consumer(self) -> int:
+        return self.tile_m // (1 if self.ping_pong else self.consumers)
+
+    @property
+    def shared_bytes(self) -> int:
+        ring = self.stages * ((self.tile_m + self.tile_n) * DEPTH + 16)
+        partials = (self.split - 1) * self.tile_m * self.tile_n * 4
+        return ring + partials + self.consumers * self.tile_n * 16 + 128
+
+
+def _steps(problem: Product) -> int:
+    if conv := as_convolution(problem):
+        return conv.window.size[0] * conv.window.size[1] * ceil_div(conv.channels, DEPTH)
+    return ceil_div(dims.largest(problem.extents[3]), DEPTH)
+
+
+def _tiles(problem: Product, c: Wgmma) -> int:
+    batch, m, n, _ = map(dims.largest, problem.extents)
+    return batch * ceil_div(m, c.tile_m * c.multicast) * c.multicast * ceil_div(n, c.tile_n)
+
+
+def _shared_budget(gpu: Gpu, occupancy: int) -> int:
+    return (gpu.shared_bytes + 1024) // occupancy - 1024
+
+
+def _window_refusal(conv: Conv2d) -> str | None:
+    w = conv.window
+    if not conv.pads_with_zero:
+        return "TMA pads with 0, not with the zero point"
+    if max(w.stride) > 8 or max(*w.padding, w.reach(0), w.reach(1)) > 127:
+        return "the filter's stride, padding or reach is beyond TMA's"
+    return None
+
+
+def refusal(problem: Product, c: Wgmma, gpu: Gpu) -> str | None:
+    conv, k = as_convolution(problem), problem.extents[3]
+    accumulators = c.rows_per_consumer * c.tile_n // 128
+    if not gpu.has_wgmma:
+        return "wgmma needs sm_90"
+    if alignment(conv.channels if conv else k) < 16:
+        return "TMA needs rows that are multiples of 16 bytes"
+    if conv and (reason := _window_refusal(conv)):
+        return reason
+    if c.rows_per_consumer not in (64, 128) or c.tile_n not in _WIDTHS:
+        return "wgmma has no such tile"
+    if accumulators > (192 if c.occupancy == 1 else 128 if c.consumers == 1 else 32):
+        return "the accumulators do not fit the registers"
+    if c.stages < 2:
+        return "the pipeline needs two stages"
+    if c.shared_bytes > _shared_budget(gpu, c.occupancy):
+        return f"{c.shared_bytes} bytes of shared memory do not fit"
+    if c.multicast not in (1, 2) or c.split not in (1, 2, 3, 4) or min(c.multicast, c.split) > 1:
+        return "no such cluster shape"
+    if c.multicast > 1 and (conv or c.tile_n < 64):
+        return "multicast is for wide GEMM tiles"
+    if c.split > 1 and (c.consumers > 1 or not isinstance(k, int) or _steps(problem) % c.split):
+        return "split-K needs one consumer and equal shares of K"
+    if c.split > 1 and problem.epilogue.range and _tiles(problem, c) > RANGE_SLOTS:
+        return "split-K has more blocks than the range has slots"
+    return None
+
+
+def _shapes() -> Iterator[Wgmma]:
+    for m, n in ((128, 128), (64, 256), (64, 192), (128, 96), (64, 128), (128, 64), (64, 64)):
+        for multicast in (1, 2):
+            yield Wgmma(m, n, 0, consumers=2, ping_pong=True, multicast=multicast)
+    for m, n in ((128, 256), (128, 192), (128, 128), (128, 96), (128, 64), (256, 192), (256, 96)):
+        for multicast in (1, 2):
+            yield Wgmma(m, n, 0, consumers=2, multicast=multicast)
+    yield Wgmma(128, 64, 0, consumers=2, occupancy=2)
+    yield Wgmma(64, 64, 0, consumers=2, ping_pong=True, occupancy=2)
+    for m, n in ((64, 192), (64, 128), (64, 96), (128, 64)):
+        yield Wgmma(m, n, 0, occupancy=2)
+    for n in (64, 32, 16):
+        for split in (1, 2, 3, 4):
+            yield Wgmma(64, n, 0, split=split, occupancy=2)
+
+
+def _with_stages(c: Wgmma, typical: Product, gpu: Gpu) -> Wgmma:
+    spare = _shared_budget(gpu, c.occupancy) - c.shared_bytes
+    fit = spare // ((c.tile_m + c.tile_n) * DEPTH + 16)
+    # Stages that would stay empty leave room for the next kernel to start early.
+    rounds = ceil_div(_tiles(typical, c), gpu.sm_count * c.occupancy)
+    useful = _steps(typical) // c.split * rounds
+    return dataclasses.replace(c, stages=min(fit, 10, 3 if useful <= 3 else 6 if useful <= 6 else 10))
+
+
+def estimate(problem: Product, c: Wgmma, gpu: Gpu) -> float:
+    """Cycles, from a model of the SM that is fitted to measurements on an H100."""
+    blocks = _tiles(problem, c) * c.split
+    rounds = ceil_div(blocks, gpu.sm_count)
+    multiply = c.tile_m / 64 * max(2 * c.tile_n, 64 + c.tile_n)
+    load = (c.tile_m + c.tile_n / c.multicast) * DEPTH / 52
+    main = _steps(problem) / c.split * max(multiply, load)
+    finish = 400 + c.tile_m * c.tile_n * epilogue_instructions(problem) / 80
+    if c.ping_pong or c.occupancy > 1:
+        total = main + finish + (rounds - 1) * max(main, (main + finish) / 2)
+    else:
+        total = rounds * (main + finish * 0.7)
+    return total + 600 * (c.split > 1) + 400 * (c.multicast > 1) + 200 * (c.occupancy == 1)
+
+
+def configs(problem: Product, gpu: Gpu, typical: Product) -> list[Wgmma]:
+    sized = (_with_stages(shape, typical, gpu) for shape in _shapes())
+    legal = [c for c in sized if refusal(problem, c, gpu) is None]
+    return sorted(legal, key=lambda c: estimate(typical, c, gpu))
+
+
+def kernel(problem: Product, c: Wgmma) -> Kernel:
+    conv = as_convolution(problem)
+    signs = "".join(dtype[0].replace("i", "s").upper() + "8" for dtype in (problem.a_dtype, problem.b_dtype))
+    types = {
+        "Atom": f"cute::SM90::GMMA::MMA_64x{c.tile_n}x32_S32{signs}_SS_TN",
+        "Epilogue": epilogue_type(problem.epilogue),
+    }
+    depth = dims.largest(conv.channels if conv else problem.extents[3])
+    values = {
+        "TileM": c.tile_m,
+        "TileN": c.tile_n,
+        "Stages": c.stages,
+        "Consumers": c.consumers,
+        "PingPong": c.ping_pong,
+        "Multicast": c.multicast,
+        "Split": c.split,
+        "Occupancy": c.occupancy,
+        "Convolution": conv is not None,
+        "ConstantB": problem.constant_b,
+        "UsedDepth": 64 if depth <= 64 else DEPTH,
+        **store_layout(problem, c.tile_n // c.multicast, whole_groups=True),
+    }
+    return Kernel("cutlass/gemm_wgmma.cuh", "gemm_wgmma<Config>", config_struct(types, values))

@@ -1,0 +1,98 @@
+"""Configs and guards for attention.cuh."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ... import dims
+from ...gpu import Gpu
+from ...problems import Attention
+from ..base import C_TYPES, Backend, Config, Kernel, ceil_div, config_struct
+
+
+@dataclass(frozen=True)
+class Tiling(Config):
+    kind = "attention"
+
+    keys: int  # whose scores one warp holds
+    key_warps: int
+    row_warps: int  # each takes 16 queries
+    occupancy: int
+    one_chunk: bool  # all keys fit at once; otherwise two passes over any number of them
+
+    def shared_bytes(self, problem: Attention) -> int:
+        pitch = problem.head_size * np.dtype(problem.dtype).itemsize + 16
+        partials = self.row_warps * (self.key_warps - 1) * problem.head_size * 64
+        warps = self.row_warps * self.key_warps
+        return self.keys * self.key_warps * (2 * pitch + 4) + partials + 136 * warps + 16
+
+
+class FusedAttention(Backend):
+    name = "cutlass"
+
+    def refusal(self, problem: Attention, gpu: Gpu) -> str | None:
+        size = np.dtype(problem.dtype).itemsize
+        if not gpu.has_int8_tensor_cores:
+            return f"{gpu.name} has no int8 tensor cores"
+        if problem.head_size * size % 32 or problem.head_size > 128:
+            return f"the head size {problem.head_size} is not a multiple of {32 // size} up to 128"
+        if any(columns * size % 16 for columns in problem.widths + problem.offsets):
+            return "Q, K or V is not aligned to 16 bytes"
+        return None
+
+    def configs(self, problem: Attention, gpu: Gpu, typical: Attention) -> list[Config]:
+        length = dims.largest(typical.keys)
+        drawn = [
+            self._tiling(problem, gpu, keys, key_warps, row_warps, one_chunk=True)
+            for key_warps in (1, 2, 3, 4)
+            for row_warps in (1, 2, 4, 8)
+            if (keys := 32 * ceil_div(length, 32 * key_warps)) <= 128
+            and keys * (key_warps - 1) < length
+            and 4 <= key_warps * row_warps <= 12
+        ]
+        drawn += [self._tiling(problem, gpu, keys, 1, 4, one_chunk=False) for keys in (128, 64)]
+        legal = [c for c in drawn if c.shared_bytes(problem) <= gpu.shared_bytes]
+        return sorted(legal, key=lambda c: self._estimate(typical, c, gpu))
+
+    @staticmethod
+    def _tiling(
+        problem: Attention, gpu: Gpu, keys: int, key_warps: int, row_warps: int, one_chunk: bool
+    ) -> Tiling:
+        registers = 44 + keys // 2 + problem.head_size * (2 - one_chunk) * 5 // 16
+        registers += problem.head_size // 8 * (problem.dtype == "float16")
+        # Each of an SM's four register files holds 512 for every lane.
+        by_registers = 4 * min(512 // registers, 8) // (key_warps * row_warps)
+        shared = Tiling(keys, key_warps, row_warps, 1, one_chunk).shared_bytes(problem)
+        occupancy = max(1, min(by_registers, gpu.shared_bytes // (shared + 1024), 4))
+        return Tiling(keys, key_warps, row_warps, occupancy, one_chunk)
+
+    @staticmethod
+    def _estimate(problem: Attention, c: Tiling, gpu: Gpu) -> float:
+        """Cycles, roughly: the larger of the SM's issue time and one warp's latency."""
+        batch, queries, keys = map(dims.largest, (problem.batch, problem.queries, problem.keys))
+        blocks = batch * problem.heads * ceil_div(queries, 16 * c.row_warps)
+        passes = 1 if c.one_chunk else 2 * ceil_div(keys, c.keys)
+        warp = passes * 6 * c.keys + 120 + 90 * (c.key_warps > 1)
+        rounds, warps = ceil_div(blocks, gpu.sm_count), c.row_warps * c.key_warps
+        in_flight = min(rounds, c.occupancy) * warps / 4
+        return rounds * warps / 4 * warp * (1 + 1.5 / in_flight) + 300 / c.row_warps
+
+    def kernel(self, problem: Attention, config: Tiling, gpu: Gpu) -> Kernel:
+        types = {
+            "T": C_TYPES[problem.dtype],
+            "P": C_TYPES[problem.probability_dtype],
+            "Out": C_TYPES[problem.out_dtype],
+        }
+        values = {
+            "HeadSize": problem.head_size,
+            "Keys": config.keys,
+            "KeyWarps": config.key_warps,
+            "RowWarps": config.row_warps,
+            "Occupancy": config.occupancy,
+            "OneChunk": config.one_chunk,
+            "KeyMask": problem.mask is not None and problem.mask[2] == 1,
+            "FullMask": problem.mask is not None and problem.mask[2] != 1,
+            "OutZero": problem.out_zero,
+            "Range": problem.range,
+        }
+        return Kernel("fused/attention.cuh", "attention<Config>", config_struct(types, values))

@@ -1,0 +1,166 @@
+// LayerNorm of a sum of tensors and table lookups, stored as floats, bytes or both. A warp takes a row.
+#pragma once
+#include <algorithm>
+#include <utility>
+
+#include "../cuda/index_fault.cuh"
+#include "../cuda/packed.cuh"
+#include "../cuda/range.cuh"
+
+namespace int8cuda {
+
+constexpr int kMaxTerms = 4;
+
+// In the order of problems/norm.py.
+struct NormOperands {
+  struct Term {
+    const void *data, *ids;
+    int period, table_rows;
+  } terms[kMaxTerms];
+  const float *gamma, *beta, *scalars;
+  void *out, *quantized;
+  float2* range;
+  IndexFault* fault;
+  int rows;
+};
+
+// Index is void for a plain tensor.
+template <class DataT, class Index, bool kPeriodic>
+struct Term {
+  using Data = DataT;
+
+  __device__ static int64_t source_row(const NormOperands::Term& term, int row, IndexFault* fault) {
+    if constexpr (kPeriodic) row %= term.period;
+    if constexpr (std::is_void_v<Index>) {
+      return row;
+    } else {
+      const int64_t id = static_cast<const Index*>(term.ids)[row];
+      if (id >= -term.table_rows && id < term.table_rows) return id < 0 ? id + term.table_rows : id;
+      *fault = {term.table_rows, id};
+      return 0;
+    }
+  }
+};
+
+__device__ inline float warp_sum(float x) {
+#pragma unroll
+  for (int step = 16; step; step /= 2) x += __shfl_xor_sync(~0u, x, step);
+  return x;
+}
+
+template <class C>
+struct NormRow {
+  static constexpr int kVector = C::kVector, kChunks = ceil_div(C::kWidth, 32 * kVector);
+  using Floats = Packed<float, kVector>;
+
+  __device__ static int column(int chunk) { return (32 * chunk + threadIdx.x % 32) * kVector; }
+  __device__ static bool inside(int chunk) {
+    return C::kWidth % (32 * kVector) == 0 || column(chunk) < C::kWidth;
+  }
+
+  float values[kChunks][kVector] = {};
+
+  template <class T>
+  __device__ void add(const void* data, int64_t row, float scale, float zero) {
+#pragma unroll
+    for (int c = 0; c < kChunks; ++c) {
+      if (!inside(c)) break;
+      auto part = Packed<T, kVector>::load(data, row * C::kWidth + column(c));
+#pragma unroll
+      for (int i = 0; i < kVector; ++i) values[c][i] = fmaf(part.get(i, zero), scale, values[c][i]);
+    }
+  }
+
+  // Centres the row, and returns the reciprocal of its standard deviation.
+  __device__ float centre(float epsilon) {
+    float sums[kChunks] = {}, sum = 0, squares = 0;
+#pragma unroll
+    for (int c = 0; c < kChunks; ++c) {
+#pragma unroll
+      for (float value : values[c]) sums[c] += value;
+      sum += sums[c];
+    }
+    const float mean = warp_sum(sum) * (1.0f / C::kWidth);
+#pragma unroll
+    for (int c = 0; c < kChunks; ++c) {
+      sums[c] = 0;
+#pragma unroll
+      for (float& value : values[c]) value -= mean, sums[c] = fmaf(value, value, sums[c]);
+      if (inside(c)) squares += sums[c];
+    }
+    return rsqrtf(fmaf(warp_sum(squares), 1.0f / C::kWidth, epsilon));
+  }
+};
+
+template <class C, class... Terms>
+__global__ __launch_bounds__(32 * C::kWarps) void norm_kernel(const __grid_constant__ NormOperands p) {
+  using Row = NormRow<C>;
+  using Floats = typename Row::Floats;
+  constexpr int kTerms = sizeof...(Terms);
+  constexpr bool kHoldWeights = Row::kChunks * C::kVector <= 32;
+  __shared__ float2 scratch[C::kWarps];
+
+  float scalars[3 + 2 * kTerms];
+#pragma unroll
+  for (int i = 0; i < 3 + 2 * kTerms; ++i) scalars[i] = p.scalars[i];
+  const float epsilon = scalars[0], gain = scalars[1], zero = scalars[2];
+  Floats gamma[Row::kChunks], beta[Row::kChunks];
+  auto load_weights = [&](int c) {
+    gamma[c] = Floats::load(p.gamma, Row::column(c)), beta[c] = Floats::load(p.beta, Row::column(c));
+  };
+#pragma unroll
+  for (int c = 0; c < Row::kChunks; ++c)
+    if (kHoldWeights && Row::inside(c)) load_weights(c);
+  await_inputs();
+
+  Range range;
+  for (int r = blockIdx.x * C::kWarps + threadIdx.x / 32; r < p.rows; r += gridDim.x * C::kWarps) {
+    int64_t sources[kTerms];
+    int t = 0;
+    ((sources[t] = Terms::source_row(p.terms[t], r, p.fault), ++t), ...);
+    Row row;
+    t = 0;
+    ((row.template add<typename Terms::Data>(p.terms[t].data, sources[t], scalars[3 + 2 * t],
+                                             scalars[4 + 2 * t]), ++t), ...);
+    const float reciprocal = row.centre(epsilon);
+#pragma unroll
+    for (int c = 0; c < Row::kChunks; ++c) {
+      if (!Row::inside(c)) break;
+      if (!kHoldWeights) load_weights(c);
+      auto& v = row.values[c];
+      const int64_t index = int64_t(r) * C::kWidth + Row::column(c);
+#pragma unroll
+      for (int i = 0; i < C::kVector; ++i)
+        v[i] = fmaf(v[i] * reciprocal, gamma[c].get(i), beta[c].get(i));
+      if constexpr (C::kRange) range.add(v);
+      if constexpr (!std::is_void_v<typename C::Out>)
+        Packed<typename C::Out, C::kVector>::from(v).store(p.out, index);
+      if constexpr (!std::is_void_v<typename C::Quantized>) {
+        using Quantized = Packed<typename C::Quantized, C::kVector>;
+#pragma unroll
+        for (float& value : v) value *= gain;
+        (C::kOutZero ? Quantized::from(v, zero) : Quantized::from(v)).store(p.quantized, index);
+      }
+    }
+  }
+  if constexpr (C::kRange) range.publish<32 * C::kWarps>(p.range, blockIdx.x, gridDim.x, scratch);
+}
+
+template <class C, class... Terms>
+Status norm(void* const* t, const int64_t* s, void*, cudaStream_t stream) {
+  using L = Launch<norm_kernel<C, Terms...>, 32 * C::kWarps>;
+  NormOperands p{{}, (float*)t[8], (float*)t[9], (float*)t[10], t[11], t[12], (float2*)t[13],
+                 nullptr, int(s[0])};
+  for (int i = 0; i < int(sizeof...(Terms)); ++i) {
+    p.terms[i] = {t[2 * i], t[2 * i + 1], int(s[1 + 2 * i]), int(s[2 + 2 * i])};
+    if (p.terms[i].ids && !(p.fault = index_fault())) return "out of pinned host memory";
+  }
+  int resident;
+  INT8CUDA_TRY(L::prepare(&resident));
+  // The fewest blocks that finish in as many rounds as the most would.
+  const int64_t needed = ceil_div(p.rows, C::kWarps);
+  const int64_t rounds = ceil_div(needed, std::min<int64_t>(resident, block_limit(C::kRange)));
+  return L::run(ceil_div(needed, rounds), stream, p);
+}
+
+}  // namespace int8cuda

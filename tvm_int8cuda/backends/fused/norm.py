@@ -1,0 +1,50 @@
+"""Configs and guards for norm.cuh."""
+
+from dataclasses import dataclass
+
+from ... import dims
+from ...gpu import Gpu
+from ...problems import Norm
+from ..base import C_TYPES, Backend, Config, Kernel, alignment, config_struct
+
+
+@dataclass(frozen=True)
+class Rows(Config):
+    kind = "norm"
+
+    warps: int  # rows that a block takes at a time
+
+
+def _vector(width: int) -> int:
+    """The widest load that keeps all 32 lanes busy, unless that one is narrow."""
+    return alignment(width // 32, 8) if width % 128 == 0 else alignment(width, 8)
+
+
+class FusedNorm(Backend):
+    name = "cuda"
+
+    def refusal(self, problem: Norm, gpu: Gpu) -> str | None:
+        if not gpu.has_int8_tensor_cores:
+            return f"the fused LayerNorm needs sm_75 or later, not {gpu.name}"
+        if problem.width > 4096:
+            return "rows of more than 4096 elements do not fit a warp's registers"
+        return None
+
+    def configs(self, problem: Norm, gpu: Gpu, typical: Norm) -> list[Config]:
+        per_sm = dims.largest(typical.rows) / gpu.sm_count
+        return [Rows(warps) for warps in ((2, 4, 8) if per_sm < 4 else (4, 8, 2))]
+
+    def kernel(self, problem: Norm, config: Rows, gpu: Gpu) -> Kernel:
+        types = {"Out": C_TYPES[problem.out_dtype], "Quantized": C_TYPES[problem.quantized_dtype]}
+        values = {
+            "Width": problem.width,
+            "Vector": _vector(problem.width),
+            "Warps": config.warps,
+            "OutZero": problem.out_zero,
+            "Range": problem.range,
+        }
+        terms = ", ".join(
+            f"Term<{C_TYPES[t.dtype]}, {C_TYPES[t.index_dtype]}, {int(t.period != problem.rows)}>"
+            for t in problem.terms
+        )
+        return Kernel("fused/norm.cuh", f"norm<Config, {terms}>", config_struct(types, values))

@@ -1,0 +1,50 @@
+"""The dp4a backend's schedule: four-byte dot products, for GPUs without int8 tensor cores."""
+
+import functools
+from typing import Any
+
+from tvm.s_tir import Schedule, TensorIntrin
+
+from ...gpu import Gpu
+from ...problems import Gemm
+from . import Dot4, padded
+from .compute import describe, finished, load_width, share_out
+
+
+@functools.cache
+def _intrinsic(a_dtype: str, b_dtype: str) -> str:
+    from tvm.s_tir.tensor_intrin.dot_product_common import get_dp4a_intrin
+
+    name = f"int8cuda_dp4a_{a_dtype}_{b_dtype}"
+    TensorIntrin.register(name, *get_dp4a_intrin(a_dtype, b_dtype, "int32"), override=True)
+    return name
+
+
+def scheduled(problem: Gemm, c: Dot4, gpu: Gpu) -> Any:
+    s = Schedule(describe(problem, padded(problem, c.tile)))
+    product, out = s.get_sblock("product"), s.get_sblock("out")
+    entry, rows, columns, depth = s.get_loops(product)
+    tile_m, thread_m, repeat_m = s.split(rows, [None, c.threads, c.repeats])
+    tile_n, thread_n, repeat_n = s.split(columns, [None, c.threads, c.repeats])
+    stage, step, four = s.split(depth, [None, c.tile_k // 4, 4])
+    s.reorder(entry, tile_m, tile_n, thread_m, thread_n, stage, step, repeat_m, repeat_n, four)
+    s.bind(s.fuse(entry, tile_m, tile_n), "blockIdx.x")
+    s.bind(thread_m, "threadIdx.y")
+    s.bind(thread_n, "threadIdx.x")
+    s.set_scope(product, 0, "local")
+    s.reverse_compute_at(out, thread_n, preserve_unit_loops=True)
+    for name in "ab":
+        shared = s.get_sblock(f"{name}_tile")
+        s.set_scope(shared, 0, "shared")
+        s.compute_at(shared, stage, preserve_unit_loops=True)
+        share_out(s, shared, (c.threads, c.threads), min(4, load_width(problem, c.tile_k)))
+        s.storage_align(shared, 0, -2, 8, 4)  # an odd count of words: fewer bank conflicts
+    s.decompose_reduction(product, stage)
+    for loop in (repeat_m, repeat_n, *s.get_loops(out)[-2:]):
+        s.unroll(loop)
+    # TVM's SPIR-V generator has the instruction for signed bytes; CUDA from sm_61 has all pairings.
+    if gpu.arch >= 61 or (gpu.arch == 0 and problem.a_dtype == problem.b_dtype == "int8"):
+        s.tensorize(four, _intrinsic(problem.a_dtype, problem.b_dtype))
+    else:
+        s.unroll(four)
+    return finished(s)

@@ -1,0 +1,107 @@
+"""Scaled dot-product attention, reading and writing tensors laid out as [batch, token, feature]."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from .. import dims
+from ..dims import Dim
+from .base import BYTES, RANGE, Arrays, Problem, Spec, middle, random_tensor, range_of, store
+
+# Unquantized probabilities are scaled by this, which keeps small ones normal in fp16.
+FLOAT_PROBABILITY_GAIN = 4096.0
+
+
+@dataclass(frozen=True)
+class Attention(Problem):
+    """With scalars = (score_scale, probability_gain, out_scale, out_zero):
+
+    p = store(softmax(q·kᵀ * score_scale + mask) * probability_gain)
+    out = store(p·v * out_scale)
+    """
+
+    op = "attention"
+    slots = ("q", "k", "v", "mask", "scalars", "out", "range")
+
+    batch: Dim
+    heads: int
+    queries: Dim
+    keys: Dim
+    head_size: int
+    dtype: str  # of q, k and v: int8 or float16
+    probability_dtype: str
+    out_dtype: str
+    # Each of q, k and v is some columns of a tensor, which they may share.
+    widths: tuple[int, int, int]
+    offsets: tuple[int, int, int] = (0, 0, 0)
+    mask: tuple[Dim, Dim, Dim] | None = None  # its batch, heads and queries; 1 broadcasts
+    out_zero: bool = False
+    range: bool = False
+
+    @property
+    def inputs(self) -> dict[str, Spec]:
+        lengths = self.queries, self.keys, self.keys
+        specs = {
+            name: Spec((self.batch, length, width), self.dtype)
+            for name, length, width in zip("qkv", lengths, self.widths, strict=True)
+        }
+        if self.mask:
+            specs["mask"] = Spec((*self.mask, self.keys), "float32")
+        return specs | {"scalars": Spec((4,), "float32")}
+
+    @property
+    def outputs(self) -> dict[str, Spec]:
+        out = Spec((self.batch, self.queries, self.heads * self.head_size), self.out_dtype)
+        return {"out": out} | ({"range": RANGE} if self.range else {})
+
+    @property
+    def sizes(self) -> tuple[Dim, ...]:
+        batch, heads, queries = self.mask or (1, 1, 1)
+        strides = heads * queries * self.keys * (batch != 1), queries * self.keys * (heads != 1)
+        extents = self.batch, self.heads, self.queries, self.keys
+        return (*extents, *self.widths, *self.offsets, *strides)
+
+    @property
+    def operations(self) -> Dim:
+        return 4 * self.batch * self.heads * self.queries * self.keys * self.head_size
+
+    @property
+    def traffic(self) -> int:
+        read = self.batch * (self.queries + 2 * self.keys) * self.heads * self.head_size
+        return dims.largest(read) * np.dtype(self.dtype).itemsize + self.outputs["out"].largest_bytes
+
+    def evaluate(self, operands: Arrays) -> Arrays:
+        score_scale, gain, out_scale, out_zero = operands["scalars"]
+
+        def heads_of(name: str, offset: int) -> np.ndarray:
+            columns = operands[name][..., offset : offset + self.heads * self.head_size]
+            split = columns.reshape(*columns.shape[:2], self.heads, self.head_size)
+            return split.swapaxes(1, 2).astype("float32")
+
+        q, k, v = map(heads_of, "qkv", self.offsets)
+        scores = q @ k.swapaxes(2, 3) * score_scale + operands.get("mask", np.float32(0))
+        with np.errstate(invalid="ignore", over="ignore"):
+            weights = np.exp(scores - scores.max(-1, keepdims=True))
+        weights = store(weights / weights.sum(-1, keepdims=True) * gain, self.probability_dtype)
+        values = (weights.astype("float32") @ v * out_scale).swapaxes(1, 2)
+        values = values.reshape(self.outputs["out"].largest_shape)
+        out = store(values, self.out_dtype, out_zero if self.out_zero else 0)
+        return {"out": out} | ({"range": range_of(values)} if self.range else {})
+
+    def sample(self, rng: np.random.Generator) -> Arrays:
+        drawn = {name: random_tensor(spec, rng) for name, spec in self.inputs.items()}
+        if self.mask:
+            hidden = rng.random(drawn["mask"].shape) < 0.2
+            hidden[1:2] = True  # one batch entry is fully masked
+            drawn["mask"][hidden] = np.finfo("float32").min
+        spread = 74.0 if self.dtype in BYTES else 1.0
+        gain = 250.0 if self.dtype in BYTES else FLOAT_PROBABILITY_GAIN
+        out_scale = (60 if self.out_dtype in BYTES else 1) / spread / gain
+        score_scale = 2 / spread**2 / self.head_size**0.5
+        zero = middle(self.out_dtype) - 7
+        return drawn | {"scalars": np.array([score_scale, gain, out_scale, zero], "float32")}
+
+    def __str__(self) -> str:
+        extents = self.batch, self.heads, self.queries, self.keys, self.head_size
+        out = self.out_dtype + "+range" * self.range
+        return f"{' x '.join(map(str, extents))} {self.dtype}{' masked' * bool(self.mask)} > {out}"

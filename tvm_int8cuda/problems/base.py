@@ -1,0 +1,127 @@
+"""What all problems have in common."""
+
+from __future__ import annotations
+
+import dataclasses
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar, TypeVar
+
+import numpy as np
+
+from .. import dims
+from ..dims import Dim, Polynomial, Shape, Symbol
+
+Arrays = dict[str, np.ndarray]
+BYTES = ("int8", "uint8")
+RANGE_SLOTS = 512  # kRangeSlots in backends/cuda/range.cuh
+
+P = TypeVar("P", bound="Problem")
+
+
+@dataclass(frozen=True)
+class Spec:
+    shape: Shape
+    dtype: str
+
+    @property
+    def largest_shape(self) -> tuple[int, ...]:
+        return tuple(map(dims.largest, self.shape))
+
+    @property
+    def largest_bytes(self) -> int:
+        return dims.largest(dims.product(self.shape)) * np.dtype(self.dtype).itemsize
+
+
+# Pairs (minimum, maximum). Only the extremes over all pairs have a meaning.
+RANGE = Spec((RANGE_SLOTS, 2), "float32")
+
+
+@dataclass(frozen=True)
+class Problem(ABC):
+    """Shapes, types and structure. Every number that a model learnt is in an operand."""
+
+    op: ClassVar[str]
+    slots: ClassVar[tuple[str, ...]]  # the order of the launcher's tensors
+
+    @property
+    @abstractmethod
+    def inputs(self) -> dict[str, Spec]: ...
+
+    @property
+    @abstractmethod
+    def outputs(self) -> dict[str, Spec]: ...
+
+    @property
+    @abstractmethod
+    def sizes(self) -> tuple[Dim, ...]:
+        """The launcher's run-time arguments."""
+
+    @abstractmethod
+    def evaluate(self, operands: Arrays) -> Arrays:
+        """The reference. Operands have the shapes of `inputs`."""
+
+    @abstractmethod
+    def sample(self, rng: np.random.Generator) -> Arrays:
+        """Random operands that use the range of the output without always saturating it."""
+
+    @abstractmethod
+    def __str__(self) -> str: ...
+
+    @property
+    def operations(self) -> Dim:
+        """Multiplications and additions on tensor cores."""
+        return 0
+
+    @property
+    def traffic(self) -> int:
+        """The fewest bytes to read and write, at the largest size."""
+        return sum(spec.largest_bytes for spec in (*self.inputs.values(), *self.outputs.values()))
+
+    @property
+    def symbols(self) -> list[Symbol]:
+        return dims.symbols(self.sizes)
+
+    def at(self: P, values: Mapping[Symbol, int]) -> P:
+        """The same problem with sizes in place of its symbols."""
+
+        def bind(value: Any) -> Any:
+            if isinstance(value, Polynomial):
+                return dims.substitute(value, values)
+            if isinstance(value, tuple):
+                return tuple(map(bind, value))
+            if dataclasses.is_dataclass(value):
+                return type(value)(**{name: bind(v) for name, v in vars(value).items()})  # type: ignore[operator]
+            return value
+
+        return bind(self)
+
+    def largest(self: P) -> P:
+        return self.at({symbol: symbol.limit for symbol in self.symbols})
+
+
+def store(values: np.ndarray, dtype: str, zero: float = 0) -> np.ndarray:
+    """Floats as a kernel stores them. Bytes round ties to even, then shift, then saturate."""
+    if dtype not in BYTES:
+        with np.errstate(over="ignore"):
+            return values.astype(dtype)
+    limits = np.iinfo(dtype)
+    return np.clip(np.rint(np.nan_to_num(values)) + zero, limits.min, limits.max).astype(dtype)
+
+
+def range_of(values: np.ndarray) -> np.ndarray:
+    slots = np.zeros(RANGE.largest_shape, "float32")
+    slots[0] = values.min(initial=0), values.max(initial=0)
+    return slots
+
+
+def random_tensor(spec: Spec, rng: np.random.Generator) -> np.ndarray:
+    if spec.dtype in BYTES:
+        limits = np.iinfo(spec.dtype)
+        return rng.integers(limits.min, limits.max + 1, spec.largest_shape, np.dtype(spec.dtype))
+    return rng.standard_normal(spec.largest_shape, "float32").astype(spec.dtype)
+
+
+def middle(dtype: str) -> int:
+    return 128 if dtype == "uint8" else 0

@@ -1,0 +1,80 @@
+"""All that follows an int8 product inside its kernel."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from .base import Arrays, range_of, store
+
+
+def gelu(x: np.ndarray) -> np.ndarray:
+    from scipy.special import erf  # slow to import
+
+    return x * 0.5 * (1 + erf(x * 0.5**0.5))
+
+
+def gelu_tanh(x: np.ndarray) -> np.ndarray:
+    return x * 0.5 * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x * x * x)))
+
+
+# Step i takes x = scalars[2i] and y = scalars[2i + 1].
+STEPS = {
+    "scale": lambda v, x, y, residual: v * x,
+    "relu": lambda v, x, y, residual: np.maximum(v, 0),
+    "clip": lambda v, x, y, residual: np.clip(v, x, y),
+    "round": lambda v, x, y, residual: np.rint(v),
+    "gelu": lambda v, x, y, residual: gelu(v) * x,
+    "gelu_tanh": lambda v, x, y, residual: gelu_tanh(v) * x,
+    "residual": lambda v, x, y, residual: v + (residual.astype("float32") - y) * x,
+}
+
+
+@dataclass(frozen=True)
+class Epilogue:
+    """For row m and column n, in wrapping int32 and then in fp32:
+
+    sum = product + offset[n] - b_zero[n] * a_sums[m] - a_zero * (b_sums[n] - K * b_zero[n])
+    out = store(steps(sum * a_scale * scale[n] + bias[n]))
+
+    An int32 output is `sum` itself.
+    """
+
+    out_dtype: str = "int32"
+    offset: bool = False  # an integer bias, and what constant zero points fold into
+    a_params: bool = False  # a_scale and a_zero come as a tensor; otherwise they are 1 and 0
+    b_zero: bool = False
+    steps: tuple[str, ...] = ()
+    residual_dtype: str | None = None
+    out_zero: bool = False  # bytes have a zero point, the last of the scalars
+    range: bool = False  # also gather the output's minimum and maximum
+
+    @property
+    def scalar_count(self) -> int:
+        return 2 * len(self.steps) + 1 if self.steps or self.out_zero else 0
+
+    def __str__(self) -> str:
+        flags = [name for name in ("offset", "a_params", "b_zero") if getattr(self, name)]
+        return " > ".join([*flags, *self.steps, self.out_dtype + "+range" * self.range])
+
+    def apply(self, sums: np.ndarray, k: int, operands: Arrays) -> Arrays:
+        """`sums` is int64, [batch, m, n]."""
+        _, m, n = sums.shape
+        b_zero = operands["b_zero"].astype("int64") if self.b_zero else 0
+        a_scale, a_zero = operands["a_params"] if self.a_params else (np.float32(1), 0)
+        if self.offset:
+            sums = sums + operands["offset"]
+        if self.b_zero:
+            sums = sums - b_zero * operands["a_sums"].reshape(-1, m, 1)
+        if self.a_params:
+            b_sums = operands["b_sums"].reshape(-1, 1, n).astype("int64")
+            sums = sums - int(a_zero) * (b_sums - k * b_zero)
+        sums = sums.astype("int32")
+        if self.out_dtype == "int32":
+            return {"out": sums}
+
+        values = sums.astype("float32") * (operands["scale"] * a_scale) + operands["bias"]
+        residual = operands["residual"].reshape(sums.shape) if self.residual_dtype else None
+        for i, step in enumerate(self.steps):
+            values = STEPS[step](values, *operands["scalars"][2 * i : 2 * i + 2], residual)
+        out = store(values, self.out_dtype, operands["scalars"][-1] if self.out_zero else 0)
+        return {"out": out} | ({"range": range_of(values)} if self.range else {})

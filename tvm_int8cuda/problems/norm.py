@@ -1,0 +1,116 @@
+"""LayerNorm, with the residual sum or embedding lookup before it and the quantization after it."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from .. import dims
+from ..dims import Dim
+from ..errors import Int8CudaError
+from .base import BYTES, RANGE, Arrays, Problem, Spec, middle, random_tensor, range_of, store
+
+MAX_TERMS = 4
+
+
+def index_error(index: int, table_rows: int, where: str = "an input") -> Int8CudaError:
+    return Int8CudaError(
+        f"{where} holds the index {index}, but the table that it looks up has {table_rows} rows. "
+        "Use the tokenizer that belongs to this model."
+    )
+
+
+@dataclass(frozen=True)
+class Term:
+    """Row r of the sum gets row r % period of this term, or that row's entry in a table."""
+
+    dtype: str
+    period: Dim
+    index_dtype: str | None = None
+    table_rows: int = 0
+
+
+@dataclass(frozen=True)
+class Norm(Problem):
+    """With scalars = (epsilon, gain, zero, scale0, zero0, scale1, zero1, ...):
+
+    out = layer_norm(sum((term_i - zero_i) * scale_i)) * gamma + beta
+    quantized = store(out * gain)
+    """
+
+    op = "norm"
+    slots = (
+        *(f"{part}{i}" for i in (0, 1, 2, 3) for part in ("data", "ids")),
+        *("gamma", "beta", "scalars", "out", "quantized", "range"),
+    )
+
+    rows: Dim
+    width: int
+    terms: tuple[Term, ...]
+    out_dtype: str | None = "float32"
+    quantized_dtype: str | None = None
+    out_zero: bool = False
+    range: bool = False
+
+    @property
+    def inputs(self) -> dict[str, Spec]:
+        specs = {}
+        for i, term in enumerate(self.terms):
+            specs[f"data{i}"] = Spec((term.table_rows or term.period, self.width), term.dtype)
+            if term.index_dtype:
+                specs[f"ids{i}"] = Spec((term.period,), term.index_dtype)
+        specs["gamma"] = specs["beta"] = Spec((self.width,), "float32")
+        return specs | {"scalars": Spec((3 + 2 * len(self.terms),), "float32")}
+
+    @property
+    def outputs(self) -> dict[str, Spec]:
+        dtypes = {"out": self.out_dtype, "quantized": self.quantized_dtype}
+        specs = {name: Spec((self.rows, self.width), t) for name, t in dtypes.items() if t}
+        return specs | ({"range": RANGE} if self.range else {})
+
+    @property
+    def sizes(self) -> tuple[Dim, ...]:
+        return (self.rows, *(size for t in self.terms for size in (t.period, t.table_rows)))
+
+    @property
+    def traffic(self) -> int:
+        read = sum(dims.largest(t.period) * np.dtype(t.dtype).itemsize for t in self.terms)
+        return read * self.width + sum(spec.largest_bytes for spec in self.outputs.values())
+
+    def evaluate(self, operands: Arrays) -> Arrays:
+        epsilon, gain, zero, *affine = operands["scalars"]
+        total = np.zeros((dims.largest(self.rows), self.width), "float32")
+        for i, term in enumerate(self.terms):
+            data = operands[f"data{i}"]
+            if term.index_dtype:
+                ids = operands[f"ids{i}"]
+                for index in ids.min(), ids.max():
+                    if not -term.table_rows <= index < term.table_rows:
+                        raise index_error(index, term.table_rows)
+                data = data[ids]
+            periods = total.reshape(-1, *data.shape)
+            periods += (data.astype("float32") - affine[2 * i + 1]) * affine[2 * i]
+        centred = total - total.mean(-1, keepdims=True)
+        deviation = np.sqrt(np.square(centred).mean(-1, keepdims=True) + epsilon)
+        values = centred / deviation * operands["gamma"] + operands["beta"]
+        results = {"range": range_of(values)} if self.range else {}
+        if self.out_dtype:
+            results["out"] = store(values, self.out_dtype)
+        if self.quantized_dtype:
+            zero = zero if self.out_zero else 0
+            results["quantized"] = store(values * gain, self.quantized_dtype, zero)
+        return results
+
+    def sample(self, rng: np.random.Generator) -> Arrays:
+        drawn = {name: random_tensor(spec, rng) for name, spec in self.inputs.items()}
+        scalars = [1e-5, 30, middle(self.quantized_dtype or "") - 7]
+        for i, term in enumerate(self.terms):
+            scalars += [0.02, middle(term.dtype) + 5] if term.dtype in BYTES else [1, 0]
+            if term.index_dtype:
+                ids = rng.integers(-term.table_rows, term.table_rows, dims.largest(term.period))
+                drawn[f"ids{i}"] = ids.astype(term.index_dtype)
+        return drawn | {"scalars": np.array(scalars, "float32")}
+
+    def __str__(self) -> str:
+        terms = " + ".join(term.dtype + " table" * bool(term.index_dtype) for term in self.terms)
+        outputs = "+".join(filter(None, (self.out_dtype, self.quantized_dtype)))
+        return f"{self.rows} x {self.width} {terms} > {outputs}{'+range' * self.range}"

@@ -1,0 +1,231 @@
+"""Int8 matrix products and convolutions, with their epilogues."""
+
+from abc import abstractmethod
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ..dims import Dim, Shape
+from .base import BYTES, RANGE, Arrays, Problem, Spec, middle, random_tensor
+from .epilogue import Epilogue
+
+
+def exact_product(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """a[..., m, k] · b[..., n, k] of bytes. BLAS is exact while sums fit the mantissa."""
+    exact = "float32" if a.shape[-1] * 255 * 255 < 2**24 else "float64"
+    return (a.astype(exact) @ np.swapaxes(b, -1, -2).astype(exact)).astype("int64")
+
+
+@dataclass(frozen=True)
+class Window:
+    """How a filter or a pool slides over an image. Pairs are (y, x)."""
+
+    size: tuple[int, int]
+    stride: tuple[int, int] = (1, 1)
+    dilation: tuple[int, int] = (1, 1)
+    padding: tuple[int, int, int, int] = (0, 0, 0, 0)  # top, left, bottom, right
+
+    def reach(self, axis: int) -> int:
+        return (self.size[axis] - 1) * self.dilation[axis] + 1
+
+    def output(self, height: int, width: int) -> tuple[int, int]:
+        y, x = (
+            (extent + self.padding[i] + self.padding[i + 2] - self.reach(i)) // self.stride[i] + 1
+            for i, extent in enumerate((height, width))
+        )
+        return y, x
+
+    def patches(self, image: np.ndarray, pad_value: float) -> np.ndarray:
+        """NHWC to [N, out height, out width, filter height, filter width, C]."""
+        top, left, bottom, right = self.padding
+        margins = ((0, 0), (top, bottom), (left, right), (0, 0))
+        padded = np.pad(image, margins, constant_values=pad_value)
+        reach = self.reach(0), self.reach(1)
+        views = np.lib.stride_tricks.sliding_window_view(padded, reach, (1, 2))  # type: ignore[call-overload]
+        (sy, sx), (dy, dx) = self.stride, self.dilation
+        return views[:, ::sy, ::sx, :, ::dy, ::dx].transpose(0, 1, 2, 4, 5, 3)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Product(Problem):
+    """out[batch, m, n] = epilogue(a[batch, m, k] · b[batch, n, k])."""
+
+    slots = (
+        *("a", "b", "scale", "bias", "offset", "a_params", "b_sums", "b_zero", "a_sums"),
+        *("residual", "scalars", "out", "range", "packed"),
+    )
+
+    a_dtype: str = "int8"
+    b_dtype: str = "int8"
+    constant_b: bool = False  # it is known at compile time, and so may be packed or read early
+    epilogue: Epilogue = Epilogue()
+
+    @property
+    @abstractmethod
+    def extents(self) -> tuple[Any, Any, Any, Any]:
+        """batch, m, n, k."""
+
+    @property
+    @abstractmethod
+    def operand_shapes(self) -> tuple[Shape, Shape]: ...
+
+    @abstractmethod
+    def rows_of_a(self, operands: Arrays) -> np.ndarray: ...
+
+    @property
+    def batches(self) -> tuple[Dim, Dim]:
+        """Of a and of b."""
+        return 1, 1
+
+    @property
+    def inputs(self) -> dict[str, Spec]:
+        (_, m, n, _), e = self.extents, self.epilogue
+        a_shape, b_shape = self.operand_shapes
+        specs = {"a": Spec(a_shape, self.a_dtype), "b": Spec(b_shape, self.b_dtype)}
+        if e.out_dtype != "int32":
+            specs["scale"] = specs["bias"] = Spec((n,), "float32")
+        if e.offset:
+            specs["offset"] = Spec((n,), "int32")
+        if e.a_params:
+            specs["a_params"] = Spec((2,), "float32")
+            specs["b_sums"] = Spec((self.batches[1], n), "int32")
+        if e.b_zero:
+            specs["b_zero"] = Spec((n,), "int32")
+            specs["a_sums"] = Spec((self.batches[0], m), "int32")
+        if e.residual_dtype:
+            specs["residual"] = Spec(self.extents[:3], e.residual_dtype)
+        if e.scalar_count:
+            specs["scalars"] = Spec((e.scalar_count,), "float32")
+        return specs
+
+    @property
+    def outputs(self) -> dict[str, Spec]:
+        out = Spec(self.extents[:3], self.epilogue.out_dtype)
+        return {"out": out} | ({"range": RANGE} if self.epilogue.range else {})
+
+    @property
+    def sizes(self) -> tuple[Dim, ...]:
+        return (*self.extents, *(int(batch != 1) for batch in self.batches))
+
+    @property
+    def operations(self) -> Dim:
+        batch, m, n, k = self.extents
+        return 2 * batch * m * n * k
+
+    def evaluate(self, operands: Arrays) -> Arrays:
+        _, _, n, k = self.extents
+        sums = exact_product(self.rows_of_a(operands), operands["b"].reshape(-1, n, k))
+        return self.epilogue.apply(sums, k, operands)
+
+    def sample(self, rng: np.random.Generator) -> Arrays:
+        (_, _, n, k), e = self.extents, self.epilogue
+        drawn = {name: random_tensor(spec, rng) for name, spec in self.inputs.items()}
+        drawn["a_params"] = np.array([0.5, middle(self.a_dtype) + 3], "float32")
+        drawn["b_zero"] = rng.integers(-5, 6, n, "int32") + middle(self.b_dtype)
+        drawn["offset"] = rng.integers(-999, 999, n, "int32")
+        drawn["b_sums"] = drawn["b"].reshape(-1, n, k).sum(-1, "int32")
+        if e.b_zero:
+            drawn["a_sums"] = self.rows_of_a(drawn).sum(-1, "int32")
+
+        a_mean = 0 if e.a_params else middle(self.a_dtype)
+        b_mean = 0 if e.b_zero else middle(self.b_dtype)
+        spread = (74 + a_mean) * (74 + b_mean) * k**0.5 + a_mean * b_mean * k
+        # GELU is interesting near 0, and bytes up to 127.
+        gain = 40 if e.out_dtype in BYTES else 1
+        early_gain = 1.5 if any(step.startswith("gelu") for step in e.steps) else gain
+        drawn["scale"] = (rng.uniform(0.5, 1.5, n) * early_gain / spread).astype("float32")
+        drawn["bias"] = (rng.standard_normal(n) * early_gain / 2).astype("float32")
+        of_bytes = e.residual_dtype in BYTES
+        arguments = {
+            "scale": (0.7310, 0),
+            "clip": (-2 * gain, gain),
+            "residual": (gain / 93.7, middle(e.residual_dtype or "") - 9) if of_bytes else (gain, 0),
+        }
+        pairs = [x for step in e.steps for x in arguments.get(step, (gain, 0))]
+        drawn["scalars"] = np.array([*pairs, middle(e.out_dtype) - 7], "float32")
+        return {name: drawn[name] for name in self.inputs}
+
+
+@dataclass(frozen=True)
+class Gemm(Product):
+    op = "gemm"
+
+    m: Dim
+    n: Dim
+    k: Dim
+    batch: Dim = 1
+    shared: str | None = None  # "a" or "b": that operand has a batch of 1, which is broadcast
+
+    @property
+    def extents(self) -> tuple[Dim, Dim, Dim, Dim]:
+        return self.batch, self.m, self.n, self.k
+
+    @property
+    def batches(self) -> tuple[Dim, Dim]:
+        return (1 if self.shared == "a" else self.batch), (1 if self.shared == "b" else self.batch)
+
+    @property
+    def operand_shapes(self) -> tuple[Shape, Shape]:
+        return (self.batches[0], self.m, self.k), (self.batches[1], self.n, self.k)
+
+    def rows_of_a(self, operands: Arrays) -> np.ndarray:
+        return operands["a"]
+
+    def __str__(self) -> str:
+        extents = " x ".join(map(str, self.extents[self.batch == 1 :]))
+        return f"{extents} {self.a_dtype}*{self.b_dtype} > {self.epilogue}"
+
+
+@dataclass(frozen=True)
+class Conv2d(Product):
+    """NHWC by OHWI, in one group."""
+
+    op = "conv2d"
+
+    images: Dim
+    height: int
+    width: int
+    channels: int
+    filters: int
+    window: Window
+    pad_value: int = 0  # the zero point; the epilogue's a_params overrides it
+
+    @property
+    def extents(self) -> tuple[int, Dim, int, int]:
+        out_height, out_width = self.window.output(self.height, self.width)
+        depth = self.window.size[0] * self.window.size[1] * self.channels
+        return 1, self.images * out_height * out_width, self.filters, depth
+
+    @property
+    def operand_shapes(self) -> tuple[Shape, Shape]:
+        image = self.images, self.height, self.width, self.channels
+        return image, (self.filters, *self.window.size, self.channels)
+
+    @property
+    def sizes(self) -> tuple[Dim, ...]:
+        w = self.window
+        return (
+            *super().sizes,
+            *self.operand_shapes[0],
+            *w.output(self.height, self.width),
+            *(*w.size, *w.stride, *w.dilation, *w.padding, self.pad_value),
+        )
+
+    @property
+    def is_pointwise(self) -> bool:
+        """Whether the image, as it lies in memory, is the matrix `a`."""
+        return self.window.size == self.window.stride == (1, 1) and not any(self.window.padding)
+
+    @property
+    def pads_with_zero(self) -> bool:
+        return not any(self.window.padding) or not (self.pad_value or self.epilogue.a_params)
+
+    def rows_of_a(self, operands: Arrays) -> np.ndarray:
+        pad_value = int(operands["a_params"][1]) if self.epilogue.a_params else self.pad_value
+        return self.window.patches(operands["a"], pad_value).reshape(1, -1, self.extents[3])
+
+    def __str__(self) -> str:
+        image, (rows, columns) = " x ".join(map(str, self.operand_shapes[0])), self.window.size
+        filters = f"{self.filters} filters {rows}x{columns}/{self.window.stride[0]}"
+        return f"{image}, {filters} {self.a_dtype}*{self.b_dtype} > {self.epilogue}"

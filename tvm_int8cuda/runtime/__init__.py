@@ -1,0 +1,1 @@
+"""Loading and calling a compiled model. Nothing here needs nvcc or TVM's compiler."""

@@ -1,0 +1,142 @@
+"""Compiling CUDA sources in parallel, and linking them so that they need only a driver."""
+
+import functools
+import importlib.metadata
+import os
+import re
+import subprocess
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+from tqdm import tqdm
+
+from ..errors import Int8CudaError
+from .cache import cached, digest, is_cached
+from .locate import find_cutlass, find_cxx, find_library, find_toolkit, missing_library
+from .locate import package_folder
+
+PACKAGE = Path(__file__).resolve().parent.parent
+# No fast math: quantization needs correctly rounded division. Symbols are hidden so that two
+# models in one process never share a kernel's static state.
+_FLAGS = (
+    *("-std=c++17", "-O3", "-DNDEBUG", "--expt-relaxed-constexpr", "-w"),
+    "-Xcompiler=-fPIC,-fvisibility=hidden",
+)
+
+
+@dataclass(frozen=True)
+class Unit:
+    """One translation unit."""
+
+    source: str
+    arch: int
+    libraries: tuple[str, ...] = ()  # whose headers it includes: cublas, cudnn or tvm_ffi
+    machine: int | None = None  # assemble for this later GPU, to test an older path on it
+
+    @property
+    def flags(self) -> list[str]:
+        virtual = "90a" if self.arch == 90 else self.arch
+        # Machine code only: the driver may be too old for this toolkit's PTX.
+        code = f"-gencode=arch=compute_{virtual},code=sm_{self.machine or virtual}"
+        return [*_FLAGS, code, f"-DINT8CUDA_ARCH={self.arch}"]
+
+    @property
+    def name(self) -> str:
+        headers = sorted(_headers_of(self.source, PACKAGE))
+        texts = [_read(header) for header in headers]
+        versions = [_version(library) for library in ("nvcc", "cutlass", *self.libraries)]
+        return digest(self.source, *self.flags, *texts, *versions) + ".o"
+
+
+@functools.cache
+def _read(header: Path) -> str:
+    return header.read_text()
+
+
+@functools.cache
+def _headers_of(source: str, folder: Path) -> frozenset[Path]:
+    """Our own headers, which are the ones in quotes."""
+    found: set[Path] = set()
+    for name in re.findall(r'^#include "(.+)"', source, re.MULTILINE):
+        header = (folder / name).resolve()
+        found |= {header, *_headers_of(_read(header), header.parent)}
+    return frozenset(found)
+
+
+@functools.cache
+def _version(library: str) -> str:
+    if library == "nvcc":
+        return f"{find_toolkit().version} {os.uname().machine}"
+    if library == "cutlass":
+        return _read(find_cutlass() / "cutlass/version.h")
+    if library == "tvm_ffi":
+        return importlib.metadata.version("apache-tvm-ffi")
+    return find_library(library).soname
+
+
+def _includes(library: str) -> list[Path]:
+    if library == "tvm_ffi":
+        root = package_folder("tvm_ffi", "apache-tvm-ffi")
+        return [root / "include", root / "3rdparty/dlpack/include"]
+    if include := find_library(library).include:
+        return [include]
+    raise Int8CudaError(missing_library(library))
+
+
+def run_tool(command: Sequence[str | Path], folder: Path) -> None:
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
+    output = (done.stdout + done.stderr).strip()
+    if "No space left" in output:
+        raise Int8CudaError(f"the disk is full. Free some space in {folder.parent} and in TMPDIR.")
+    if done.returncode:
+        raise Int8CudaError(f"{Path(command[0]).name} failed:\n{output[:3000]}")
+
+
+def compile_unit(unit: Unit) -> Path:
+    def build(built: Path) -> None:
+        toolkit = find_toolkit()
+        if unit.arch < 75 and toolkit.version[0] >= 13:
+            raise Int8CudaError(
+                f"CUDA 13 cannot compile for sm_{unit.arch}. Set CUDA_HOME to a CUDA 12 toolkit."
+            )
+        source = built.with_suffix(".cu")
+        source.write_text(unit.source)
+        # The toolkit's own headers must win over any that lie beside a library's.
+        extra = [f"-Xcompiler=-idirafter,{p}" for name in unit.libraries for p in _includes(name)]
+        includes = [f"-I{PACKAGE}", f"-I{find_cutlass()}", *extra]
+        command = [toolkit.nvcc, "-ccbin", find_cxx(), *unit.flags, *includes, "-c", source.name]
+        run_tool([*command, "-o", built.name], built.parent)
+
+    return cached(unit.name, build)
+
+
+def compile_units(units: Sequence[Unit]) -> list[Path]:
+    missing = [unit for unit in dict.fromkeys(units) if not is_cached(unit.name)]
+    if missing:
+        pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)))
+        try:
+            built = pool.map(compile_unit, missing)
+            list(tqdm(built, "building kernels", len(missing), leave=False, disable=None))
+        finally:
+            pool.shutdown(cancel_futures=True)
+    return [compile_unit(unit) for unit in units]
+
+
+def _link(objects: Sequence[Path], suffix: str, before: list[str], after: list[str]) -> Path:
+    inputs = [*dict.fromkeys(objects), find_toolkit().runtime_archive]
+
+    def build(built: Path) -> None:
+        run_tool([find_cxx(), *before, *inputs, *after, "-o", built], built.parent)
+
+    return cached(digest(*(path.name for path in inputs), *before) + suffix, build)
+
+
+def link_object(objects: Sequence[Path]) -> Path:
+    """One object with the CUDA runtime inside, so that any link command can take it."""
+    return _link(objects, ".o", ["-r", "-nostdlib"], [])
+
+
+def link_library(objects: Sequence[Path]) -> Path:
+    return _link(objects, ".so", ["-shared", "-s"], ["-ldl", "-lrt", "-lpthread"])
