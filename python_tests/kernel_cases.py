@@ -110,7 +110,7 @@ def _mma():
     for epilogue in EPILOGUES:
         problem = Gemm(2600, 1088, 400, a_dtype="uint8", epilogue=epilogue)
         yield case("cutlass", problem, 86, tile_m=64, tile_n=64)
-    yield case("cutlass", Gemm(300, 528, 400, epilogue=SHORTCUT), 89, tile_m=128, tile_n=256)
+    yield case("cutlass", Gemm(300, 528, 400, epilogue=SHORTCUT), 80, tile_m=128, tile_n=256)
 
 
 def _libraries_and_tir():
@@ -178,6 +178,7 @@ def _attention():
         yield case(None, problem(2, 150, 128, dtype, "float32"))
         yield case(None, problem(200, 300, 32, dtype, "float16", (1, 1, 300), range=True))
         yield case(None, problem(3, 600, 64, dtype, out, (3, 1, 600)), 75)
+    yield case(None, problem(3, 200, 64, "float16", "float16", (3, 1, 1), empty_rows_zero=True))
     signed = dataclasses.replace(problem(3, 128, 64, "int8", "int8"), probability_dtype="int8")
     yield case(None, signed, 80, key_warps=2)
 

@@ -1,1 +1,39 @@
-"""x"""
+"""An Apache TVM plugin that makes int8 models fast on NVIDIA GPUs.
+
+The names in __all__ are the whole public interface; docs/python.md describes them.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from .errors import Int8CudaError
+
+if TYPE_CHECKING:
+    from .api import compile, inspect, partition_for_int8cuda, relay_from_onnx, target, tune, tuning_space
+    from .runtime.model import Model, load
+
+__version__ = "0.1.0"
+__all__ = [
+    "Int8CudaError",
+    "Model",
+    "compile",
+    "inspect",
+    "load",
+    "partition_for_int8cuda",
+    "relay_from_onnx",
+    "target",
+    "tune",
+    "tuning_space",
+]
+
+
+def __getattr__(name: str) -> Any:
+    # On first use, as every `import tvm` imports this package.
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    module = ".runtime.model" if name in ("Model", "load") else ".api"
+    return getattr(importlib.import_module(module, __name__), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

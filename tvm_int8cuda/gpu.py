@@ -91,7 +91,10 @@ def require_device(cure: str, index: int = 0) -> Device:
     return devices()[index]
 
 
-def choose_gpu(arch: str | None) -> Gpu:
+def choose_gpu(arch: str | None, or_default: bool = False) -> Gpu:
+    """`or_default` is for work that builds nothing: with no GPU here, it assumes sm_90."""
+    if arch is None and or_default and not devices():
+        return Gpu(90)
     if arch is None:
         arch = require_device("To compile without one, name the GPU: --arch sm_90.").gpu.name
     return Gpu.named(arch)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,7 +20,7 @@ from .dims import Dim
 from .errors import Int8CudaError
 from .files import PathLike
 from .gpu import Gpu, devices
-from .problems import Attention, Conv2d, Gemm, Norm, Problem, Product
+from .problems import Attention, Conv2d, Gemm, Norm, Problem, Product, serial
 from .tuning.records import Records, read
 
 # For products and convolutions, in the default order of preference.
@@ -57,6 +58,25 @@ class Choice:
     @property
     def workspace(self) -> int:
         return max(kernel.workspace for kernel in self.kernels)
+
+    def dumps(self) -> str:
+        """How a partitioned module carries the choice to the code generator."""
+        variants = [[v.up_to, v.config.to_json(), v.origin] for v in self.variants]
+        problem, size = serial.encode(self.problem), serial.encode(self.size)
+        return json.dumps([problem, self.gpu.arch, self.backend.name, size, variants, self.reasons])
+
+    @staticmethod
+    def loads(text: str) -> "Choice":
+        stored, arch, name, size, variants, reasons = json.loads(text)
+        problem = serial.decode(stored)
+        return Choice(
+            problem,
+            Gpu(arch),
+            _FUSED.get(problem.op) or BACKENDS[name],
+            serial.decode(size),
+            tuple(Variant(up_to, Config.from_json(c), origin) for up_to, c, origin in variants),
+            tuple(map(tuple, reasons)),
+        )
 
 
 def _rungs(size: Dim, candidates: Sequence[int]) -> list[int]:

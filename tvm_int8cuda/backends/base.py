@@ -30,6 +30,11 @@ class Config:
     def to_json(self) -> dict[str, Any]:
         return {"kind": self.kind, **dataclasses.asdict(self)}
 
+    @staticmethod
+    def from_json(stored: Mapping[str, Any]) -> "Config":
+        (cls,) = (cls for cls in Config.__subclasses__() if cls.kind == stored["kind"])
+        return cls(**{name: value for name, value in stored.items() if name != "kind"})
+
     def __str__(self) -> str:
         fields = [(f.name, getattr(self, f.name), f.default) for f in dataclasses.fields(self)]
         shown = [name if v is True else f"{name}={v}" for name, v, usual in fields if v != usual]
@@ -43,10 +48,11 @@ class Kernel:
     header: str
     function: str  # a C++ function with the launcher's signature
     definitions: str = ""
-    generated: str = ""  # device code from TVM
     workspace: int = 0  # bytes
+    generated: str = ""  # device code from TVM
     libraries: tuple[str, ...] = ()
-    launches: int = 1
+    prepares: bool = False  # a launch before it shifts or pads the operands
+    finishes: bool = False  # a launch after it is the epilogue
     # Makes the operand "packed" from the constant b, once, at compile time.
     pack: Callable[[np.ndarray], np.ndarray] | None = dataclasses.field(default=None, compare=False)
 

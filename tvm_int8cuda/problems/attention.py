@@ -35,6 +35,7 @@ class Attention(Problem):
     widths: tuple[int, int, int]
     offsets: tuple[int, int, int] = (0, 0, 0)
     mask: tuple[Dim, Dim, Dim] | None = None  # its batch, heads and queries; 1 broadcasts
+    empty_rows_zero: bool = False  # a row masked with -inf throughout gives 0, not NaN
     out_zero: bool = False
     range: bool = False
 
@@ -82,7 +83,10 @@ class Attention(Problem):
         scores = q @ k.swapaxes(2, 3) * score_scale + operands.get("mask", np.float32(0))
         with np.errstate(invalid="ignore", over="ignore"):
             weights = np.exp(scores - scores.max(-1, keepdims=True))
-        weights = store(weights / weights.sum(-1, keepdims=True) * gain, self.probability_dtype)
+        weights = weights / weights.sum(-1, keepdims=True)
+        if self.empty_rows_zero:
+            weights = np.nan_to_num(weights)
+        weights = store(weights * gain, self.probability_dtype)
         values = (weights.astype("float32") @ v * out_scale).swapaxes(1, 2)
         values = values.reshape(self.outputs["out"].largest_shape)
         out = store(values, self.out_dtype, out_zero if self.out_zero else 0)
@@ -93,7 +97,7 @@ class Attention(Problem):
         if self.mask:
             hidden = rng.random(drawn["mask"].shape) < 0.2
             hidden[1:2] = True  # one batch entry is fully masked
-            drawn["mask"][hidden] = np.finfo("float32").min
+            drawn["mask"][hidden] = -np.inf if self.empty_rows_zero else np.finfo("float32").min
         spread = 74.0 if self.dtype in BYTES else 1.0
         gain = 250.0 if self.dtype in BYTES else FLOAT_PROBABILITY_GAIN
         out_scale = (60 if self.out_dtype in BYTES else 1) / spread / gain

@@ -68,5 +68,6 @@ class Cublas(Backend):
             config_struct({"Epilogue": epilogue_type(problem.epilogue)}, values),
             workspace_bytes(pieces),
             libraries=("cublas",),
-            launches=1 + needs_pass + (shift_a or shift_b),
+            prepares=shift_a or shift_b,
+            finishes=needs_pass,
         )

@@ -97,6 +97,7 @@ class Cudnn(Backend):
             config_struct({"Epilogue": epilogue_type(problem.epilogue)}, values),
             workspace_bytes(pieces),
             libraries=("cudnn",),
-            launches=1 + stage + needs_pass,
+            prepares=stage,
+            finishes=needs_pass,
             pack=_pack if shift or widen else None,
         )

@@ -103,4 +103,4 @@ def kernel(problem: Product, c: Mma) -> Kernel:
     }
     shapes = problem.operand_shapes if c.padded_channels else ()
     workspace = workspace_bytes(dims.product(shape[:-1]) * c.padded_channels for shape in shapes)
-    return Kernel("cutlass/gemm_mma.cuh", "gemm_mma<Config>", config_struct(types, values), workspace, launches=1 + bool(workspace))
+    return Kernel("cutlass/gemm_mma.cuh", "gemm_mma<Config>", config_struct(types, values), workspace, prepares=bool(workspace))

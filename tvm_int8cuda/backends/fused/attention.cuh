@@ -177,6 +177,10 @@ struct Attention {
     }
   }
 
+  __device__ float share(float part, float total) const {
+    return C::kEmptyRowsZero && total == 0 ? 0.0f : __fdividef(probability_gain * part, total);
+  }
+
   // The factor that turns exp(score - maximum) into a probability, in steps of its quantization.
   __device__ void normalizers(float (&factor)[2], const float (&maximum)[2], const float (&total)[2]) {
 #pragma unroll
@@ -198,11 +202,11 @@ struct Attention {
           float2 theirs = warp[lane / 4 + 8 * half];
           sum = fmaf(theirs.y, exp2_approx(theirs.x - top), sum);
         }
-        factor[half] = __fdividef(probability_gain * exp2_approx(maximum[half] - top), sum);
+        factor[half] = share(exp2_approx(maximum[half] - top), sum);
       }
     } else {
 #pragma unroll
-      for (int half = 0; half < 2; ++half) factor[half] = __fdividef(probability_gain, factor[half]);
+      for (int half = 0; half < 2; ++half) factor[half] = share(1.0f, factor[half]);
     }
   }
 

@@ -92,6 +92,7 @@ class FusedAttention(Backend):
             "OneChunk": config.one_chunk,
             "KeyMask": problem.mask is not None and problem.mask[2] == 1,
             "FullMask": problem.mask is not None and problem.mask[2] != 1,
+            "EmptyRowsZero": problem.empty_rows_zero,
             "OutZero": problem.out_zero,
             "Range": problem.range,
         }

@@ -1,0 +1,112 @@
+"""The public functions that need a compiler. docs/python.md describes them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import onnx
+
+from .compiler import compile_plan, report_on
+from .errors import Int8CudaError
+from .files import PathLike
+from .generation import import_tvm, is_relay_generation
+from .gpu import choose_gpu
+from .importer.shapes import Shapes
+from .plan import Options, make_plan, read_graph
+from .runtime.model import Model
+from .strategy import Strategy
+from .targets import gpu_of, make_target
+
+Source = PathLike | onnx.ModelProto
+Backends = str | Sequence[str] | None
+
+
+def compile(
+    model: Source,
+    shapes: Shapes = None,
+    *,
+    max_shapes: Shapes = None,
+    arch: str | None = None,
+    backends: Backends = None,
+    records: PathLike | None = None,
+    float: str = "fp16",
+) -> Model:
+    """Compiles an int8 ONNX model for `arch`, or for this machine's GPU."""
+    options = Options(shapes, max_shapes, backends, records, float)
+    return compile_plan(make_plan(model, choose_gpu(arch), options))
+
+
+def inspect(
+    model: Source,
+    shapes: Shapes = None,
+    *,
+    max_shapes: Shapes = None,
+    arch: str | None = None,
+    backends: Backends = None,
+    records: PathLike | None = None,
+    float: str = "fp16",
+) -> dict[str, Any]:
+    """What `compile` would run where, and why. It builds nothing, and needs no GPU."""
+    options = Options(shapes, max_shapes, backends, records, float)
+    return report_on(make_plan(model, choose_gpu(arch, or_default=True), options))
+
+
+def tune(
+    model: Source,
+    records: PathLike,
+    shapes: Shapes = None,
+    *,
+    max_shapes: Shapes = None,
+    backends: Backends = None,
+    float: str = "fp16",
+    budget: float = 240,
+    rpc: str | None = None,
+    rpc_key: str | None = None,
+) -> dict[str, Any]:
+    """Measures a model's problems for about `budget` seconds, and appends to the file `records`."""
+    from .tuning.tuner import tune_model
+
+    return tune_model(model, Options(shapes, max_shapes, backends, records, float), budget, rpc, rpc_key)
+
+
+def target(arch: str | None = None) -> Any:
+    """A CUDA target with the key "int8cuda", for `arch` or for this machine's GPU."""
+    return make_target(choose_gpu(arch))
+
+
+def partition_for_int8cuda(
+    mod: Any,
+    target: Any = None,
+    *,
+    backends: Backends = None,
+    records: PathLike | None = None,
+    float: str = "fp16",
+) -> Any:
+    """Moves a Relax or Relay module's int8 work into functions for our code generator."""
+    strategy = Strategy(gpu_of(target), backends, records)
+    if is_relay_generation():
+        from .relay.partition import partition
+    else:
+        from .relax.partition import partition
+    return partition(mod, strategy, float)
+
+
+def relay_from_onnx(model: Source, shapes: Shapes = None) -> Any:
+    """For TVM 0.19: an int8 ONNX model as a Relay module, with its weights bound."""
+    if not is_relay_generation():
+        raise Int8CudaError("this TVM has no Relay, which ended with 0.19. Use tvm_int8cuda.compile.")
+    import_tvm()
+    from .relay.emit import to_module
+
+    return to_module(read_graph(model, shapes))
+
+
+def tuning_space(m: int, n: int, k: int, *, batch: int = 1, arch: str | None = None) -> Any:
+    """The tensorcore schedule of an int8 GEMM, as arguments for MetaSchedule's `tune_tir`."""
+    if is_relay_generation():
+        raise Int8CudaError(
+            "this is for today's TVM. Under 0.19, use autotvm.task.extract_from_program with tvm_int8cuda.target()."
+        )
+    import_tvm()
+    from .backends.tir.search_space import search_space
+
+    return search_space(m, n, k, batch, choose_gpu(arch))

@@ -1,0 +1,47 @@
+"""Running a partitioned graph on a CPU, with the NumPy reference in place of each kernel."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from .. import dims
+from ..dims import Symbol
+from ..problems import Arrays, Problem
+from .ir import Graph, Node
+from .meaning import compute
+
+
+def interpret(
+    graph: Graph,
+    inputs: Arrays,
+    sizes: Mapping[Symbol, int],
+    run_kernel: Callable[[Problem, Arrays], Arrays] = lambda problem, x: problem.evaluate(x),
+    observe: Callable[[Node, Any], Any] = lambda node, value: value,
+) -> Arrays:
+    """`observe` sees each value as it is made, and may give another to go on with."""
+
+    def size(dim: dims.Dim) -> int:
+        return dims.substitute(dim, sizes)
+
+    values: dict[Node, Any] = {node: inputs[name] for name, node in graph.inputs.items()}
+    waiting = Counter({node: len(graph.users(node)) for node in graph.nodes()})
+    for node in graph.nodes():
+        arrays = [values[each] for each in node.inputs]
+        if node.op == "const":
+            bound = node.value if node.is_constant else np.vectorize(size)(node.value)
+            values[node] = np.asarray(bound, node.dtype)
+        elif node.op == "kernel":
+            problem = node.attrs["problem"].at(sizes)
+            shaped = zip(problem.inputs.items(), arrays, strict=True)
+            values[node] = run_kernel(problem, {n: x.reshape(s.shape) for (n, s), x in shaped})
+        elif node.op == "output":
+            values[node] = observe(node, arrays[0][node.attrs["name"]])
+        elif node.op != "input":
+            values[node] = observe(node, compute(node, arrays, size))
+        for each in set(node.inputs):
+            waiting[each] -= 1
+            if not waiting[each]:
+                del values[each]
+    return {name: np.array(values[node]) for name, node in graph.outputs.items()}

@@ -1,0 +1,55 @@
+"""Nodes that stand for one of our kernels, and for its outputs."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from ..problems import Problem
+from . import ops
+from .ir import Graph, Node
+
+
+def base(node: Node) -> Node:
+    """What a node is a reshape of. Kernels see memory, not shapes."""
+    while node.op == "reshape":
+        node = node.inputs[0]
+    return node
+
+
+@dataclass(frozen=True)
+class KernelCall:
+    problem: Problem
+    operands: Mapping[str, Node]
+    int8_ops: int = 0  # how many of the model's quantized products it computes
+
+    @staticmethod
+    def of(kernel: Node) -> "KernelCall":
+        problem = kernel.attrs["problem"]
+        operands = dict(zip(problem.inputs, kernel.inputs, strict=True))
+        return KernelCall(problem, operands, kernel.attrs["int8_ops"])
+
+    def outputs(self) -> dict[str, Node]:
+        """New nodes, one for each output."""
+        inputs = []
+        for name, spec in self.problem.inputs.items():
+            operand = self.operands[name]
+            assert operand.dtype == spec.dtype, (self.problem, name, operand)
+            inputs.append(base(ops.reshape(operand, spec.shape)))
+        attrs = {"problem": self.problem, "int8_ops": self.int8_ops}
+        kernel = Node("kernel", tuple(inputs), (), "", attrs)
+        return {
+            name: Node("output", (kernel,), spec.shape, spec.dtype, {"name": name})
+            for name, spec in self.problem.outputs.items()
+        }
+
+
+def substitute(graph: Graph, old: Node, new: Node) -> None:
+    graph.replace(old, ops.reshape(new, old.shape))
+
+
+def upgrade(graph: Graph, kernel: Node, call: KernelCall) -> dict[str, Node]:
+    """Puts `call` in a kernel's place, for the outputs that it has too. Returns all of its own."""
+    outputs = call.outputs()
+    for old in graph.users(kernel):
+        if new := outputs.get(old.attrs["name"]):
+            graph.replace(old, new)
+    return outputs

@@ -1,0 +1,273 @@
+"""Building nodes: shapes are inferred and checked, and constants fold at once."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from .. import dims
+from ..dims import Dim, Polynomial, Shape
+from ..problems import Window
+from .ir import Node
+from .meaning import PREDICATES, compute
+from .sizes import fold_sizes
+
+MOST_ELEMENTS = 2**33  # in a constant that folding makes
+
+
+class GraphError(ValueError):
+    """The operands do not suit the operator."""
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise GraphError(message)
+
+
+def placeholder(shape: Shape, dtype: str) -> Node:
+    return Node("input", (), tuple(shape), dtype)
+
+
+def const(value: Any, dtype: str | None = None) -> Node:
+    """Its entries may be sizes with symbols."""
+    array = np.asarray(value)
+    if array.dtype == object and any(isinstance(entry, Polynomial) for entry in array.flat):
+        return Node("const", (), array.shape, dtype or "int64", {"value": array})
+    with np.errstate(over="ignore"):
+        array = array.astype(dtype or ("int64" if array.dtype == object else array.dtype), copy=False)
+    return Node("const", (), array.shape, array.dtype.name, {"value": array})
+
+
+def fold(node: Node) -> Node | None:
+    """Dequantized weights are kept as they are, so that products can be recognized as int8."""
+    if node.op in ("const", "input", "foreign", "kernel") or dims.symbols(node.shape):
+        return None
+    if any(each.op != "const" for each in node.inputs) or dims.symbols([node.attrs.get("start", 0)]):
+        return None
+    if node.op == "dequantize" and node.inputs[0].dtype in ("int8", "uint8"):
+        return None
+    require(dims.largest(node.size) <= MOST_ELEMENTS, f"it makes a constant of {node.size} elements")
+    if all(each.is_constant for each in node.inputs):
+        return const(compute(node, [each.value for each in node.inputs]))
+    sizes = fold_sizes(node)
+    return None if sizes is None else const(sizes, node.dtype)
+
+
+def make(op: str, inputs: Sequence[Node], shape: Sequence[Dim], dtype: str, **attrs: Any) -> Node:
+    node = Node(op, tuple(inputs), tuple(shape), dtype, attrs)
+    return fold(node) or node
+
+
+def broadcast_shape(*shapes: Shape) -> Shape:
+    rank = max(map(len, shapes))
+    result = []
+    for column in zip(*((1,) * (rank - len(shape)) + shape for shape in shapes), strict=True):
+        wide = set(column) - {1}
+        require(len(wide) <= 1, f"the shapes {' and '.join(map(str, shapes))} do not broadcast")
+        result.append(wide.pop() if wide else 1)
+    return tuple(result)
+
+
+def elementwise(op: str, *operands: Node | float) -> Node:
+    """Plain numbers take the type of the first tensor; of a `where`, the first after the condition."""
+    values = operands[op == "where" :]
+    dtype = next(each.dtype for each in values if isinstance(each, Node))
+    nodes = [each if isinstance(each, Node) else const(each, dtype) for each in operands]
+    types = {node.dtype for node in nodes[op == "where" :]}
+    require(len(types) == 1, f"the operands have different types, {' and '.join(sorted(types))}")
+    shape = broadcast_shape(*(node.shape for node in nodes))
+    return make(op, nodes, shape, "bool" if op in PREDICATES else dtype)
+
+
+def add(a: Node | float, b: Node | float) -> Node:
+    return elementwise("add", a, b)
+
+
+def subtract(a: Node | float, b: Node | float) -> Node:
+    return elementwise("subtract", a, b)
+
+
+def multiply(a: Node | float, b: Node | float) -> Node:
+    return elementwise("multiply", a, b)
+
+
+def divide(a: Node | float, b: Node | float) -> Node:
+    return elementwise("divide", a, b)
+
+
+def cast(x: Node, dtype: str) -> Node:
+    return x if x.dtype == dtype else make("cast", [x], x.shape, dtype)
+
+
+def _with_params(op: str, x: Node, scale: Node, zero: Node, dtype: str) -> Node:
+    scale, zero = (reshape(each, ()) if each.size == 1 else each for each in (scale, zero))
+    fits = broadcast_shape(x.shape, scale.shape, zero.shape) == x.shape
+    require(fits, f"the scale {scale.shape} or zero point {zero.shape} does not fit {x.shape}")
+    return make(op, [x, scale, zero], x.shape, dtype)
+
+
+def quantize(x: Node, scale: Node, zero: Node) -> Node:
+    """The scale and zero point broadcast, so there is no axis."""
+    require(not scale.is_constant or scale.value.all(), "its scale is 0")
+    return _with_params("quantize", cast(x, scale.dtype), scale, zero, zero.dtype)
+
+
+def dequantize(x: Node, scale: Node, zero: Node) -> Node:
+    require(x.dtype == zero.dtype, f"the tensor is {x.dtype}, but its zero point is {zero.dtype}")
+    return _with_params("dequantize", x, scale, zero, scale.dtype)
+
+
+def dynamic_quantize(x: Node) -> tuple[Node, Node, Node]:
+    """The uint8 tensor, its scale and its zero point."""
+    x = cast(x, "float32")
+    scale, zero = split_params(make("dynamic_params", [x], (2,), "float32"))
+    return quantize(x, scale, cast(zero, "uint8")), scale, cast(zero, "uint8")
+
+
+def split_params(params: Node) -> tuple[Node, Node]:
+    return reshape(slice_(params, 0, 0, 1), ()), reshape(slice_(params, 0, 1, 1), ())
+
+
+def axis_of(x: Node, axis: int) -> int:
+    require(-x.rank <= axis < x.rank, f"a tensor of rank {x.rank} has no axis {axis}")
+    return axis % x.rank
+
+
+def along(vector: Node, axis: int, x: Node) -> Node:
+    """A vector, shaped to broadcast along one axis of x."""
+    if vector.size == 1 or vector.rank != 1:
+        return vector
+    return reshape(vector, (vector.size, *(1,) * (x.rank - 1 - axis_of(x, axis))))
+
+
+def resized(shape: Shape, axis: int, *extents: Dim) -> Shape:
+    return (*shape[:axis], *extents, *shape[axis + 1 :])
+
+
+def reshape(x: Node, shape: Sequence[Dim]) -> Node:
+    """One entry may be -1."""
+    shape = tuple(shape)
+    if -1 in shape:
+        rest = dims.divide(x.size, dims.product(dim for dim in shape if dim != -1))
+        shape = tuple(rest if dim == -1 and rest is not None else dim for dim in shape)
+    require(dims.product(shape) == x.size and -1 not in shape, f"cannot reshape {x.shape} to {shape}")
+    source = x.inputs[0] if x.op == "reshape" else x
+    if shape in (x.shape, source.shape):
+        return x if shape == x.shape else source
+    return make("reshape", [source], shape, x.dtype)
+
+
+def with_rank(x: Node, rank: int) -> Node:
+    return reshape(x, (1,) * (rank - x.rank) + x.shape)
+
+
+def transpose(x: Node, axes: Sequence[int]) -> Node:
+    axes = tuple(axis_of(x, int(axis)) for axis in axes)
+    require(sorted(axes) == list(range(x.rank)), f"{axes} is no order of {x.rank} axes")
+    if x.op == "transpose":
+        x, axes = x.inputs[0], tuple(x.attrs["axes"][axis] for axis in axes)
+    if axes == tuple(range(x.rank)):
+        return x
+    return make("transpose", [x], [x.shape[axis] for axis in axes], x.dtype, axes=axes)
+
+
+def swap_last(x: Node) -> Node:
+    return transpose(x, (*range(x.rank - 2), -1, -2))
+
+
+def to_nhwc(x: Node) -> Node:
+    return transpose(x, (0, 2, 3, 1))
+
+
+def to_nchw(x: Node) -> Node:
+    return transpose(x, (0, 3, 1, 2))
+
+
+def broadcast(x: Node, shape: Sequence[Dim]) -> Node:
+    shape = broadcast_shape(x.shape, tuple(shape))
+    if dims.product(shape) == x.size:
+        return reshape(x, shape)
+    return make("broadcast", [x.inputs[0] if x.op == "broadcast" else x], shape, x.dtype)
+
+
+def concat(parts: Sequence[Node], axis: int) -> Node:
+    axis = axis_of(parts[0], axis)
+    parts = [part for part in parts if part.shape[axis] != 0] or parts[:1]
+    alike = {(resized(part.shape, axis), part.dtype) for part in parts}
+    require(len(alike) == 1, f"cannot join {parts} along axis {axis}")
+    shape = resized(parts[0].shape, axis, sum((part.shape[axis] for part in parts), start=0))  # type: ignore[arg-type]
+    return parts[0] if len(parts) == 1 else make("concat", parts, shape, parts[0].dtype, axis=axis)
+
+
+def slice_(x: Node, axis: int, start: Dim, length: Dim, step: int = 1) -> Node:
+    if (start, length, step) == (0, x.shape[axis], 1):
+        return x
+    shape = resized(x.shape, axis, length)
+    return make("slice", [x], shape, x.dtype, axis=axis, start=start, step=step)
+
+
+def take(x: Node, indices: Node, axis: int) -> Node:
+    axis = axis_of(x, axis)
+    require(indices.dtype in ("int32", "int64"), f"indices cannot be {indices.dtype}")
+    if indices.is_constant and indices.size != 0:
+        reach = max(int(indices.value.max()) + 1, -int(indices.value.min()))
+        require(reach <= dims.largest(x.shape[axis]), f"an index is past the end of {x.shape}")
+    return make("take", [x, indices], resized(x.shape, axis, *indices.shape), x.dtype, axis=axis)
+
+
+def pad(x: Node, widths: Sequence[tuple[int, int]], value: float) -> Node:
+    shape = [dim + before + after for dim, (before, after) in zip(x.shape, widths, strict=True)]
+    return make("pad", [x], shape, x.dtype, widths=tuple(widths), value=value)
+
+
+def arange(length: Dim) -> Node:
+    return make("arange", [], (length,), "int64")
+
+
+def reduce(op: str, x: Node, axes: Sequence[int], keep: bool = True) -> Node:
+    axes = tuple(sorted({axis_of(x, axis) for axis in axes}))
+    kept = make(op, [x], [1 if i in axes else d for i, d in enumerate(x.shape)], x.dtype, axes=axes)
+    return kept if keep else reshape(kept, [d for i, d in enumerate(x.shape) if i not in axes])
+
+
+def scan(op: str, x: Node, axis: int) -> Node:
+    """softmax or cumsum."""
+    return make(op, [x], x.shape, x.dtype, axis=axis_of(x, axis))
+
+
+def layer_norm(x: Node, gamma: Node, beta: Node, epsilon: float) -> Node:
+    """Over the last axis."""
+    gamma, beta = (broadcast(reshape(each, (-1,)), x.shape[-1:]) for each in (gamma, beta))
+    return make("layer_norm", [x, gamma, beta], x.shape, x.dtype, epsilon=float(epsilon))
+
+
+def matmul(a: Node, b: Node, *zeros: Node) -> Node:
+    """As NumPy's. With zero points it is the int32 product of the two byte tensors, less them."""
+    require(a.rank and b.rank, "a matrix product needs operands of rank 1 or more")
+    left, right = with_rank(a, 2), reshape(b, (-1, 1)) if b.rank == 1 else b
+    require(left.shape[-1] == right.shape[-2], f"cannot multiply {a.shape} by {b.shape}")
+    batch = broadcast_shape(left.shape[:-2], right.shape[:-2])
+    op, dtype = ("int_matmul", "int32") if zeros else ("matmul", a.dtype)
+    out = make(op, [left, right, *zeros], (*batch, left.shape[-2], right.shape[-1]), dtype)
+    return reshape(out, (*batch, *a.shape[-2:-1], *(b.shape[-1:] if b.rank > 1 else ())))
+
+
+def _slide(x: Node, window: Window) -> Shape:
+    require(x.rank == 4, "only images of one or two dimensions are supported")
+    require(not dims.symbols(x.shape[1:]), "an image's height, width and channels must be fixed")
+    extents = window.output(*map(dims.largest, x.shape[1:3]))
+    require(min(extents) > 0, f"the window {window.size} is larger than the image {x.shape[1:3]}")
+    return (x.shape[0], *extents)
+
+
+def conv(x: Node, w: Node, window: Window, groups: int, *zeros: Node) -> Node:
+    """NHWC by OHWI. With zero points it is the int32 convolution of two byte tensors."""
+    shape = (*_slide(x, window), w.shape[0])
+    require(x.shape[3] == w.shape[3] * groups, f"filters {w.shape} do not fit images {x.shape}")
+    op, dtype = ("int_conv", "int32") if zeros else ("conv", x.dtype)
+    return make(op, [x, w, *zeros], shape, dtype, window=window, groups=groups)
+
+
+def pool(op: str, x: Node, window: Window) -> Node:
+    """max_pool or sum_pool, in NHWC."""
+    return make(op, [x], (*_slide(x, window), x.shape[3]), x.dtype, window=window)

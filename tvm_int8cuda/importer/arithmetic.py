@@ -1,0 +1,144 @@
+"""Converters for elementwise operators and reductions."""
+
+import functools
+
+import numpy as np
+
+from .. import dims
+from ..graph import ops
+from ..graph.ir import Node
+from .operator import TYPES, Operator, converts
+
+_SAME_MEANING = {
+    "Abs": "abs", "Add": "add", "And": "logical_and", "Ceil": "ceil", "Cos": "cos", "Div": "divide",
+    "Equal": "equal", "Erf": "erf", "Exp": "exp", "Floor": "floor", "IsNaN": "isnan", "Less": "less",
+    "LessOrEqual": "less_equal", "Log": "log", "Mul": "multiply", "Neg": "negative",
+    "Not": "logical_not", "Or": "logical_or", "Relu": "relu", "Round": "round", "Sigmoid": "sigmoid",
+    "Sign": "sign", "Sin": "sin", "Sqrt": "sqrt", "Sub": "subtract", "Tanh": "tanh", "Where": "where",
+}  # fmt: skip
+
+
+@converts(*_SAME_MEANING)
+def _same_meaning(op: Operator) -> Node:
+    return ops.elementwise(_SAME_MEANING[op.proto.op_type], *op.inputs)
+
+
+@converts("Greater", "GreaterOrEqual")
+def _greater(op: Operator) -> Node:
+    return ops.elementwise("less" if op.proto.op_type == "Greater" else "less_equal", op[1], op[0])
+
+
+@converts("Xor")
+def _xor(op: Operator) -> Node:
+    return ops.elementwise("logical_not", ops.elementwise("equal", op[0], op[1]))
+
+
+@converts("Min", "Max", "Sum", "Mean")
+def _variadic(op: Operator) -> Node:
+    name = {"Min": "minimum", "Max": "maximum"}.get(op.proto.op_type, "add")
+    result = functools.reduce(functools.partial(ops.elementwise, name), op.inputs)
+    return ops.divide(result, len(op.inputs)) if op.proto.op_type == "Mean" else result
+
+
+@converts("Pow")
+def _power(op: Operator) -> Node:
+    dtype = op[0].dtype if "float" in op[0].dtype else "float64"
+    return ops.cast(ops.elementwise("power", ops.cast(op[0], dtype), ops.cast(op[1], dtype)), op[0].dtype)
+
+
+@converts("Mod")
+def _modulo(op: Operator) -> Node:
+    op.refuse(fmod=0)
+    return ops.elementwise("floor_mod", op[0], op[1])
+
+
+@converts("Reciprocal")
+def _reciprocal(op: Operator) -> Node:
+    return ops.divide(1, op[0])
+
+
+@converts("Identity", "Dropout")
+def _identity(op: Operator) -> Node:
+    ops.require(not any(op.numbers(2, default=[])), "training mode is not supported")
+    return op[0]
+
+
+@converts("Cast", "CastLike")
+def _cast(op: Operator) -> Node:
+    return ops.cast(op[0], op[1].dtype if op.optional(1) else TYPES[op.attribute("to")])
+
+
+def clip(x: Node, low: Node | float | None, high: Node | float | None) -> Node:
+    x = x if low is None else ops.elementwise("maximum", x, low)
+    return x if high is None else ops.elementwise("minimum", x, high)
+
+
+@converts("Clip")
+def _clip(op: Operator) -> Node:
+    return clip(op[0], op.optional(1) or op.attribute("min"), op.optional(2) or op.attribute("max"))
+
+
+def leaky(x: Node, slope: Node | float) -> Node:
+    return ops.elementwise("where", ops.elementwise("less", x, 0), ops.multiply(x, slope), x)
+
+
+@converts("LeakyRelu", "PRelu")
+def _leaky_relu(op: Operator) -> Node:
+    return leaky(op[0], op.optional(1) or op.attribute("alpha", 0.01))
+
+
+@converts("HardSigmoid", "HardSwish")
+def _hard_sigmoid(op: Operator) -> Node:
+    is_swish = op.proto.op_type == "HardSwish"
+    slope = 1 / 6 if is_swish else op.attribute("alpha", 0.2)
+    gate = clip(ops.add(ops.multiply(op[0], slope), op.attribute("beta", 0.5)), 0, 1)
+    return ops.multiply(op[0], gate) if is_swish else gate
+
+
+@converts("Swish")
+def _swish(op: Operator) -> Node:
+    gate = ops.elementwise("sigmoid", ops.multiply(op[0], op.attribute("alpha", 1.0)))
+    return ops.multiply(op[0], gate)
+
+
+@converts("Gelu")
+def _gelu(op: Operator) -> Node:
+    return ops.elementwise("gelu_tanh" if op.attribute("approximate") == "tanh" else "gelu", op[0])
+
+
+@converts("ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin", "ReduceL2")
+def _reduce(op: Operator) -> Node:
+    x, axes, keep = op[0], op.numbers(1, "axes"), bool(op.attribute("keepdims", 1))
+    if not axes and not op.attribute("noop_with_empty_axes"):
+        axes = range(x.rank)
+    if op.proto.op_type == "ReduceL2":
+        return ops.elementwise("sqrt", ops.reduce("sum", ops.multiply(x, x), axes or (), keep))
+    return ops.reduce(op.proto.op_type[6:].lower(), x, axes, keep) if axes else x
+
+
+@converts("ArgMax")
+def _argmax(op: Operator) -> Node:
+    op.refuse(select_last_index=0)
+    axis = ops.axis_of(op[0], op.attribute("axis", 0))
+    found = ops.make("argmax", [op[0]], ops.resized(op[0].shape, axis, 1), "int64", axis=axis)
+    return found if op.attribute("keepdims", 1) else ops.reshape(found, ops.resized(found.shape, axis))
+
+
+@converts("CumSum")
+def _cumulative_sum(op: Operator) -> Node:
+    op.refuse(reverse=0)
+    sums = ops.scan("cumsum", op[0], op.numbers(1)[0])
+    return ops.subtract(sums, op[0]) if op.attribute("exclusive") else sums
+
+
+@converts("Range")
+def _range(op: Operator) -> Node:
+    (start,), (limit,), (step,) = map(op.numbers, range(3))
+    if dims.symbols(x for x in (start, limit, step) if not isinstance(x, float)):
+        ops.require(step == 1, "a range whose length is free must have a step of 1")
+        length = limit - start
+    else:
+        length = max(int(np.ceil((limit - start) / step)), 0)
+    counted = ops.cast(ops.arange(length), op[0].dtype)
+    counted = counted if step == 1 else ops.multiply(counted, step)
+    return counted if start == 0 else ops.add(counted, ops.reshape(op[0], ()))

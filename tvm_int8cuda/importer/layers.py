@@ -1,0 +1,190 @@
+"""Converters for float products, convolutions, pools, norms and attention."""
+
+import dataclasses
+from collections.abc import Callable
+
+import numpy as np
+
+from .. import dims
+from ..graph import ops
+from ..graph.ir import Node
+from ..problems import Window
+from .layout import flatten
+from .operator import Operator, converts
+
+
+@converts("MatMul")
+def _matmul(op: Operator) -> Node:
+    return ops.matmul(op[0], op[1])
+
+
+def oriented(op: Operator, a: Node, b: Node) -> tuple[Node, Node]:
+    return (ops.swap_last(a) if op.attribute("transA") else a), (ops.swap_last(b) if op.attribute("transB") else b)
+
+
+@converts("Gemm")
+def _gemm(op: Operator) -> Node:
+    out = ops.multiply(ops.matmul(*oriented(op, op[0], op[1])), op.attribute("alpha", 1.0))
+    return ops.add(out, ops.multiply(op[2], op.attribute("beta", 1.0))) if op.optional(2) else out
+
+
+def _as_image(x: Node) -> Node:
+    """NCHW or NCW to NHWC."""
+    ops.require(x.rank in (3, 4), "only images of one or two dimensions are supported")
+    return ops.to_nhwc(ops.reshape(x, (*x.shape[:2], 1, x.shape[2])) if x.rank == 3 else x)
+
+
+def _like(image: Node, original: Node) -> Node:
+    x = ops.to_nchw(image)
+    return ops.reshape(x, (*x.shape[:2], x.shape[3])) if original.rank == 3 else x
+
+
+def _window(op: Operator, image: Node, size: list[int]) -> Window:
+    def pair(values: list[int], fill: int) -> tuple[int, int]:
+        return (fill, values[0]) if len(values) == 1 else (values[0], values[1])
+
+    pads = op.attribute("pads", [0] * 4)
+    window = Window(
+        pair(size, 1),
+        pair(op.attribute("strides", [1]), 1),
+        pair(op.attribute("dilations", [1]), 1),
+        (*pair(pads[: len(pads) // 2], 0), *pair(pads[len(pads) // 2 :], 0)),
+    )
+    ops.require(min(*window.size, *window.stride, *window.dilation) > 0 <= min(pads), f"{window} is invalid")
+    mode = op.attribute("auto_pad", "NOTSET")
+    if not mode.startswith("SAME"):
+        return window
+    before, after = [], []
+    for axis, extent in enumerate(map(dims.largest, image.shape[1:3])):
+        stride = window.stride[axis]
+        total = max((extent - 1) // stride * stride + window.reach(axis) - extent, 0)
+        before.append((total + (mode == "SAME_LOWER")) // 2)
+        after.append(total - before[-1])
+    return dataclasses.replace(window, padding=(before[0], before[1], after[0], after[1]))
+
+
+def convolve(op: Operator, x: Node, w: Node, *zeros: Node, finish: Callable[[Node], Node]) -> Node:
+    """`finish` gets the result in NHWC."""
+    image, filters = _as_image(x), _as_image(w)
+    window = _window(op, image, list(map(dims.largest, filters.shape[1:3])))
+    return _like(finish(ops.conv(image, filters, window, op.attribute("group", 1), *zeros)), x)
+
+
+@converts("Conv")
+def _conv(op: Operator) -> Node:
+    return convolve(op, op[0], op[1], finish=lambda y: ops.add(y, op[2]) if op.optional(2) else y)
+
+
+def _rounded_up(window: Window, image: Node) -> Window:
+    """ceil_mode: one more window, unless it would start in the padding."""
+    ends = list(window.padding[2:])
+    for axis, extent in enumerate(map(dims.largest, image.shape[1:3])):
+        stride, before = window.stride[axis], window.padding[axis]
+        span = extent + before + ends[axis] - window.reach(axis)
+        if span + -span % stride < extent + before:
+            ends[axis] += -span % stride
+    return dataclasses.replace(window, padding=(*window.padding[:2], ends[0], ends[1]))
+
+
+def pool(op: Operator, x: Node, is_max: bool) -> Node:
+    image = _as_image(x)
+    given = _window(op, image, op.attribute("kernel_shape"))
+    window = _rounded_up(given, image) if op.attribute("ceil_mode") else given
+    if is_max:
+        return _like(ops.pool("max_pool", image, window), x)
+    counted = ops.const(np.ones((1, *map(dims.largest, image.shape[1:3]), 1)), x.dtype)
+    rest = window
+    if op.attribute("count_include_pad"):
+        top, left, bottom, right = given.padding
+        counted = ops.pad(counted, [(0, 0), (top, bottom), (left, right), (0, 0)], 1)
+        rest = dataclasses.replace(window, padding=(0, 0, window.padding[2] - bottom, window.padding[3] - right))
+    return _like(ops.divide(ops.pool("sum_pool", image, window), ops.pool("sum_pool", counted, rest)), x)
+
+
+@converts("MaxPool", "AveragePool")
+def _pool(op: Operator) -> Node:
+    return pool(op, op[0], op.proto.op_type == "MaxPool")
+
+
+@converts("GlobalAveragePool", "GlobalMaxPool")
+def _global_pool(op: Operator) -> Node:
+    return ops.reduce("max" if "Max" in op.proto.op_type else "mean", op[0], range(2, op[0].rank))
+
+
+@converts("BatchNormalization")
+def _batch_norm(op: Operator) -> Node:
+    op.refuse(training_mode=0)
+    gamma, beta, mean, variance = (ops.along(ops.cast(op[i], op[0].dtype), 1, op[0]) for i in (1, 2, 3, 4))
+    scale = ops.divide(gamma, ops.elementwise("sqrt", ops.add(variance, op.attribute("epsilon", 1e-5))))
+    return ops.add(ops.multiply(op[0], scale), ops.subtract(beta, ops.multiply(mean, scale)))
+
+
+@converts("LayerNormalization")
+def _layer_norm(op: Operator) -> Node:
+    x, axis = op[0], ops.axis_of(op[0], op.attribute("axis", -1))
+    gamma, beta = (ops.broadcast(op.optional(i) or ops.const(0, x.dtype), x.shape[axis:]) for i in (1, 2))
+    rows = ops.reshape(x, (*x.shape[:axis], -1))
+    return ops.reshape(ops.layer_norm(rows, gamma, beta, op.attribute("epsilon", 1e-5)), x.shape)
+
+
+def softmax(x: Node, axis: int | None, opset: int) -> Node:
+    if opset >= 13 or axis in (-1, x.rank - 1):
+        return ops.scan("softmax", x, -1 if axis is None else axis)
+    return ops.reshape(ops.scan("softmax", flatten(x, 1 if axis is None else axis), 1), x.shape)
+
+
+@converts("Softmax")
+def _softmax(op: Operator) -> Node:
+    return softmax(op[0], op.attribute("axis"), op.opset)
+
+
+@converts("LogSoftmax")
+def _log_softmax(op: Operator) -> Node:
+    x = op[0]
+    axis = ops.axis_of(x, op.attribute("axis", -1 if op.opset >= 13 else 1))
+    axes = [axis] if op.opset >= 13 else range(axis, x.rank)
+    shifted = ops.subtract(x, ops.reduce("max", x, axes))
+    total = ops.reduce("sum", ops.elementwise("exp", shifted), axes)
+    return ops.subtract(shifted, ops.elementwise("log", total))
+
+
+def split_heads(x: Node, heads: int) -> Node:
+    return ops.transpose(ops.reshape(x, (*x.shape[:2], heads, -1)), (0, 2, 1, 3))
+
+
+def join_heads(x: Node) -> Node:
+    return ops.reshape(ops.transpose(x, (0, 2, 1, 3)), (x.shape[0], x.shape[2], -1))
+
+
+def causal_mask(q: Node, k: Node) -> Node:
+    """True where a query may see a key."""
+    queries = ops.reshape(ops.arange(q.shape[2]), (-1, 1))
+    return ops.elementwise("less_equal", ops.arange(k.shape[2]), queries)
+
+
+def additive(keep: Node, fill: float, dtype: str) -> Node:
+    return ops.elementwise("where", keep, ops.const(0, dtype), fill)
+
+
+def attention_weights(q: Node, k: Node, scale: float | None, masks: list[Node]) -> Node:
+    scale = scale or dims.largest(q.shape[3]) ** -0.5
+    scores = ops.multiply(ops.matmul(q, ops.swap_last(k)), scale)
+    for mask in masks:
+        scores = ops.add(scores, mask)
+    return ops.scan("softmax", scores, -1)
+
+
+@converts("Attention")
+def _attention(op: Operator) -> Node:
+    op.refuse(softcap=0.0, left_window_size=-1, right_window_size=-1)
+    ops.require(not any(map(op.optional, (4, 5, 6))), "a key-value cache is not supported")
+    q, k, v = op[0], op[1], op[2]
+    if op[0].rank == 3:
+        q = split_heads(q, op.attribute("q_num_heads"))
+        k, v = (split_heads(x, op.attribute("kv_num_heads")) for x in (k, v))
+    masks = [causal_mask(q, k)] if op.attribute("is_causal") else []
+    masks += [op[3]] if op.optional(3) else []
+    masks = [additive(m, -np.inf, q.dtype) if m.dtype == "bool" else m for m in masks]
+    weights = attention_weights(q, k, op.attribute("scale"), masks)
+    out = ops.matmul(ops.elementwise("where", ops.elementwise("isnan", weights), 0, weights), v)
+    return join_heads(out) if op[0].rank == 3 else out

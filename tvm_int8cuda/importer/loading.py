@@ -1,0 +1,108 @@
+"""Opening an ONNX file, and saying what is wrong with one that cannot be used."""
+
+from pathlib import Path
+
+import onnx
+import onnx.inliner
+from google.protobuf.message import DecodeError
+from onnx.external_data_helper import ExternalDataInfo, uses_external_data
+
+from ..errors import Int8CudaError
+from ..files import PathLike
+
+MOST_FILE_BYTES = 2**31 - 1  # protobuf's own limit
+MOST_WEIGHT_BYTES = 32 * 2**30
+MOST_NODES = 200_000
+MOST_NESTING = 32
+OLDEST_OPSET = 10  # the first with quantization
+
+
+def _parse(path: Path) -> onnx.ModelProto:
+    try:
+        if path.stat().st_size > MOST_FILE_BYTES:
+            raise Int8CudaError(f"{path} is over ONNX's limit of 2 GiB. Save it with external data.")
+        data = path.read_bytes()
+    except OSError as error:
+        raise Int8CudaError(f"cannot read {path}: {error.strerror}. Check the path.") from error
+    if not data:
+        raise Int8CudaError(f"{path} is empty. Download or export it again.")
+    if data.startswith(b"version https://git-lfs"):
+        raise Int8CudaError(f"{path} is a Git LFS pointer, not the model. Run: git lfs pull")
+    try:
+        model = onnx.ModelProto.FromString(data)
+    except DecodeError:
+        model = onnx.ModelProto()
+    if not (model.graph.output and model.opset_import):
+        raise Int8CudaError(f"{path} is truncated, or is not an ONNX model. Download or export it again.")
+    return model
+
+
+def _load_external_data(model: onnx.ModelProto, folder: Path) -> None:
+    in_nodes = [a.t for node in model.graph.node for a in node.attribute if a.HasField("t")]
+    total = 0
+    for tensor in filter(uses_external_data, [*model.graph.initializer, *in_nodes]):
+        try:
+            info = ExternalDataInfo(tensor)
+        except ValueError as error:
+            raise Int8CudaError(f"the model is damaged: {error}. Export it again.") from error
+        # By name, not by target: model hubs' caches are made of symbolic links.
+        if Path(info.location).is_absolute() or ".." in Path(info.location).parts:
+            raise Int8CudaError(
+                f"the data of {tensor.name!r} lies outside the model's folder, in {info.location}. "
+                "Save the model again with its data beside it."
+            )
+        path, offset = folder / info.location, info.offset or 0
+        if not path.is_file():
+            raise Int8CudaError(f"the model's data file {path} is missing. Copy it beside the model.")
+        length = path.stat().st_size - offset if info.length is None else info.length
+        if (total := total + length) > MOST_WEIGHT_BYTES:
+            raise Int8CudaError("the model's weights are over the limit of 32 GiB. Split the model.")
+        if length < 0 or offset + length > path.stat().st_size:
+            raise Int8CudaError(f"the model's data file {path} is truncated. Download it again.")
+        with path.open("rb") as file:
+            file.seek(offset)
+            tensor.raw_data = file.read(length)
+        tensor.data_location = onnx.TensorProto.DEFAULT
+        del tensor.external_data[:]
+
+
+def _check_size(model: onnx.ModelProto) -> None:
+    """Counts nodes as they will be once the model's functions are inlined."""
+    functions = {(f.domain, f.name): f for f in model.functions}
+    counts: dict[tuple[str, str], tuple[int, int]] = {}
+
+    def count(key: tuple[str, str], depth: int) -> tuple[int, int]:
+        """Nodes, and levels of nesting."""
+        if key not in functions or depth > MOST_NESTING:
+            return 1, 0
+        if key not in counts:
+            inner = [count((n.domain, n.op_type), depth + 1) for n in functions[key].node] or [(0, 0)]
+            counts[key] = sum(nodes for nodes, _ in inner), 1 + max(levels for _, levels in inner)
+        return counts[key]
+
+    found = [count((node.domain, node.op_type), 0) for node in model.graph.node]
+    if any(levels > MOST_NESTING for _, levels in found):
+        raise Int8CudaError(
+            f"the model's functions nest deeper than the limit of {MOST_NESTING}. Export it inlined."
+        )
+    if sum(nodes for nodes, _ in found) > MOST_NODES:
+        raise Int8CudaError(f"the model has more nodes than the limit of {MOST_NODES}. Split the model.")
+
+
+def load_onnx(source: PathLike | onnx.ModelProto) -> onnx.ModelProto:
+    """With its external data read, and its functions inlined."""
+    model = source if isinstance(source, onnx.ModelProto) else _parse(Path(source))
+    _check_size(model)
+    opset = next((o.version for o in model.opset_import if o.domain in ("", "ai.onnx")), OLDEST_OPSET)
+    if not OLDEST_OPSET <= opset <= onnx.defs.onnx_opset_version():
+        raise Int8CudaError(
+            f"the model has opset {opset}, and opsets {OLDEST_OPSET} to "
+            f"{onnx.defs.onnx_opset_version()} are known. Export it with one of them, or upgrade onnx."
+        )
+    if model.functions:
+        model = onnx.inliner.inline_local_functions(model)
+    if not isinstance(source, onnx.ModelProto):
+        _load_external_data(model, Path(source).parent)
+    elif any(map(uses_external_data, model.graph.initializer)):
+        raise Int8CudaError("the model's external data is not loaded. Pass the file's path instead.")
+    return model

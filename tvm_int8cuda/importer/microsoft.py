@@ -1,0 +1,171 @@
+"""Converters for the operators that onnxruntime's quantizer and optimizers write."""
+
+import functools
+from typing import Any
+
+from .. import dims
+from ..graph import ops
+from ..graph.ir import Node
+from . import layers
+from .arithmetic import leaky
+from .operator import MICROSOFT, Operator
+from .operator import converts as converts_in
+from .quantized import integer_matmul, per_row, rescaled, zero_or_default
+
+converts = functools.partial(converts_in, domain=MICROSOFT)
+
+
+def _plus(x: Node, bias: Node | None) -> Node:
+    return ops.add(x, bias) if bias else x
+
+
+@converts("Gelu", "BiasGelu", "FastGelu")
+def _gelu(op: Operator) -> Node:
+    kind = "gelu_tanh" if op.proto.op_type == "FastGelu" else "gelu"
+    return ops.elementwise(kind, _plus(op[0], op.optional(1)))
+
+
+@converts("QuickGelu")
+def _quick_gelu(op: Operator) -> Node:
+    gate = ops.elementwise("sigmoid", ops.multiply(op[0], op.attribute("alpha", 1.702)))
+    return ops.multiply(op[0], gate)
+
+
+@converts("FusedMatMul")
+def _fused_matmul(op: Operator) -> Node:
+    op.refuse(transBatchA=0, transBatchB=0)
+    return ops.multiply(ops.matmul(*layers.oriented(op, op[0], op[1])), op.attribute("alpha", 1.0))
+
+
+@converts("SkipLayerNormalization")
+def _skip_layer_norm(op: Operator) -> list[Node]:
+    ops.require(not any(op.proto.output[1:3]), "its training outputs are not supported")
+    total = ops.add(_plus(op[0], op.optional(4)), op[1])
+    beta = op.optional(3) or ops.const(0, total.dtype)
+    out = ops.layer_norm(total, op[2], beta, op.attribute("epsilon", 1e-12))
+    return [out, out, out, total]
+
+
+@converts("EmbedLayerNormalization", "QEmbedLayerNormalization")
+def _embed_layer_norm(op: Operator) -> list[Node]:
+    is_quantized = op.proto.op_type.startswith("Q")
+
+    def weights(i: int) -> Node:
+        return ops.dequantize(op[i], op[i + 6], op[i + 11]) if is_quantized else op[i]
+
+    ids, length = op[0], op[0].shape[1]
+    ops.require(dims.largest(length) <= dims.largest(op[3].shape[0]), "it has too few positions")
+    positions = (None if is_quantized else op.optional(8)) or ops.arange(length)
+    total = ops.add(ops.take(weights(2), ids, 0), ops.take(weights(3), positions, 0))
+    if op.optional(1):
+        total = ops.add(total, ops.take(weights(4), op[1], 0))
+    out = ops.layer_norm(total, weights(5), weights(6), op.attribute("epsilon", 1e-12))
+    mask = op.optional(7) or ops.broadcast(ops.const(0, "int32"), ids.shape)
+    return [out, ops.reduce("sum", ops.cast(ops.cast(mask, "bool"), "int32"), [1], keep=False), total]
+
+
+def _key_mask(mask: Node, batch: dims.Dim, keys: dims.Dim) -> Node:
+    """True where a key counts, from its lengths, its ends and starts, or a plain mask."""
+    if mask.rank > 1:
+        ops.require(mask.rank < 4, "a mask of rank 4 is not supported")
+        return ops.reshape(ops.cast(mask, "bool"), (mask.shape[0], 1, -1, keys))
+    bounds, positions = ops.reshape(ops.cast(mask, "int64"), (-1, 1, 1, 1)), ops.arange(keys)
+    keep = ops.elementwise("less", positions, ops.slice_(bounds, 0, 0, batch))
+    if mask.shape[0] == batch:
+        return keep
+    ops.require(mask.shape[0] == 2 * batch, f"a mask of shape {mask.shape} is not supported")
+    started = ops.elementwise("less_equal", ops.slice_(bounds, 0, batch, batch), positions)
+    return ops.elementwise("logical_and", keep, started)
+
+
+def _self_attention(op: Operator, qkv: Node, mask: Node | None, bias: Node | None) -> Node:
+    op.refuse(do_rotary=0)
+    sizes = op.attribute("qkv_hidden_sizes") or [dims.largest(qkv.shape[2]) // 3] * 3
+    q, k, v = (
+        layers.split_heads(ops.slice_(qkv, 2, sum(sizes[:i]), size), op.attribute("num_heads"))
+        for i, size in enumerate(sizes)
+    )
+    keeps = [_key_mask(mask, q.shape[0], k.shape[2])] if mask else []
+    keeps += [layers.causal_mask(q, k)] if op.attribute("unidirectional") else []
+    masks = [layers.additive(keep, op.attribute("mask_filter_value", -10000.0), q.dtype) for keep in keeps]
+    weights = layers.attention_weights(q, k, op.attribute("scale"), masks + ([bias] if bias else []))
+    return layers.join_heads(ops.matmul(weights, v))
+
+
+@converts("Attention")
+def _attention(op: Operator) -> Node:
+    ops.require(not op.optional(4), "a key-value cache is not supported")
+    qkv = _plus(ops.matmul(op[0], op[1]), op.optional(2))
+    return _self_attention(op, qkv, op.optional(3), op.optional(5))
+
+
+@converts("QAttention")
+def _quantized_attention(op: Operator) -> Node:
+    ops.require(not op.optional(8), "a key-value cache is not supported")
+    sums = integer_matmul(op[0], op[1], *(zero_or_default(op, i + 6, op[i].dtype) for i in (0, 1)))
+    qkv = ops.add(ops.cast(rescaled(sums, op[3], op[4]), op[2].dtype), op[2])
+    return _self_attention(op, qkv, op.optional(5), None)
+
+
+@converts("DynamicQuantizeMatMul")
+def _dynamic_quantize_matmul(op: Operator) -> Node:
+    a, scale, zero = ops.dynamic_quantize(op[0])
+    sums = integer_matmul(a, op[1], zero, zero_or_default(op, 3, op[1].dtype))
+    return _plus(rescaled(sums, scale, op[2]), op.optional(4))
+
+
+@converts("MatMulIntegerToFloat")
+def _matmul_integer_to_float(op: Operator) -> Node:
+    sums = integer_matmul(op[0], op[1], *(zero_or_default(op, i + 4, op[i].dtype) for i in (0, 1)))
+    return _plus(ops.cast(rescaled(sums, per_row(op[2]), op[3]), op[2].dtype), op.optional(6))
+
+
+@converts("QGemm")
+def _qgemm(op: Operator) -> Node:
+    zeros = (zero_or_default(op, i + 2, op[i].dtype) for i in (0, 3))
+    sums = _plus(integer_matmul(*layers.oriented(op, op[0], op[3]), *zeros), op.optional(6))
+    out = rescaled(sums, ops.multiply(op[1], op.attribute("alpha", 1.0)), op[4])
+    return ops.quantize(out, op[7], zero_or_default(op, 8, op[0].dtype)) if op.optional(7) else out
+
+
+def _real(op: Operator, index: int) -> Node:
+    """The input at `index`, whose scale and zero point follow it."""
+    return ops.dequantize(op[index], op[index + 1], zero_or_default(op, index + 2, op[index].dtype))
+
+
+def _stored(op: Operator, value: Node, index: int, dtype: str) -> Node:
+    return ops.quantize(value, op[index], zero_or_default(op, index + 1, dtype))
+
+
+@converts("QLinearAdd", "QLinearMul")
+def _qlinear_binary(op: Operator) -> Node:
+    combine = ops.add if op.proto.op_type == "QLinearAdd" else ops.multiply
+    return _stored(op, combine(_real(op, 0), _real(op, 3)), 6, op[0].dtype)
+
+
+_UNARY: dict[str, Any] = {
+    "QLinearSigmoid": lambda op, x: ops.elementwise("sigmoid", x),
+    "QLinearLeakyRelu": lambda op, x: leaky(x, op.attribute("alpha", 0.01)),
+    "QLinearSoftmax": lambda op, x: layers.softmax(x, op.attribute("axis", -1), op.attribute("opset")),
+    "QLinearAveragePool": lambda op, x: layers.pool(op, x, is_max=False),
+    "QLinearGlobalAveragePool": lambda op, x: ops.reduce("mean", x, range(2, x.rank)),
+    "QLinearReduceMean": lambda op, x: ops.reduce("mean", x, op.attribute("axes"), op.attribute("keepdims")),
+}
+
+
+@converts(*_UNARY)
+def _qlinear_unary(op: Operator) -> Node:
+    last = op.attribute("channels_last")
+    value = _UNARY[op.proto.op_type](op, ops.to_nchw(_real(op, 0)) if last else _real(op, 0))
+    return _stored(op, ops.to_nhwc(value) if last else value, 3, op[0].dtype)
+
+
+@converts("QLinearConcat")
+def _qlinear_concat(op: Operator) -> Node:
+    parts = [_real(op, index) for index in range(2, len(op.proto.input), 3)]
+    return _stored(op, ops.concat(parts, op.attribute("axis")), 0, op[2].dtype)
+
+
+@converts("QLinearWhere")
+def _qlinear_where(op: Operator) -> Node:
+    return _stored(op, ops.elementwise("where", op[0], _real(op, 1), _real(op, 4)), 7, op[1].dtype)

@@ -1,0 +1,107 @@
+"""Reading --shapes and --max-shapes, and applying them to a model's inputs."""
+
+import operator
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import onnx
+
+from ..dims import Dim, Symbol, largest, variable
+from ..errors import Int8CudaError
+from ..graph import ops
+from ..graph.ir import Node
+from ..signature import unknown_name
+from .operator import TYPES
+
+# Whole shapes by input name, and single sizes by dimension name; or the same as text.
+Shapes = str | Mapping[str, int | Sequence[int]] | None
+MOST_INPUT_ELEMENTS = 2**31
+
+_ENTRY = re.compile(
+    r"""[\s,;]* (?P<name>.+?) \s*[:=]\s*
+    (?P<sizes> [\[(] [-\d\s,]* [\])] | -?\d+ (?:\s*[xX\u00d7]\s*-?\d+)* )
+    (?: \s*[,;]\s* | \s+ | $ )""",
+    re.VERBOSE,
+)
+
+
+def parse_shapes(shapes: Shapes) -> dict[str, tuple[int, ...]]:
+    entries: dict[str, Any] = {} if isinstance(shapes, str) else dict(shapes or {})
+    rest = shapes.strip() if isinstance(shapes, str) else ""
+    while rest:
+        if not (match := _ENTRY.match(rest)):
+            raise Int8CudaError(
+                f"cannot read the shapes {rest!r}. Write them as input_ids:8x128,mask:8x128, "
+                'as "input_ids:[8,128] mask:[8,128]", or as batch=8,seq=128.'
+            )
+        name = re.sub(r"""^(['"])(.*)\1$""", r"\2", match["name"])
+        entries[name], rest = map(int, re.findall(r"-?\d+", match["sizes"])), rest[match.end() :]
+    for name, sizes in entries.items():
+        try:
+            entries[name] = tuple(map(operator.index, sizes if hasattr(sizes, "__iter__") else [sizes]))
+        except TypeError:
+            entries[name] = (0,)
+        if min(entries[name], default=1) < 1:
+            raise Int8CudaError(f"the shape of {name!r} must be whole numbers of 1 or more.")
+    return entries
+
+
+def _declared(value: onnx.ValueInfoProto, given_rank: int | None) -> list[int | str]:
+    """Each dimension's size, or its name if it is free."""
+    tensor = value.type.tensor_type
+    if tensor.elem_type not in TYPES:
+        raise Int8CudaError(f"input {value.name!r} is not a tensor of a supported type. Remove it.")
+    if not tensor.HasField("shape"):
+        return [f"{value.name}[{axis}]" for axis in range(1 if given_rank is None else given_rank)]
+    return [
+        dim.dim_value if dim.dim_value > 0 else dim.dim_param.strip("?") or f"{value.name}[{axis}]"
+        for axis, dim in enumerate(tensor.shape.dim)
+    ]
+
+
+def _sizes_by_dimension(
+    given: dict[str, tuple[int, ...]], declared: dict[str, list[int | str]]
+) -> dict[str, int]:
+    free = list(dict.fromkeys(d for dims in declared.values() for d in dims if isinstance(d, str)))
+    sizes: dict[str, int] = {}
+    for name, shape in given.items():
+        if name not in declared and name not in free:
+            raise unknown_name(name, [*declared, *free], "input or free dimension")
+        dims = declared.get(name, [name])
+        fixed = [d if isinstance(d, int) else s for d, s in zip(dims, shape, strict=False)]
+        if len(dims) != len(shape) or tuple(fixed) != shape:
+            raise Int8CudaError(
+                f"the shape {shape} does not fit {name!r}, which the model declares as {dims}. "
+                "Give that rank, and keep the fixed sizes."
+            )
+        for dim, size in zip(dims, shape, strict=True):
+            if isinstance(dim, str) and sizes.setdefault(dim, size) != size:
+                raise Int8CudaError(f"{dim!r} is given as both {sizes[dim]} and {size}. Use one size.")
+    return sizes
+
+
+def input_nodes(values: list[onnx.ValueInfoProto], shapes: Shapes, max_shapes: Shapes) -> dict[str, Node]:
+    """A dimension in `shapes` is fixed; one that is only in `max_shapes` becomes a symbol."""
+    fixed, limits = parse_shapes(shapes), parse_shapes(max_shapes)
+    ranks = {name: len(shape) for name, shape in (limits | fixed).items()}
+    declared = {value.name: _declared(value, ranks.get(value.name)) for value in values}
+    sizes: dict[int | str, Dim] = {
+        name: variable(Symbol(index, limit)) if limit > 1 else 1
+        for index, (name, limit) in enumerate(_sizes_by_dimension(limits, declared).items())
+    }
+    sizes.update(_sizes_by_dimension(fixed, declared).items())
+    unset = [d for dims in declared.values() for d in dims if isinstance(d, str) and d not in sizes]
+    if unset := list(dict.fromkeys(unset)):
+        example = ",".join(f"{name}={128 if i else 1}" for i, name in enumerate(unset))
+        raise Int8CudaError(
+            f"the model leaves {', '.join(unset)} free. Set it with --shapes '{example}', "
+            "or give upper limits with --max-shapes."
+        )
+    nodes = {}
+    for value in values:
+        shape = tuple(d if isinstance(d, int) else sizes[d] for d in declared[value.name])
+        nodes[value.name] = ops.placeholder(shape, TYPES[value.type.tensor_type.elem_type])
+        if largest(nodes[value.name].size) >= MOST_INPUT_ELEMENTS:
+            raise Int8CudaError(f"input {value.name!r} is over the limit of 2^31 elements. Use smaller shapes.")
+    return nodes

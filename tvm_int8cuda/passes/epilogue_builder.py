@@ -1,0 +1,174 @@
+"""Follows a product's result through the graph, and folds what it meets into an epilogue."""
+
+import copy
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from ..graph import ops
+from ..graph.ir import Graph, Node
+from ..graph.kernels import base
+from .match import FLOAT_TYPES, either_order, other_operand, static_params, stored_form
+
+_MOST_STEPS = 12
+
+
+@dataclass
+class Step:
+    name: str
+    x: float = 0
+    y: float = 0
+
+
+@dataclass
+class Tail:
+    """What turns a product's int32 sums into the value of `node`."""
+
+    node: Node
+    columns: int
+    offset: np.ndarray
+    scale: np.ndarray
+    bias: np.ndarray
+    runtime_scale: Node | None = None
+    steps: list[Step] = field(default_factory=list)
+    residual: Node | None = None
+    out_zero: int = 0
+
+    @property
+    def is_affine(self) -> bool:
+        return not self.steps
+
+    def multiply(self, factor: float) -> None:
+        """Folds a positive factor as far back as it commutes."""
+        for at in reversed(range(len(self.steps))):
+            step = self.steps[at]
+            if step.name == "round":
+                if abs(factor - 1) > 1e-12:
+                    self.steps.insert(at + 1, Step("scale", factor))
+                return
+            step.x *= factor
+            if step.name == "clip":
+                step.y *= factor
+            elif step.name == "scale" and abs(step.x - 1) < 1e-12:
+                del self.steps[at]
+            if step.name in ("scale", "gelu", "gelu_tanh"):
+                return
+        self.scale, self.bias = self.scale * factor, self.bias * factor
+
+    def quantize(self, scale: float, zero: int, dtype: str) -> None:
+        self.multiply(1 / scale)
+        self.out_zero = zero
+        # The store rounds and saturates, which covers any of the same just before it.
+        limits, at = np.iinfo(dtype), len(self.steps)
+        while at and (step := self.steps[at - 1]).name in ("relu", "round", "clip"):
+            if step.name == "clip" and (step.x > limits.min - zero or step.y < limits.max - zero):
+                break
+            at -= 1
+            if step.name != "relu" or zero == limits.min:
+                del self.steps[at]
+
+    def dequantize(self, scale: float, zero: int, dtype: str) -> None:
+        limits = np.iinfo(dtype)
+        self.steps += [Step("clip", limits.min - zero, limits.max - zero), Step("round")]
+        self.out_zero = 0
+        self.multiply(scale)
+
+
+def _per_column(tail: Tail, node: Node) -> np.ndarray | None:
+    """A constant as a vector along the product's columns."""
+    if not node.is_constant or not np.isfinite(node.value).all():
+        return None
+    if node.size != 1 and not (node.shape[-1] == node.size == tail.node.shape[-1] == tail.columns):
+        return None
+    return np.broadcast_to(node.value.ravel(), tail.columns).astype("float64")
+
+
+def _scale_by(tail: Tail, factor: Node) -> bool:
+    if (vector := _per_column(tail, factor)) is not None:
+        if tail.is_affine:
+            tail.scale, tail.bias = tail.scale * vector, tail.bias * vector
+        elif (factor.scalar or 0) > 0:
+            tail.multiply(factor.scalar)
+        return tail.is_affine or (factor.scalar or 0) > 0
+    if not tail.is_affine or tail.bias.any() or tail.runtime_scale:
+        return False
+    if factor.op == "multiply":
+        for runtime, constant in either_order(factor):
+            if runtime.size == 1 and constant.is_constant:
+                return _scale_by(tail, constant) and _scale_by(tail, runtime)
+    tail.runtime_scale = ops.cast(base(factor), "float32") if factor.size == 1 else None
+    return factor.size == 1
+
+
+def _add(tail: Tail, other: Node) -> bool:
+    vector = _per_column(tail, other)
+    if vector is not None and tail.is_affine:
+        tail.bias = tail.bias + vector
+        return True
+    if tail.residual or other.shape != tail.node.shape:
+        return False
+    tail.residual, scale, zero = stored_form(other)
+    tail.steps.append(Step("residual", scale, zero))
+    return True
+
+
+def _absorb_float(tail: Tail, user: Node) -> bool:
+    is_first = user.inputs[0] is tail.node
+    other = other_operand(user, tail.node) if len(user.inputs) == 2 else user
+    if user.op == "cast":
+        return user.dtype in FLOAT_TYPES
+    if user.op == "multiply":
+        return _scale_by(tail, other)
+    if user.op == "divide" and is_first and other.is_constant:
+        with np.errstate(divide="ignore"):
+            return _scale_by(tail, ops.const(1 / other.value.astype("float64")))
+    if user.op == "add":
+        return _add(tail, other)
+    if user.op == "subtract" and is_first and other.is_constant:
+        return _add(tail, ops.elementwise("negative", other))
+    if user.op == "relu" or (user.op == "maximum" and other.scalar == 0):
+        tail.steps.append(Step("relu"))
+    elif user.op in ("gelu", "gelu_tanh"):
+        tail.steps.append(Step(user.op, 1))
+    elif user.op in ("maximum", "minimum") and other.scalar is not None and np.isfinite(other.scalar):
+        bounds = (other.scalar, np.inf) if user.op == "maximum" else (-np.inf, other.scalar)
+        tail.steps.append(Step("clip", *bounds))
+    elif user.op == "quantize" and (params := static_params(user)):
+        tail.quantize(*params, user.dtype)
+    else:
+        return False
+    return True
+
+
+def _absorb(tail: Tail, user: Node) -> bool:
+    if user.op == "reshape":
+        return True
+    if user.shape != tail.node.shape or len(tail.steps) >= _MOST_STEPS:
+        return False
+    if tail.node.dtype in FLOAT_TYPES:
+        return _absorb_float(tail, user)
+    if tail.node.dtype == "int32":
+        if user.op == "add" and (vector := _per_column(tail, other_operand(user, tail.node))) is not None:
+            tail.offset = tail.offset + vector.astype("int64")
+            return True
+        return user.op == "cast" and user.dtype == "float32"
+    params = static_params(user) if user.op == "dequantize" else None
+    if params is None or params[1] != tail.out_zero:
+        return False
+    tail.dequantize(*params, tail.node.dtype)
+    return True
+
+
+def longest_tail(graph: Graph, product: Node, columns: int) -> Tail:
+    """Only a chain in which each value has one reader is taken, so nothing is computed twice."""
+    best = tail = Tail(product, columns, np.zeros(columns, "int64"), np.ones(columns), np.zeros(columns))
+    while user := graph.only_user(tail.node):
+        tail = copy.copy(tail)
+        tail.steps = copy.deepcopy(tail.steps)
+        if not _absorb(tail, user):
+            break
+        tail.node = user
+        # Bytes that are only dequantized are best stored as bytes.
+        if not (base(user).op == "dequantize" and graph.users(user)[0].op != "result"):
+            best = tail
+    return best

@@ -1,0 +1,169 @@
+"""Turns two products around a softmax into one attention kernel."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..graph import ops
+from ..graph.ir import Graph, Node
+from ..graph.kernels import KernelCall
+from ..problems import Attention
+from ..problems.attention import FLOAT_PROBABILITY_GAIN
+from ..strategy import Strategy
+from .find_integer_products import describe
+from .match import FLOAT_TYPES, either_order, is_zero, peel_views, scaled, shrink, static_params
+from .simplify import simplify
+
+_PRODUCTS = ("matmul", "int_matmul")
+_ABSORBING = -1e30  # adding a score to this leaves it as it is, so adding equals filling
+
+
+class UnfusableError(Exception):
+    """It is attention, but in a form that the kernel does not compute."""
+
+
+@dataclass(frozen=True)
+class Scores:
+    """product * scale + the sum of the masks."""
+
+    product: Node
+    scale: float = 1.0
+    masks: tuple[Node, ...] = ()
+
+
+def _scores(graph: Graph, node: Node) -> Scores | None:
+    if graph.only_user(node) is None:
+        return None
+    if node.op in _PRODUCTS:
+        return Scores(node)
+    if node.op == "cast" and node.dtype in FLOAT_TYPES:
+        return _scores(graph, node.inputs[0])
+    if node.op == "dequantize":
+        inner = _scores(graph, node.inputs[0].inputs[0]) if node.inputs[0].op == "quantize" else None
+        if inner:
+            raise UnfusableError("the scores are quantized on their way to the softmax")
+    if (found := scaled(node)) and (inner := _scores(graph, found[0])):
+        masks = tuple(ops.multiply(mask, found[1]) for mask in inner.masks)
+        return Scores(inner.product, inner.scale * found[1], masks)
+    options = either_order(node) if node.op == "add" else []
+    for kept in (1, 2) if node.op == "where" else ():
+        fill = node.inputs[3 - kept]
+        if fill.scalar is not None and fill.scalar <= _ABSORBING:
+            branches = (0.0, fill) if kept == 1 else (fill, 0.0)
+            options.append((node.inputs[kept], ops.elementwise("where", node.inputs[0], *branches)))
+    for scores, mask in options:
+        if scores.shape == node.shape and (inner := _scores(graph, scores)):
+            return Scores(inner.product, inner.scale, (*inner.masks, ops.cast(mask, "float32")))
+    return None
+
+
+def _past_nan_guard(graph: Graph, softmax: Node) -> Node:
+    """PyTorch writes where(isnan(p), 0, p), for rows that are masked with -inf throughout."""
+    users = graph.users(softmax)
+    for test, choice in (users, users[::-1]) if len(users) == 2 else ():
+        guards = test.op == "isnan" and choice.op == "where" and graph.only_user(test) is choice
+        if guards and choice.inputs[0] is test and is_zero(choice.inputs[1]):
+            return choice
+    return softmax
+
+
+def _signed(values: Node, zero: Node) -> Node:
+    if values.dtype != "int8" or not is_zero(zero):
+        raise UnfusableError("Q, K and V are not all int8 with a zero point of 0")
+    return values
+
+
+def _unscaled(node: Node) -> tuple[Node, float]:
+    source, replay = peel_views(node)
+    inner, factor = scaled(source) or (source, 1.0)
+    return replay(inner), factor
+
+
+def _by_token(x: Node) -> Node:
+    """[batch, heads, tokens, size] as [batch, tokens, heads * size]."""
+    batch, heads, tokens, size = x.shape
+    return ops.reshape(ops.transpose(x, (0, 2, 1, 3)), (batch, tokens, heads * size))
+
+
+def _with_heads(x: Node, rank: int) -> Node:
+    """Rank 4, given the rank of the scores."""
+    x = ops.with_rank(x, rank)
+    return ops.reshape(x, (x.shape[0], 1, *x.shape[1:])) if rank == 3 else ops.with_rank(x, 4)
+
+
+def _fuse(graph: Graph, strategy: Strategy, half: bool, softmax: Node) -> None:
+    scores = _scores(graph, softmax.inputs[0])
+    weights = _past_nan_guard(graph, softmax)
+    empty_rows_zero = weights is not softmax
+    while (user := graph.only_user(weights)) and user.op == "cast" and user.dtype in FLOAT_TYPES:
+        weights = user
+    params = static_params(user) if user and user.op == "quantize" else None
+    if user and params:
+        weights, user = user, graph.only_user(user)
+    if not (scores and user and user.op in _PRODUCTS and user.inputs[0] is weights):
+        return
+    first, second = scores.product, user
+    if first.op != second.op:
+        raise UnfusableError("only one of its two products is quantized")
+
+    scale, gain, weight_dtype = scores.scale, FLOAT_PROBABILITY_GAIN, "float16"
+    if params:
+        q, k = (_signed(first.inputs[i], first.inputs[i + 2]) for i in (0, 1))
+        v = _signed(second.inputs[1], second.inputs[3])
+        lowest = np.iinfo(weights.dtype).min
+        if params[1] not in (0, lowest) or second.inputs[2].scalar != params[1]:
+            raise UnfusableError("the probabilities have a zero point inside their range")
+        gain, weight_dtype = 1 / params[0], "uint8" if params[1] == lowest else "int8"
+    elif half or softmax.dtype == "float16":
+        (q, q_scale), (k, k_scale) = map(_unscaled, first.inputs)
+        v, scale = second.inputs[1], scale * q_scale * k_scale
+    else:
+        raise UnfusableError("the fused kernel would compute it in fp16, and --float is fp32")
+
+    if softmax.rank > 4 or any(x.shape[:-2] != softmax.shape[:-2] for x in (q, k, v)):
+        raise UnfusableError("Q, K and V differ in batch or heads")
+    q, k, v = (_with_heads(x, softmax.rank) for x in (q, ops.swap_last(k), v))
+    batch, heads, queries, size = q.shape
+    if v.shape[3] != size or not (isinstance(heads, int) and isinstance(size, int)):
+        raise UnfusableError("V's head size differs from Q's, or the heads are not fixed")
+    dtype = "int8" if params else "float16"
+    operands = {n: ops.cast(_by_token(x), dtype) for n, x in zip("qkv", (q, k, v), strict=True)}
+    mask_shape = None
+    if scores.masks:
+        total = shrink(scores.masks[0])
+        for more in scores.masks[1:]:
+            total = ops.add(total, shrink(more))
+        operands["mask"] = ops.broadcast(_with_heads(total, softmax.rank), (k.shape[2],))
+        mask_shape = operands["mask"].shape[:3]
+
+    # An int32 product is taken together with the cast and the scale that make it float.
+    result, out_scale = second, 1 / gain
+    if params:
+        to_float = graph.only_user(second)
+        if not (to_float and to_float.op == "cast" and to_float.dtype == "float32"):
+            raise UnfusableError("its result is used as int32")
+        result, out_scale = to_float, 1.0
+        if (after := graph.only_user(to_float)) and (found := scaled(after)):
+            result, out_scale = after, found[1]
+    operands["scalars"] = ops.const([scale, gain, out_scale, 0], "float32")
+    problem = Attention(
+        *(batch, heads, queries, k.shape[2], size, dtype, weight_dtype, result.dtype),
+        widths=(heads * size,) * 3,
+        mask=mask_shape,  # type: ignore[arg-type]
+        empty_rows_zero=empty_rows_zero,
+    )
+    if not strategy.takes(problem):
+        raise UnfusableError(strategy.why_not(problem))
+    out = KernelCall(problem, operands, int8_ops=2 * bool(params)).outputs()["out"]
+    by_head = ops.transpose(ops.reshape(out, (batch, queries, heads, size)), (0, 2, 1, 3))
+    graph.replace(result, ops.reshape(by_head, result.shape))
+
+
+def fuse_attention(graph: Graph, strategy: Strategy, half: bool) -> None:
+    for softmax in graph.find("softmax"):
+        if softmax.attrs["axis"] == softmax.rank - 1 and softmax.dtype in FLOAT_TYPES:
+            try:
+                _fuse(graph, strategy, half, softmax)
+            except UnfusableError as reason:
+                graph.notes.append(f"the attention around {describe(softmax)} is not fused: {reason}")
+    simplify(graph)

@@ -1,0 +1,89 @@
+"""Small questions that several passes ask about a node."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from ..graph import ops
+from ..graph.ir import VIEWS, Node
+from ..graph.kernels import base
+
+FLOAT_TYPES = ("float16", "float32")
+
+
+def other_operand(node: Node, one: Node) -> Node:
+    return node.inputs[1] if node.inputs[0] is one else node.inputs[0]
+
+
+def either_order(node: Node) -> list[tuple[Node, Node]]:
+    return [(node.inputs[0], node.inputs[1]), (node.inputs[1], node.inputs[0])]
+
+
+def peel_views(node: Node) -> tuple[Node, Callable[[Node], Node]]:
+    """What a node is a view of, and a function that takes the same view of another tensor."""
+    views = []
+    while node.op in VIEWS:
+        views.append(node)
+        node = node.inputs[0]
+
+    def replay(x: Node) -> Node:
+        for view in reversed(views):
+            is_reshape = view.op == "reshape"
+            x = ops.reshape(x, view.shape) if is_reshape else ops.transpose(x, view.attrs["axes"])
+        return x
+
+    return node, replay
+
+
+def scaled(node: Node) -> tuple[Node, float] | None:
+    """(x, c) if the node is x times a positive constant c."""
+    if node.op not in ("multiply", "divide") or node.dtype not in FLOAT_TYPES:
+        return None
+    for x, factor in either_order(node)[: 1 + (node.op == "multiply")]:
+        if x.shape == node.shape and 0 < (factor.scalar or 0) < np.inf:
+            return x, factor.scalar if node.op == "multiply" else 1 / factor.scalar
+    return None
+
+
+def static_params(node: Node) -> tuple[float, int] | None:
+    """The scale and zero point of a quantize or dequantize of bytes, if each is one known number."""
+    if node.op not in ("quantize", "dequantize") or node.inputs[2].dtype not in ("int8", "uint8"):
+        return None
+    scale, zero = node.inputs[1].scalar, node.inputs[2].scalar
+    return (scale, zero) if zero is not None and 0 < (scale or 0) < np.inf else None
+
+
+def stored_form(node: Node) -> tuple[Node, float, float]:
+    """(x, scale, zero) such that the node is (x - zero) * scale, with x as narrow as can be."""
+    params = static_params(base(node)) if base(node).op == "dequantize" else None
+    return (ops.reshape(base(node).inputs[0], node.shape), *params) if params else (node, 1.0, 0.0)
+
+
+def shrink(node: Node) -> Node:
+    """The smallest tensor that broadcasts to this one."""
+    if node.op == "broadcast":
+        return shrink(node.inputs[0])
+    if not node.is_constant:
+        return node
+    value = node.value
+    for axis, extent in enumerate(value.shape):
+        if extent > 1:
+            first, second = (value[(slice(None),) * axis + (slice(i, i + 1),)] for i in (0, 1))
+            if np.array_equal(first, second) and (value == first).all():
+                value = first
+    return node if value is node.value else ops.const(value.reshape(()) if value.size == 1 else value)
+
+
+def is_zero(node: Node) -> bool:
+    return node.is_constant and not node.value.any()
+
+
+def params_source(scale: Node, zero: Node) -> Node | None:
+    """The pair (scale, zero point) that these two were taken from, if there is one."""
+    zero = base(zero)
+    scale, zero = base(scale), base(zero.inputs[0]) if zero.op == "cast" else zero
+    if scale.op == zero.op == "slice" and (scale.attrs["start"], zero.attrs["start"]) == (0, 1):
+        pair = scale.inputs[0]
+        if pair is zero.inputs[0] and (pair.shape, pair.dtype) == ((2,), "float32"):
+            return pair
+    return None

@@ -1,0 +1,60 @@
+"""Stores in fp16 the float tensors that pass only from our kernels to our kernels."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from ..graph import ops
+from ..graph.ir import Graph, Node
+from ..graph.kernels import KernelCall, base
+from ..problems import Attention, Norm, Problem, Product
+from ..problems.quantize import FlatProblem
+from ..strategy import Strategy
+
+
+def _narrowed(problem: Problem, slot: str) -> Problem | None:
+    """The problem with that operand or output in fp16, if it can be."""
+    if isinstance(problem, Product) and slot in ("out", "residual"):
+        field = {f"{slot}_dtype": "float16"}
+        return replace(problem, epilogue=replace(problem.epilogue, **field))  # type: ignore[arg-type]
+    if isinstance(problem, Norm | Attention) and slot == "out":
+        return replace(problem, out_dtype="float16")
+    if isinstance(problem, Norm) and slot.startswith("data"):
+        terms = list(problem.terms)
+        terms[int(slot[4:])] = replace(terms[int(slot[4:])], dtype="float16")
+        return replace(problem, terms=tuple(terms))
+    return replace(problem, dtype="float16") if isinstance(problem, FlatProblem) and slot == "x" else None
+
+
+def _changes(graph: Graph, tensor: Node) -> dict[Node, Problem] | None:
+    """Each kernel that touches the tensor, with its new problem; None if one of them cannot."""
+    touches = [(tensor.inputs[0], tensor.attrs["name"])] if tensor.op == "output" else []
+    for reader in graph.readers(tensor):
+        if reader.op != "kernel":
+            return None
+        touches += [(reader, n) for n, x in KernelCall.of(reader).operands.items() if base(x) is tensor]
+    changes: dict[Node, Problem] = {}
+    for kernel, slot in touches:
+        if not (problem := _narrowed(changes.get(kernel, kernel.attrs["problem"]), slot)):
+            return None
+        changes[kernel] = problem
+    return changes
+
+
+def narrow_floats(graph: Graph, strategy: Strategy) -> None:
+    for tensor in graph.find("output", "const"):
+        changes = _changes(graph, tensor) if tensor.dtype == "float32" else None
+        if not changes or not all(map(strategy.takes, changes.values())):
+            continue
+        if tensor.is_constant:
+            narrow = ops.const(tensor.value, "float16").value
+            # A table whose values fp16 cannot hold, large or small, stays as it is.
+            if not 1e-3 < np.abs(narrow).max() < np.inf:
+                continue
+            tensor.attrs["value"] = narrow
+        for kernel, problem in changes.items():
+            kernel.attrs["problem"] = problem
+        views = [tensor]
+        for view in views:
+            view.dtype = "float16"
+            views += [user for user in graph.users(view) if user.op == "reshape"]

@@ -1,0 +1,134 @@
+"""Small rewrites that never change a value.
+
+Transposes and broadcasts sink towards the outputs. That cancels the layout changes around
+convolutions, and keeps an attention mask as small as the information in it.
+"""
+
+from collections.abc import Hashable
+
+import numpy as np
+
+from ..graph import ops
+from ..graph.ir import VIEWS, Graph, Node
+from ..graph.kernels import base
+from ..graph.meaning import ELEMENTWISE, REDUCTIONS
+from .match import either_order, peel_views, shrink, static_params
+
+
+def _remake(node: Node, inputs: list[Node]) -> Node:
+    return ops.make(node.op, inputs, ops.broadcast_shape(*(x.shape for x in inputs)), node.dtype)
+
+
+def _join_views(node: Node) -> Node | None:
+    x = node.inputs[0] if node.op in VIEWS else node
+    if node.op == "reshape" and (x.op == "reshape" or x.shape == node.shape):
+        return ops.reshape(x, node.shape)
+    if node.op == "transpose" and x.op == "transpose":
+        return ops.transpose(x, node.attrs["axes"])
+    return None
+
+
+def _sink_broadcast(node: Node) -> Node | None:
+    if node.op not in ELEMENTWISE or (node.op == "dequantize" and node.inputs[0].is_constant):
+        return None
+    small = [shrink(each) for each in node.inputs]
+    return None if small == list(node.inputs) else ops.broadcast(_remake(node, small), node.shape)
+
+
+def _sink_transpose(node: Node) -> Node | None:
+    movable = node.op in ELEMENTWISE or node.op in REDUCTIONS or node.op in ("concat", "pad")
+    moved = [x for x in node.inputs if x.op == "transpose" and x.rank == node.rank and movable]
+    if not moved:
+        return None
+    axes = moved[0].attrs["axes"]
+    back = [int(axis) for axis in np.argsort(axes)]
+    inputs = []
+    for x in node.inputs:
+        if not (x.size == 1 or x.is_constant or (x in moved and x.attrs["axes"] == axes)):
+            return None
+        inputs.append(x if x.rank == 0 else ops.transpose(ops.with_rank(x, node.rank), back))
+    if node.op in REDUCTIONS:
+        inner = ops.reduce(node.op, inputs[0], [axes[axis] for axis in node.attrs["axes"]])
+    elif node.op == "concat":
+        inner = ops.concat(inputs, axes[node.attrs["axis"]])
+    elif node.op == "pad":
+        inner = ops.pad(inputs[0], [node.attrs["widths"][i] for i in back], node.attrs["value"])
+    else:
+        inner = _remake(node, inputs)
+    return ops.transpose(inner, axes)
+
+
+def _requantize_alike(node: Node) -> Node | None:
+    """Quantizing what was just dequantized, with the same parameters, gives the bytes back."""
+    if node.op != "quantize" or not (params := static_params(node)):
+        return None
+    source, replay = peel_views(node.inputs[0])
+    if source.op == "dequantize" and source.dtype == "float32" and static_params(source) == params:
+        return replay(source.inputs[0]) if source.inputs[0].dtype == node.dtype else None
+    return None
+
+
+def _move_bytes(node: Node) -> Node | None:
+    """Picks from bytes, and dequantizes only what was picked."""
+    if node.op not in ("take", "slice", "max_pool"):
+        return None
+    source, replay = peel_views(node.inputs[0])
+    if source.op != "dequantize" or not static_params(source):
+        return None
+    q, scale, zero = source.inputs
+    picked = ops.make(node.op, [replay(q), *node.inputs[1:]], node.shape, q.dtype, **node.attrs)
+    return ops.dequantize(picked, scale, zero)
+
+
+def _take_everything(node: Node) -> Node | None:
+    if node.op != "take" or not node.inputs[1].is_constant:
+        return None
+    indices = node.inputs[1].value.ravel()
+    whole = indices.size == node.inputs[0].shape[node.attrs["axis"]]
+    return ops.reshape(node.inputs[0], node.shape) if whole and (indices == np.arange(indices.size)).all() else None
+
+
+def _never_negative(node: Node) -> Node | None:
+    """Masks are built with `arange(length) >= 0`, which does not fold when the length is a symbol."""
+    if node.op == "less_equal" and node.inputs[0].scalar == 0 and base(node.inputs[1]).op == "arange":
+        return ops.broadcast(ops.const(True), node.shape)
+    return None
+
+
+def _identity(node: Node) -> Node | None:
+    neutral = {"logical_and": True, "logical_or": False, "multiply": 1, "add": 0}.get(node.op)
+    for x, constant in either_order(node) if neutral is not None else ():
+        if constant.scalar == neutral:
+            return ops.reshape(x, node.shape)
+    return None
+
+
+def _merge_equal_nodes(graph: Graph) -> None:
+    seen: dict[Hashable, Node] = {}
+    for node in graph.find():
+        if node.op in ("input", "foreign", "kernel") or (node.op == "const" and node.value.size > 8):
+            continue
+        attrs = repr(node.value.tolist()) if node.op == "const" else tuple(node.attrs.items())
+        graph.replace(node, seen.setdefault((node.op, node.inputs, node.shape, node.dtype, attrs), node))
+
+
+def _range_ignores_layout(node: Node) -> Node | None:
+    if node.op == "dynamic_params" and node.inputs[0].op in VIEWS:
+        return ops.make(node.op, node.inputs[0].inputs, node.shape, node.dtype)
+    return None
+
+
+def simplify(graph: Graph) -> None:
+    graph.rewrite(
+        ops.fold,
+        _join_views,
+        _identity,
+        _sink_broadcast,
+        _requantize_alike,
+        _sink_transpose,
+        _move_bytes,
+        _take_everything,
+        _never_negative,
+        _range_ignores_layout,
+    )
+    _merge_equal_nodes(graph)
