@@ -1,18 +1,21 @@
 """An ONNX model, partitioned for one GPU: all that compiling decides before anything is built."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import onnx
 
 from .errors import Int8CudaError
 from .files import PathLike
 from .gpu import Gpu
+from .graph.interpreter import interpret
 from .graph.ir import Graph
 from .importer import import_onnx
 from .importer.loading import load_onnx
 from .importer.shapes import Shapes
 from .passes import canonicalize, fuse
+from .problems import Arrays
 from .signature import Signature
 from .strategy import Choice, Strategy
 
@@ -37,6 +40,11 @@ class Plan:
         """One for each distinct problem, in order."""
         problems = dict.fromkeys(kernel.attrs["problem"] for kernel in self.graph.find("kernel"))
         return [self.strategy.choose(problem) for problem in problems]
+
+    def run_reference(self, inputs: Mapping[str, Any]) -> Arrays:
+        """On the CPU, with NumPy in place of each kernel."""
+        arrays = self.signature.host_arrays(inputs)
+        return interpret(self.graph, arrays, self.signature.sizes({n: a.shape for n, a in arrays.items()}))
 
 
 def read_graph(model: PathLike | onnx.ModelProto, shapes: Shapes, max_shapes: Shapes = None) -> Graph:

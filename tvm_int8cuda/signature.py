@@ -127,6 +127,12 @@ class Signature:
             raise Int8CudaError(f"input {name!r} has values that do not fit {converted.dtype}.")
         return converted
 
+    def host_arrays(self, given: Mapping[str, Any]) -> dict[str, np.ndarray]:
+        self.check_names(given)
+        arrays = {name: self.host_array(name, given[name]) for name in self.inputs}
+        self.sizes({name: array.shape for name, array in arrays.items()})
+        return arrays
+
     def sample(self, seed: int = 0) -> dict[str, np.ndarray]:
         """Plausible inputs of the largest shapes: random tokens or pixels, and masks of ones."""
         rng, drawn = np.random.default_rng(seed), {}

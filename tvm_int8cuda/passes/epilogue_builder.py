@@ -167,6 +167,8 @@ def longest_tail(graph: Graph, product: Node, columns: int) -> Tail:
         tail.steps = copy.deepcopy(tail.steps)
         if not _absorb(tail, user):
             break
+        if user.op in ("reshape", "cast") and tail.node.dtype in FLOAT_TYPES and not user.origin:
+            user.origin = tail.node.origin  # the same values, so `verify` can still find them
         tail.node = user
         # Bytes that are only dequantized are best stored as bytes.
         if not (base(user).op == "dequantize" and graph.users(user)[0].op != "result"):

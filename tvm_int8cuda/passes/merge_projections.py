@@ -25,14 +25,14 @@ def _mergeable(graph: Graph, x: Node, attention: Node, width: int) -> KernelCall
     return call if plain and all(call.operands.get(n, call.operands["b"]).is_constant for n in _PER_COLUMN) else None
 
 
-def _side_by_side(origins: list[Origin | None]) -> Origin | None:
+def _side_by_side(origins: list[Origin | None], width: int) -> Origin | None:
     known = [origin for origin in origins if origin]
     if len(known) < len(origins):
         return None
     return Origin(
         ", ".join(origin.operator for origin in known),
         tuple(name for origin in known for name in origin.tensors),
-        lambda values: np.concatenate([origin.read(values) for origin in known], -1),
+        lambda values: np.concatenate([o.read(values).reshape(-1, width) for o in known], -1),
     )
 
 
@@ -78,7 +78,7 @@ def merge_projections(graph: Graph, strategy: Strategy) -> None:
             merged = _merged(list(parts.values()))
             if len(parts) > 1 and strategy.takes(merged.problem):
                 out = merged.outputs()["out"]
-                out.adopt(_side_by_side([operands[name].origin for name in parts]))
+                out.adopt(_side_by_side([operands[name].origin for name in parts], width))
                 for at, name in enumerate(parts):
                     operands[name], layout[name] = out, (len(parts) * width, at * width)
 

@@ -80,12 +80,24 @@ def _move_bytes(node: Node) -> Node | None:
     return ops.dequantize(picked, scale, zero)
 
 
+def _counts_up(indices: Node) -> bool:
+    """Whether they are 0, 1, 2, ...: as numbers, or as `row * columns + column` with symbols."""
+    indices = base(indices)
+    if indices.is_constant:
+        return np.array_equal(indices.value.ravel(), np.arange(indices.value.size))
+    for starts, columns in either_order(indices) if indices.op == "add" else ():
+        for rows, step in either_order(starts) if starts.op == "multiply" else ():
+            sized = step.op == "const" and step.value.ravel().tolist() == [columns.size]
+            crossed = columns.shape[-1:] == (columns.size,) and rows.shape[-1:] == (1,)
+            if sized and crossed and _counts_up(rows) and _counts_up(columns):
+                return True
+    return indices.op == "arange"
+
+
 def _take_everything(node: Node) -> Node | None:
-    if node.op != "take" or not node.inputs[1].is_constant:
+    if node.op != "take" or node.inputs[1].size != node.inputs[0].shape[node.attrs["axis"]]:
         return None
-    indices = node.inputs[1].value.ravel()
-    whole = indices.size == node.inputs[0].shape[node.attrs["axis"]]
-    return ops.reshape(node.inputs[0], node.shape) if whole and (indices == np.arange(indices.size)).all() else None
+    return ops.reshape(node.inputs[0], node.shape) if _counts_up(node.inputs[1]) else None
 
 
 def _never_negative(node: Node) -> Node | None:

@@ -20,9 +20,12 @@ def disagreement(problem: Problem, got: Arrays, expected: Arrays) -> str | None:
 
 
 def _compare(problem: Problem, have: np.ndarray, want: np.ndarray, is_range: bool) -> str | None:
-    error = np.abs(have.astype("float64") - want)
-    error[np.isnan(have) & np.isnan(want)] = 0
-    size = np.nan_to_num(np.abs(want.astype("float64")))
+    # Most elements are equal, and there are many: only the rest are looked at closely.
+    bits = f"u{want.itemsize}"
+    places = np.flatnonzero(have.view(bits) != want.view(bits))
+    mine, theirs = (x.ravel()[places].astype("float64") for x in (have, want))
+    error = np.where(np.isnan(mine) & np.isnan(theirs), 0, np.abs(mine - theirs))
+    sizes = np.nan_to_num(np.abs(want.ravel()[:: want.size // 9973 + 1].astype("float64")))
     # A value that is rounded on the way can land on the other side, and move the output a step.
     rounds_inside = isinstance(problem, Attention) and problem.dtype in BYTES
     rounds_inside |= isinstance(problem, Product) and "round" in problem.epilogue.steps
@@ -34,11 +37,12 @@ def _compare(problem: Problem, have: np.ndarray, want: np.ndarray, is_range: boo
         usual, worst, share = 0, 1.0 + rounds_inside, 0.02
     else:
         coarse = want.dtype == "float16" or is_range or isinstance(problem, Attention)
-        usual = (2e-3 if coarse else 2e-5) * (size + size.mean())
-        worst, share = (0.3 * size.max(), 0.02) if rounds_inside else (0.0, 0.0)
+        usual = (2e-3 if coarse else 2e-5) * (np.nan_to_num(np.abs(theirs)) + sizes.mean())
+        worst, share = (0.3 * sizes.max(), 0.02) if rounds_inside else (0.0, 0.0)
     unusual = ~(error <= usual)
     count = int(unusual.sum())
-    if count <= max(share * error.size, 2 * bool(share)) and (error[unusual] <= worst).all():
+    if count <= max(share * want.size, 2 * bool(share)) and (error[unusual] <= worst).all():
         return None
-    at = np.unravel_index(np.where(unusual, np.nan_to_num(error, nan=np.inf), 0).argmax(), want.shape)
-    return f"{count} of {error.size} differ; at {tuple(map(int, at))}, {have[at]} for {want[at]}"
+    furthest = places[np.where(unusual, np.nan_to_num(error, nan=np.inf), 0).argmax()]
+    at = tuple(map(int, np.unravel_index(furthest, want.shape)))
+    return f"{count} of {want.size} differ; at {at}, {have[at]} for {want[at]}"

@@ -97,6 +97,15 @@ def _padded(x: Any, widths: Any, value: float) -> Any:
     return tvm.topi.nn.pad(x, *zip(*widths, strict=True), pad_value=tirx.const(value, str(x.dtype)))
 
 
+def _prologue_first(graph: Graph) -> list[Node]:
+    """What reads a model's inputs stays outside the CUDA graph, and would cut it in two."""
+    late: set[Node] = set()
+    for node in graph.nodes():
+        if node.op == "kernel" or not late.isdisjoint(node.inputs):
+            late.add(node)
+    return sorted(graph.nodes(), key=lambda node: node in late)
+
+
 class Emitter:
     """Emits into the builder's current block. `values` starts with the graph's inputs."""
 
@@ -111,7 +120,7 @@ class Emitter:
         return [dims.substitute(dim, symbols or self.symbols) for dim in shape]
 
     def emit(self, graph: Graph, foreign: Callable[[Node], Any] | None = None) -> None:
-        for node in graph.nodes():
+        for node in _prologue_first(graph):
             if node.op == "foreign" and foreign:
                 self.values[node] = foreign(node)
             elif node.is_constant:

@@ -47,10 +47,12 @@ def with_mixed_dp4a(source: str) -> str:
     return overloads + source.replace("+ __dp4a(", "+ mixed_dp4a(") if "__dp4a(" in source else source
 
 
-def cuda_source_with_host(functions: Any, target: Any) -> str:
+def cuda_source_with_host(functions: Any, target: Any, is_entry: bool = False) -> str:
     """Kernels and their packed functions as one translation unit that links beside TVM's own."""
     with source_only():
         source = export_cuda_host(tvm.tirx.build(functions, target.with_host("cuda_host")))
     # The generated source defines what must exist once in a library, and TVM's export adds it too.
+    if is_entry:
+        return source
     source = source.replace("void* __tvm_ffi__library_ctx = NULL;", "")
     return source.replace("TVM_DLL int32_t __tvm_ffi_main(", "int32_t int8cuda_unused_main(")

@@ -4,6 +4,7 @@ import functools
 import importlib.metadata
 import os
 import re
+import signal
 import subprocess
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -24,6 +25,10 @@ _FLAGS = (
     *("-std=c++17", "-O3", "-DNDEBUG", "--expt-relaxed-constexpr", "-w"),
     "-Xcompiler=-fPIC,-fvisibility=hidden",
 )
+
+
+class ToolError(Int8CudaError):
+    """A compiler or linker refused its input."""
 
 
 @dataclass(frozen=True)
@@ -90,8 +95,10 @@ def run_tool(command: Sequence[str | Path], folder: Path) -> None:
     output = (done.stdout + done.stderr).strip()
     if "No space left" in output:
         raise Int8CudaError(f"the disk is full. Free some space in {folder.parent} and in TMPDIR.")
+    if done.returncode == -signal.SIGINT:
+        raise KeyboardInterrupt
     if done.returncode:
-        raise Int8CudaError(f"{Path(command[0]).name} failed:\n{output[:3000]}")
+        raise ToolError(f"{Path(command[0]).name} failed:\n{output[:3000]}")
 
 
 def compile_unit(unit: Unit) -> Path:

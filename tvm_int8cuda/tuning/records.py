@@ -96,9 +96,12 @@ class Records:
         self.other_gpus = set()
         for record in records:
             if record.arch == arch:
-                self._by_problem[json.dumps(record.problem, sort_keys=True)].append(record)
+                self.add(record)
             if record.arch != arch or device not in (None, record.device):
                 self.other_gpus.add((record.device, record.arch))
+
+    def add(self, record: Record) -> None:
+        self._by_problem[json.dumps(record.problem, sort_keys=True)].append(record)
 
     @staticmethod
     def load(path: PathLike, arch: str, device: str | None) -> "Records":

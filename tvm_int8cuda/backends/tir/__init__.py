@@ -2,16 +2,18 @@
 
 import functools
 import itertools
+import threading
 from abc import abstractmethod
 from dataclasses import dataclass
 from typing import Any
 
-from ...generation import is_relay_generation
+from ...generation import import_tvm, is_relay_generation
 from ...gpu import Gpu
 from ...problems import Gemm, Product
 from ..base import Backend, Config, Kernel, ceil_div
 
 FRAGMENTS = ((16, 16), (8, 32), (32, 8))  # M and N; K is 16 in all
+_GENERATING = threading.Lock()  # the tuner builds from many threads
 _MOST_PADDING = 4  # times the real work
 
 
@@ -91,9 +93,11 @@ class TirBackend(Backend):
 
 @functools.cache
 def _generated(backend: TirBackend, problem: Gemm, config: Config, gpu: Gpu) -> Kernel:
-    from .cuda_source import as_kernel
+    with _GENERATING:
+        import_tvm()
+        from .cuda_source import as_kernel
 
-    return as_kernel(backend.prim_func(problem, config, gpu), problem, gpu)
+        return as_kernel(backend.prim_func(problem, config, gpu), problem, gpu)
 
 
 class TensorCore(TirBackend):

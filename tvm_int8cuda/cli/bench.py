@@ -1,0 +1,38 @@
+"""time a model on the GPU"""
+
+import argparse
+import json
+
+from ..compiler import compile_plan
+from ..gpu import choose_gpu, require_device
+from ..runtime.benchmark import latency, profile
+from ..runtime.model import load
+from . import common
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    common.add_model(parser, or_compiled=True)
+    parser.add_argument("--inputs", metavar="IN.npz", help="default: random ones, of the largest shapes")
+    parser.add_argument("--profile", action="store_true", help="also time each kernel")
+    parser.add_argument("--json", action="store_true")
+
+
+def main(args: argparse.Namespace) -> None:
+    inputs = args.inputs and common.read_arrays(args.inputs)
+    gpu = choose_gpu(args.arch, or_default=True)
+    plan = None if common.is_compiled(args) else common.plan_of(args, gpu, inputs)
+    device = require_device("Timing needs one.")
+    model = compile_plan(plan) if plan else load(args.model)
+    inputs = inputs or model._signature.sample()
+    microseconds = latency(model, inputs) * 1e6
+    kernels = profile(model, inputs) if args.profile else []
+    if args.json:
+        shapes = {name: array.shape for name, array in inputs.items()}
+        result = {"device": device.name, "shapes": shapes, "microseconds": microseconds}
+        print(json.dumps(result | ({"kernels": kernels} if args.profile else {}), indent=2))
+        return
+    if kernels:
+        figures, names = ("microseconds", "tops", "gigabytes_per_second"), ("op", "backend", "problem")
+        rows = [(k["count"], 100 * k["share"], *(k[key] for key in figures + names)) for k in kernels]
+        common.print_table(("count", "share %", "us each", "TOPS", "GB/s", *names), rows)
+    print(f"{microseconds:.1f} us a call on {device.name}")

@@ -1,0 +1,85 @@
+"""The options that subcommands share, and printing."""
+
+import argparse
+import zipfile
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..errors import Int8CudaError
+from ..files import atomic_path
+from ..gpu import Gpu
+from ..plan import Options, Plan, make_plan
+from ..problems import Arrays
+from ..runtime.container import is_library
+
+_COMPILE_OPTIONS = ("shapes", "max_shapes", "arch", "backends", "records", "float")
+
+
+def add_model(parser: argparse.ArgumentParser, or_compiled: bool = False) -> None:
+    parser.add_argument("model", help="an int8 ONNX file" + ", or a compiled one" * or_compiled)
+    add = parser.add_argument_group("compile options").add_argument
+    add("--shapes", nargs="+", help='input_ids:8x128,... or "input_ids:[8,128] ..." or batch=8,seq=128')
+    add("--max-shapes", nargs="+", help="likewise: the model then takes every shape up to these")
+    add("--arch", help="such as sm_90 (default: this machine's GPU)")
+    add("--backends", help="those allowed, in order of preference: cutlass,cublas,cudnn,tensorcore,dp4a")
+    add("--records", metavar="FILE", help="tuning records")
+    add("--float", choices=("fp16", "fp32"), help="of float tensors between kernels (default: fp16)")
+
+
+def is_compiled(args: argparse.Namespace) -> bool:
+    compiled = is_library(args.model) or args.model.endswith(".so")
+    if compiled and (given := [name for name in _COMPILE_OPTIONS if getattr(args, name)]):
+        raise Int8CudaError(
+            f"{args.model} is compiled already, so --{given[0].replace('_', '-')} cannot apply. "
+            "Leave it out, or give the ONNX file."
+        )
+    return compiled
+
+
+def options_of(args: argparse.Namespace, inputs: Arrays | None = None) -> Options:
+    """Shapes that are not given are those of `inputs`."""
+    shapes, limits = (" ".join(words) if words else None for words in (args.shapes, args.max_shapes))
+    from_inputs = {name: array.shape for name, array in inputs.items()} if inputs and not limits else None
+    return Options(shapes or from_inputs, limits, args.backends, args.records, args.float or "fp16")
+
+
+def plan_of(args: argparse.Namespace, gpu: Gpu, inputs: Arrays | None = None) -> Plan:
+    return make_plan(args.model, gpu, options_of(args, inputs))
+
+
+def read_arrays(path: str) -> Arrays:
+    try:
+        with np.load(path) as archive:
+            return {name: np.asarray(archive[name]) for name in archive.files}
+    except OSError as error:
+        raise Int8CudaError(f"cannot read {path}: {error.strerror or error}. Check the path.") from error
+    except (ValueError, EOFError, TypeError, zipfile.BadZipFile) as error:
+        raise Int8CudaError(
+            f"{path} is not an .npz file of numeric arrays. Make one with numpy.savez, naming each input."
+        ) from error
+
+
+def write_arrays(path: str, arrays: Arrays) -> None:
+    # Not numpy.savez, whose own argument names a tensor may have.
+    with atomic_path(Path(path)) as temporary, zipfile.ZipFile(temporary, "w") as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
+                np.lib.format.write_array(file, array)
+
+
+def _cell(value: Any) -> str:
+    return f"{value:.1f}" if isinstance(value, float) else "" if value is None else str(value)
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    """Numbers are set to the right, and None is left blank."""
+    rows = list(rows)
+    cells = [list(map(_cell, row)) for row in (header, *rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    numeric = [any(isinstance(row[i], int | float) for row in rows) for i in range(len(header))]
+    for row in cells:
+        parts = zip(row, widths, numeric, strict=True)
+        print("  ".join(c.rjust(w) if right else c.ljust(w) for c, w, right in parts).rstrip())

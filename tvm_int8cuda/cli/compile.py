@@ -1,0 +1,29 @@
+"""compile an int8 ONNX model into one file"""
+
+import argparse
+from pathlib import Path
+
+from ..compiler import compile_plan
+from ..errors import Int8CudaError
+from ..files import check_writable
+from ..gpu import choose_gpu
+from . import common
+from .inspect import print_summary
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    common.add_model(parser)
+    parser.add_argument("-o", "--output", required=True, metavar="OUT.so")
+
+
+def main(args: argparse.Namespace) -> None:
+    check_writable(args.output)
+    if Path(args.output).resolve() == Path(args.model).resolve():
+        raise Int8CudaError("the output would replace the model. Give -o another name.")
+    # What is wrong with the model comes before the lack of a GPU.
+    plan = common.plan_of(args, choose_gpu(args.arch, or_default=True))
+    choose_gpu(args.arch)
+    model = compile_plan(plan)
+    model.save(args.output)
+    print_summary(model.inspect())
+    print(f"wrote {args.output}")

@@ -1,0 +1,37 @@
+"""run a model on the arrays of an .npz file"""
+
+import argparse
+
+from ..compiler import compile_plan
+from ..errors import Int8CudaError
+from ..files import check_writable
+from ..gpu import choose_gpu, require_device
+from ..runtime.model import load
+from . import common
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    common.add_model(parser, or_compiled=True)
+    parser.add_argument("--inputs", required=True, metavar="IN.npz")
+    parser.add_argument("--outputs", required=True, metavar="OUT.npz")
+    parser.add_argument(
+        "--device", choices=("cuda", "cpu"), default="cuda", help="cpu runs the NumPy reference"
+    )
+
+
+def main(args: argparse.Namespace) -> None:
+    check_writable(args.outputs)
+    inputs, on_cpu = common.read_arrays(args.inputs), args.device == "cpu"
+    if common.is_compiled(args):
+        if on_cpu:
+            raise Int8CudaError("a compiled file runs only on a GPU. For --device cpu, give the ONNX file.")
+        outputs = load(args.model)(inputs)
+    else:
+        plan = common.plan_of(args, choose_gpu(args.arch, or_default=True), inputs)
+        inputs = plan.signature.host_arrays(inputs)
+        if not on_cpu:
+            require_device("Run the NumPy reference instead with --device cpu.")
+        outputs = plan.run_reference(inputs) if on_cpu else compile_plan(plan)(inputs)
+    common.write_arrays(args.outputs, outputs)
+    where = "the NumPy reference on the CPU" if on_cpu else require_device("").name
+    print(f"ran on {where}; wrote {', '.join(outputs)} to {args.outputs}")

@@ -1,0 +1,113 @@
+"""Candidates are checked and timed in a subprocess, which may crash or hang without harm."""
+
+import contextlib
+import dataclasses
+import functools
+import os
+import pickle
+import select
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..backends.base import Kernel
+from ..errors import Int8CudaError
+from ..problems import Arrays, Problem
+from ..problems.agreement import disagreement
+from . import harness, remote
+from .remote import Tracker
+
+
+@dataclass(frozen=True)
+class Outcome:
+    status: str
+    microseconds: float | None = None
+    detail: str = ""
+
+
+class Worker:
+    """It serves candidate after candidate, and starts afresh after any that goes wrong."""
+
+    def __init__(self, tracker: Tracker | None = None, patience: float = 60) -> None:
+        self._tracker, self._patience = tracker, patience
+        self._process: Any = None
+
+    def measure(self, library: Path, problem: Problem, kernel: Kernel) -> Outcome:
+        if self._process is None:
+            path = os.pathsep.join([str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH", "")])
+            self._process = subprocess.Popen(
+                [sys.executable, "-c", f"from {__name__} import serve; serve()"],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.DEVNULL,
+                env=os.environ | {"PYTHONPATH": path.rstrip(os.pathsep)},
+            )
+        try:
+            # Starting up and computing the reference are not the candidate's time.
+            self._ask(("prepare", problem), None)
+            job = library, problem, dataclasses.replace(kernel, generated=""), self._tracker, self._patience
+            outcome = self._ask(("measure", *job), self._patience)
+        except TimeoutError:
+            outcome = Outcome("hung", detail=f"no answer in {self._patience:g} s")
+        except (EOFError, OSError):
+            outcome = Outcome("crashed", detail=f"exit status {self._process.wait()}")
+        if outcome.status != "ok":
+            self.close()
+        if outcome.status == "unreachable":
+            raise Int8CudaError(f"{outcome.detail} Then run again; what was measured is kept.")
+        return outcome
+
+    def _ask(self, message: tuple[Any, ...], seconds: float | None) -> Any:
+        self._process.stdin.write(pickle.dumps(message))
+        self._process.stdin.flush()
+        if not select.select([self._process.stdout], [], [], seconds)[0]:
+            raise TimeoutError
+        return pickle.load(self._process.stdout)
+
+    def close(self) -> None:
+        if process := self._process:
+            self._process = None
+            process.kill()
+            with contextlib.suppress(OSError), process:
+                pass
+
+
+@functools.lru_cache(maxsize=64)
+def _case(problem: Problem) -> tuple[Arrays, Arrays]:
+    operands = problem.sample(np.random.default_rng(0))
+    return operands, problem.evaluate(operands)
+
+
+def _measure(library: Path, problem: Problem, kernel: Kernel, tracker: Tracker | None, patience: float) -> Outcome:
+    operands, expected = _case(problem)
+    try:
+        session = tracker and tracker.session(patience + 1)
+    except (Int8CudaError, RuntimeError) as error:
+        return Outcome("unreachable", detail=f"the RPC tracker gave no session: {error}")
+    try:
+        if session:
+            got, seconds = remote.run(session, library, problem, kernel, operands)
+        else:
+            got, seconds = harness.run(library, problem, kernel, operands, timed=True)
+    except (Int8CudaError, RuntimeError) as error:
+        detail = (str(error).strip().splitlines() or [""])[-1][:300]
+        if "out of memory" in detail:  # no fault of the candidate's, so not to be recorded
+            return Outcome("unreachable", detail="the GPU has no memory left. Free some.")
+        return Outcome("failed", detail=detail)
+    fault = disagreement(problem, got, expected)
+    return Outcome("wrong", detail=fault) if fault else Outcome("ok", round(seconds * 1e6, 3))
+
+
+def serve() -> None:
+    answers = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # so that a library which prints does not garble them
+    with contextlib.suppress(EOFError, KeyboardInterrupt):
+        while True:
+            verb, *arguments = pickle.load(sys.stdin.buffer)
+            answer = _measure(*arguments) if verb == "measure" else bool(_case(*arguments))
+            answers.write(pickle.dumps(answer))
+            answers.flush()

@@ -1,0 +1,112 @@
+"""Holding a model against onnxruntime, in a way that tells a fault from quantization noise.
+
+One flipped step spreads through all later layers, so outputs alone prove little. Each kernel is
+therefore given onnxruntime's own intermediate tensors, and must match it closely on those.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx
+
+from .compiler import compile_plan
+from .errors import Int8CudaError
+from .graph.interpreter import interpret
+from .graph.ir import Node
+from .graph.kernels import base
+from .plan import Plan
+from .problems import Arrays, Problem
+from .toolchain.build import compile_units
+from .tuning import harness
+
+LEAST_COSINE = 0.9  # of whole outputs, once every operator has matched
+
+
+@dataclass(frozen=True)
+class Comparison:
+    operator: str
+    kernel: str
+    summary: str
+    agrees: bool
+
+
+def run_onnxruntime(model: onnx.ModelProto, inputs: Arrays, also: set[str]) -> Arrays:
+    """The model's outputs, and the tensors named in `also`."""
+    try:
+        import onnxruntime as ort
+    except ImportError as error:
+        raise Int8CudaError("verify needs onnxruntime. Run: pip install onnxruntime") from error
+    options = ort.SessionOptions()
+    options.log_severity_level = 4
+    # On AVX2 its uint8 x int8 products saturate, unless this setting can take effect.
+    options.add_session_config_entry("session.x64quantprecision", "1")
+    options.add_session_config_entry("session.disable_quant_qdq", "1")
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+    declared = len(model.graph.output)
+    extra = sorted(also - {value.name for value in model.graph.output})
+    model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in extra)
+    try:
+        session = ort.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+        names = [value.name for value in model.graph.output]
+        return dict(zip(names, session.run(names, inputs), strict=True))
+    except Exception as error:  # its exceptions share no other base
+        raise Int8CudaError(f"onnxruntime cannot run the model, so there is nothing to compare with: {error}") from error
+    finally:
+        del model.graph.output[declared:]
+
+
+def cosine(a: np.ndarray, b: np.ndarray) -> float:
+    if np.array_equal(a, b, equal_nan=True):
+        return 1.0
+    x, y = (np.clip(each.astype("float64").ravel(), -1e30, 1e30) for each in (a, b))
+    return float(x @ y / (np.linalg.norm(x) * np.linalg.norm(y) or 1))
+
+
+def _closeness(have: np.ndarray, want: np.ndarray) -> tuple[str, bool]:
+    x, y = (np.nan_to_num(np.clip(each.astype("float64"), -1e30, 1e30), nan=1e31) for each in (have, want))
+    error = np.abs(x - y)
+    if want.dtype.name in ("int8", "uint8", "int16", "uint16"):
+        moved, far = (int((error > steps).sum()) for steps in (0, 1))
+        agrees = moved <= max(0.15 * error.size, 2) and far <= 0.005 * error.size
+        return f"{moved / error.size:.2%} differ, by at most {error.max():.0f}", agrees
+    if want.dtype.kind != "f":
+        return f"{int((error > 0).sum())} of {error.size} differ", not error.any()
+    relative = float(np.linalg.norm(error) / (np.linalg.norm(y) or 1))
+    return f"relative error {relative:.1e}", relative <= 0.02
+
+
+def _gpu_kernels(plan: Plan) -> Any:
+    gpu = plan.strategy.gpu
+    compile_units([*(c.kernels[0].unit(gpu) for c in plan.choices), harness.harness_unit(gpu)])
+
+    def run_kernel(problem: Problem, operands: Arrays) -> Arrays:
+        kernel = plan.strategy.choose(problem).kernels[0]
+        return harness.run(harness.build(kernel, gpu), problem, kernel, operands)[0]
+
+    return run_kernel
+
+
+def verify(model: onnx.ModelProto, plan: Plan, inputs: Arrays, on_gpu: bool) -> list[Comparison]:
+    """Each operator in order, then each output. The plan's shapes must be fixed."""
+    named = [n for n in plan.graph.nodes() if n.origin and n.op != "input" and base(n) is n]
+    theirs = run_onnxruntime(model, inputs, {name for n in named if n.origin for name in n.origin.tensors})
+    found, watched = [], set(named)
+
+    def observe(node: Node, value: np.ndarray) -> np.ndarray:
+        if node not in watched or not node.origin:
+            return value
+        want = node.origin.read(theirs).reshape(value.shape)
+        problem = node.inputs[0].attrs["problem"] if node.op == "output" else None
+        kernel = f"{plan.strategy.choose(problem).backend.name} {problem.op}" if problem else "tvm"
+        found.append(Comparison(node.origin.operator, kernel, *_closeness(value, want)))
+        return want.astype(node.dtype)
+
+    runner = [_gpu_kernels(plan)] if on_gpu else []
+    interpret(plan.graph, inputs, {}, *runner, observe=observe)
+    ours = compile_plan(plan)(inputs) if on_gpu else interpret(plan.graph, inputs, {})
+    for name, value in ours.items():
+        similarity = cosine(value, theirs[name])
+        summary = f"cosine {similarity:.5f}"
+        found.append(Comparison(f"output {name!r}", "whole model", summary, similarity >= LEAST_COSINE))
+    return found
