@@ -44,7 +44,7 @@ def profile(model: Model, inputs: Arrays) -> list[dict[str, Any]]:
             entry = entries[name]
             key = entry["op"] + entry.get("problem", "")
             if key not in rows:
-                seconds = session.module["int8cuda_time_call"](session.device.index, function, list(arguments))
+                seconds = session.support("time_call")(session.device.index, function, list(arguments))
                 rows[key] = {**entry, "microseconds": seconds * 1e6, "count": 0}
             rows[key]["count"] += 1
         return VMInstrumentReturnKind.NO_OP

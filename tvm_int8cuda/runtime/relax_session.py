@@ -53,12 +53,16 @@ class RelaxSession:
         with explained(), self._turns.lock:
             self.module = tvm_ffi.load_module(str(library))
             self._machine = VirtualMachine(self.module, self.device)
-            self._entry = self.module["int8cuda_make_entry"](
+            self._entry = self.support("make_entry")(
                 self._machine["main"],
                 device,
                 [tvm_ffi.Shape(spec.largest_shape) for spec in signature.inputs.values()],
                 ctypes.addressof(self._turns.last_stream),
             )
+
+    def support(self, name: str) -> Any:
+        """A function of vm_support.cuh."""
+        return self.module.get_function(f"int8cuda_{name}", query_imports=True)
 
     def bound(self, inputs: dict[str, Any], function: Any = None) -> Callable[[], Any]:
         """A call on these inputs that copies nothing to or from the GPU, for timing."""
@@ -109,7 +113,7 @@ class RelaxSession:
         return outputs
 
     def _raise_index_fault(self, where: str) -> None:
-        table_rows, index = self.module["int8cuda_take_index_fault"]()
+        table_rows, index = self.support("take_index_fault")()
         if table_rows:
             raise index_error(index, table_rows, where)
 

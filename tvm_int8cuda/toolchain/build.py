@@ -137,7 +137,7 @@ def _link(objects: Sequence[Path], suffix: str, before: list[str], after: list[s
     def build(built: Path) -> None:
         run_tool([find_cxx(), *before, *inputs, *after, "-o", built], built.parent)
 
-    return cached(digest(*(path.name for path in inputs), *before) + suffix, build)
+    return cached(digest(*(path.name for path in objects), str(inputs[-1]), *before) + suffix, build)
 
 
 def link_object(objects: Sequence[Path]) -> Path:

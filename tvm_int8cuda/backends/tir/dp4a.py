@@ -1,23 +1,14 @@
 """The dp4a backend's schedule: four-byte dot products, for GPUs without int8 tensor cores."""
 
-import functools
 from typing import Any
 
-from tvm.s_tir import Schedule, TensorIntrin
+from tvm.s_tir import Schedule
 
 from ...gpu import Gpu
 from ...problems import Gemm
 from . import Dot4, padded
 from .compute import describe, finished, load_width, share_out
-
-
-@functools.cache
-def _intrinsic(a_dtype: str, b_dtype: str) -> str:
-    from tvm.s_tir.tensor_intrin.dot_product_common import get_dp4a_intrin
-
-    name = f"int8cuda_dp4a_{a_dtype}_{b_dtype}"
-    TensorIntrin.register(name, *get_dp4a_intrin(a_dtype, b_dtype, "int32"), override=True)
-    return name
+from .intrinsics import dp4a
 
 
 def scheduled(problem: Gemm, c: Dot4, gpu: Gpu) -> Any:
@@ -44,7 +35,7 @@ def scheduled(problem: Gemm, c: Dot4, gpu: Gpu) -> Any:
         s.unroll(loop)
     # TVM's SPIR-V generator has the instruction for signed bytes; CUDA from sm_61 has all pairings.
     if gpu.arch >= 61 or (gpu.arch == 0 and problem.a_dtype == problem.b_dtype == "int8"):
-        s.tensorize(four, _intrinsic(problem.a_dtype, problem.b_dtype))
+        s.tensorize(four, dp4a(problem.a_dtype, problem.b_dtype))
     else:
         s.unroll(four)
     return finished(s)

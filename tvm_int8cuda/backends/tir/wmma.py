@@ -1,33 +1,14 @@
 """The tensorcore backend's schedule, on TVM's int8 WMMA intrinsics."""
 
-import functools
 from typing import Any
 
-from tvm.s_tir import Schedule, TensorIntrin
-from tvm.s_tir.tensor_intrin import cuda
+from tvm.s_tir import Schedule
 
 from ...problems import Gemm
 from ..base import alignment
 from . import Wmma, padded
 from .compute import describe, finished, load_width, share_out
-
-SHARED = "shared.dyn"
-
-
-@functools.cache
-def _intrinsics(m: int, n: int) -> dict[str, str]:
-    """TVM registers these for 16 x 16 x 16 only, but has generators for every shape."""
-    made = {
-        "a": cuda.get_wmma_load_intrin(m, n, 16, "int8", SHARED, False, False),
-        "b": cuda.get_wmma_load_intrin(m, n, 16, "int8", SHARED, True, True),
-        "fill": cuda.get_wmma_fill_intrin(m, n, 16, "int32"),
-        "multiply": cuda.get_wmma_sync_intrin(m, n, 16, "int8", "int32", True),
-        "store": cuda.get_wmma_store_intrin(m, n, 16, "int32", SHARED),
-    }
-    names = {role: f"int8cuda_wmma_{role}_{m}x{n}" for role in made}
-    for role, functions in made.items():
-        TensorIntrin.register(names[role], *functions, override=True)
-    return names
+from .intrinsics import ACCUMULATOR, SHARED, wmma
 
 
 def _by_fragments(s: Schedule, block: Any, shape: tuple[int, int], intrinsic: str) -> Any:
@@ -44,7 +25,7 @@ def _by_fragments(s: Schedule, block: Any, shape: tuple[int, int], intrinsic: st
 
 def apply(s: Schedule, problem: Gemm, c: Wmma) -> None:
     """Schedules what `describe` made."""
-    intrinsics = _intrinsics(c.fragment_m, c.fragment_n)
+    intrinsics = wmma(c.fragment_m, c.fragment_n)
     warps = c.warps_m * c.warps_n
     product, out = s.get_sblock("product"), s.get_sblock("out")
     entry, rows, columns, depth = s.get_loops(product)
@@ -69,7 +50,7 @@ def apply(s: Schedule, problem: Gemm, c: Wmma) -> None:
         _by_fragments(s, registers, (height, 16), intrinsics[name])
 
     s.set_scope(fragment, 0, SHARED)
-    store = s.cache_write(fragment, 0, "wmma.accumulator")
+    store = s.cache_write(fragment, 0, ACCUMULATOR)
     s.reverse_compute_at(store, warp, preserve_unit_loops=True)
     s.reverse_compute_at(out, tile, preserve_unit_loops=True)
     share_out(s, out, (warps, 32), alignment(problem.n, 4))
