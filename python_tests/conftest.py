@@ -1,9 +1,20 @@
+from pathlib import Path
+
 import pytest
 
+from tvm_int8cuda.generation import is_relay_generation
 from tvm_int8cuda.gpu import devices
+
+
+def pytest_ignore_collect(collection_path):
+    """Each generation of TVM has its own environment, and its own tests."""
+    relay = Path(__file__).parent / "relay"
+    if collection_path.name.startswith("test_"):
+        return (relay in collection_path.parents) != is_relay_generation() or None
+    return None
 
 
 def pytest_collection_modifyitems(items):
     for item in items:
-        if "gpu" in item.keywords and item.get_closest_marker("gpu") and not devices():
+        if item.get_closest_marker("gpu") and not devices():
             item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))

@@ -94,7 +94,7 @@ def _wgmma():
     yield case("cutlass", big, tile_m=256, tile_n=96, multicast=1)
     yield case("cutlass", big, tile_m=128, tile_n=64, consumers=2, occupancy=2)
     yield case("cutlass", big, tile_m=128, tile_n=64, consumers=1)
-    yield case("cutlass", Gemm(4200, 1150, 144), tile_m=128, tile_n=96, ping_pong=True, multicast=2)
+    yield case("cutlass", Gemm(4200, 1150, 144), tile_m=128, tile_n=64, ping_pong=True, multicast=2)
     for split in (2, 3, 4):
         yield case("cutlass", dataclasses.replace(big, m=130, n=192), tile_n=32, split=split)
 

@@ -13,8 +13,8 @@ from .gpu import choose_gpu
 from .importer.shapes import Shapes
 from .plan import Options, make_plan, read_graph
 from .runtime.model import Model
-from .strategy import Strategy
-from .targets import gpu_of, make_target
+from .strategy import Strategy, parse_backends
+from .targets import backends_of, gpu_of, make_target
 
 Source = PathLike | onnx.ModelProto
 Backends = str | Sequence[str] | None
@@ -68,9 +68,9 @@ def tune(
     return tune_model(model, Options(shapes, max_shapes, backends, records, float), budget, rpc, rpc_key)
 
 
-def target(arch: str | None = None) -> Any:
+def target(arch: str | None = None, *, backends: Backends = None) -> Any:
     """A CUDA target with the key "int8cuda", for `arch` or for this machine's GPU."""
-    return make_target(choose_gpu(arch))
+    return make_target(choose_gpu(arch), parse_backends(backends) if backends else ())
 
 
 def partition_for_int8cuda(
@@ -82,7 +82,7 @@ def partition_for_int8cuda(
     float: str = "fp16",
 ) -> Any:
     """Moves a Relax or Relay module's int8 work into functions for our code generator."""
-    strategy = Strategy(gpu_of(target), backends, records)
+    strategy = Strategy(gpu_of(target), backends or backends_of(target), records)
     if is_relay_generation():
         from .relay.partition import partition
     else:

@@ -136,6 +136,10 @@ class Strategy:
             name: size_refusal(problem) or BACKENDS[name].refusal(problem, self.gpu)
             for name in self.allowed
         }
+        for name in (name for name in self.allowed if not found[name]):
+            found[name] = BACKENDS[name].late_refusal(problem, self.gpu)
+            if not found[name]:
+                break
         return found | {name: "not in --backends" for name in BACKENDS if name not in found}
 
     def candidates(self, problem: Problem) -> list[Backend]:

@@ -79,6 +79,10 @@ class Backend(ABC):
     def refusal(self, problem: Any, gpu: Gpu) -> str | None:
         """Why this backend cannot take the problem; None if it can."""
 
+    def late_refusal(self, problem: Any, gpu: Gpu) -> str | None:
+        """A check that is too slow to make for a backend that would not be chosen anyway."""
+        return None
+
     @abstractmethod
     def configs(self, problem: Any, gpu: Gpu, typical: Any) -> list[Config]:
         """Every config that is legal for `problem`, the best guess for its size `typical` first."""

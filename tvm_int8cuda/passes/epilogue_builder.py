@@ -152,6 +152,10 @@ def _absorb(tail: Tail, user: Node) -> bool:
             tail.offset = tail.offset + vector.astype("int64")
             return True
         return user.op == "cast" and user.dtype == "float32"
+    if user.op in ("maximum", "minimum") and (bound := other_operand(user, tail.node).scalar) is not None:
+        bound -= tail.out_zero
+        tail.steps.append(Step("clip", *((bound, np.inf) if user.op == "maximum" else (-np.inf, bound))))
+        return True
     params = static_params(user) if user.op == "dequantize" else None
     if params is None or params[1] != tail.out_zero:
         return False

@@ -12,70 +12,26 @@ from ..dims import Dim, Symbol
 from ..graph import ops
 from ..graph.ir import Node
 from ..graph.meaning import ELEMENTWISE, REDUCTIONS
+from ..graph.reading import NotLiftedError, convolution, ints, max_pool, zero_as, zeros_for
 from ..importer.operator import TYPES
-from ..problems import Window
 
 DEFAULT_LIMIT = 32768  # for a symbolic size that has no tir_var_upper_bound
 
 
-class NotLiftedError(Exception):
-    pass
-
-
-def _ints(values: Any) -> Any:
-    return tuple(int(value) for value in values)
-
-
-def _window(attrs: Any, size: Any) -> Window:
-    return Window(_ints(size), _ints(attrs.strides), _ints(attrs.dilation), _ints(attrs.padding))
-
-
-def _reorder(x: Node, have: str, want: str) -> Node:
-    if sorted(have) != sorted(want):
-        raise NotLiftedError
-    return ops.transpose(x, [have.index(axis) for axis in want])
-
-
-def _zeros(x: list[Node], out: Node) -> list[Node]:
-    """A product of bytes into int32 has zero points of 0; other widening products are not ours."""
-    if {x[0].dtype, x[1].dtype} <= {"int8", "uint8"} and out.dtype == "int32":
-        return [ops.const(0, each.dtype) for each in x]
-    if x[0].dtype == x[1].dtype == out.dtype:
-        return []
-    raise NotLiftedError
-
-
-def _conv(x: list[Node], attrs: Any, out: Node) -> Node:
-    image, filters = _reorder(x[0], attrs.data_layout, "NHWC"), _reorder(x[1], attrs.kernel_layout, "OHWI")
-    result = ops.conv(image, filters, _window(attrs, filters.shape[1:3]), int(attrs.groups), *_zeros(x, out))
-    return _reorder(result, "NHWC", attrs.out_layout)
-
-
-def _max_pool(x: list[Node], attrs: Any, out: Node) -> Node:
-    pooled = ops.pool("max_pool", _reorder(x[0], attrs.layout, "NHWC"), _window(attrs, attrs.pool_size))
-    return _reorder(pooled, "NHWC", attrs.out_layout)  # ceil_mode changes the shape, and is caught
-
-
 def _layer_norm(x: list[Node], attrs: Any, out: Node) -> Node:
-    if _ints(attrs.axes) not in ((-1,), (out.rank - 1,)) or not (attrs.center and attrs.scale):
+    if ints(attrs.axes) not in ((-1,), (out.rank - 1,)) or not (attrs.center and attrs.scale):
         raise NotLiftedError
     return ops.layer_norm(x[0], x[1], x[2], attrs.epsilon)
 
 
 def _quantize(x: list[Node], attrs: Any, out: Node) -> Node:
     scale, zero = (ops.along(each, int(attrs.axis), x[0]) for each in x[1:])
-    return ops.quantize(x[0], scale, _zero_as(zero, out.dtype))
+    return ops.quantize(x[0], scale, zero_as(zero, out.dtype))
 
 
 def _dequantize(x: list[Node], attrs: Any, out: Node) -> Node:
     scale, zero = (ops.along(each, int(attrs.axis), x[0]) for each in x[1:])
-    return ops.cast(ops.dequantize(x[0], scale, _zero_as(zero, x[0].dtype)), out.dtype)
-
-
-def _zero_as(zero: Node, dtype: str) -> Node:
-    if zero.dtype != dtype and not (zero.is_constant and (zero.value.astype(dtype) == zero.value).all()):
-        raise NotLiftedError
-    return ops.cast(zero, dtype)
+    return ops.cast(ops.dequantize(x[0], scale, zero_as(zero, x[0].dtype)), out.dtype)
 
 
 def _take(x: list[Node], attrs: Any, out: Node) -> Node:
@@ -94,12 +50,12 @@ _RULES: dict[str, Callable[[list[Node], Any, Node], Node]] = {
     "astype": lambda x, attrs, out: ops.cast(x[0], out.dtype),
     "permute_dims": lambda x, attrs, out: ops.transpose(x[0], attrs.axes or range(out.rank)[::-1]),
     "broadcast_to": lambda x, attrs, out: ops.broadcast(x[0], out.shape),
-    "matmul": lambda x, attrs, out: ops.matmul(*x, *_zeros(x, out)),
+    "matmul": lambda x, attrs, out: ops.matmul(*x, *zeros_for(x, out)),
     "softmax": lambda x, attrs, out: ops.scan("softmax", x[0], int(attrs.axis)),
     "square": lambda x, attrs, out: ops.multiply(x[0], x[0]),
     "rsqrt": lambda x, attrs, out: ops.divide(1, ops.elementwise("sqrt", x[0])),
-    "conv2d": _conv,
-    "max_pool2d": _max_pool,
+    "conv2d": lambda x, attrs, out: convolution(x[0], x[1], attrs, zeros_for(x, out)),
+    "max_pool2d": lambda x, attrs, out: max_pool(x[0], attrs),
     "layer_norm": _layer_norm,
     "quantize": _quantize,
     "dequantize": _dequantize,
@@ -157,7 +113,7 @@ class Lifter:
         if name in _RULES:
             return _RULES[name](x, value.attrs, out)
         if name in REDUCTIONS:
-            axes = _ints(value.attrs.axis) if value.attrs.axis is not None else range(x[0].rank)
+            axes = ints(value.attrs.axis) if value.attrs.axis is not None else range(x[0].rank)
             return ops.reduce(name, x[0], axes, bool(value.attrs.keepdims))
         if name == "clip" and all(hasattr(bound, "value") for bound in value.args[1:]):
             low, high = (bound.value for bound in value.args[1:])

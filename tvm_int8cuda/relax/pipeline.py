@@ -13,7 +13,7 @@ from ..files import PathLike
 from ..gpu import Gpu
 from ..plugin import NAME
 from ..strategy import Choice, Strategy
-from ..targets import gpu_of
+from ..targets import backends_of, gpu_of
 from ..toolchain.build import Unit
 from . import codegen
 from .lift_scratch import lift_scratch
@@ -111,7 +111,7 @@ def pipeline(
         target = tvm.target.Target.current(allow_none=True)
         if target is None or "gpu" not in target.keys:
             raise Int8CudaError("the pipeline int8cuda needs a GPU target. Pass tvm_int8cuda.target().")
-        module = partition(module, Strategy(gpu_of(target), backends, records), float)
+        module = partition(module, Strategy(gpu_of(target), backends or backends_of(target), records), float)
         if gpu_of(target) == Gpu(0):
             return gpu_generic.get_default_pipeline(target)(module)
         return build(*schedule(module, target), target)

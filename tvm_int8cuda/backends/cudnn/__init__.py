@@ -1,11 +1,15 @@
 """Int8 convolutions on cuDNN's graph API."""
 
+import ctypes
+import functools
 from dataclasses import dataclass
 
 import numpy as np
 
-from ...gpu import Gpu
+from ...gpu import Gpu, devices
 from ...problems import Conv2d, Epilogue, Product
+from ...runtime.libraries import load_library
+from ...toolchain.build import Unit, compile_unit, link_library
 from ...toolchain.locate import find_library, missing_library
 from ..base import Backend, Config, Kernel, alignment, ceil_div, config_struct, epilogue_type
 from ..base import workspace_bytes
@@ -26,7 +30,6 @@ class Engine(Config):
 
     rank: int = 0  # in cuDNN's own order of preference
     fused: bool = False  # otherwise it gives int32, and the epilogue is one following kernel
-    vectorized: int = 1
 
 
 def _widened(count: int) -> int:
@@ -35,6 +38,32 @@ def _widened(count: int) -> int:
 
 def _needs_widening(problem: Conv2d) -> bool:
     return bool(problem.channels % MULTIPLE or problem.filters % MULTIPLE)
+
+
+def _needs_staging(problem: Conv2d) -> bool:
+    uneven = problem.window.padding[:2] != problem.window.padding[2:]
+    odd = problem.a_dtype == "uint8" or problem.channels % MULTIPLE > 0
+    return uneven or odd or not problem.pads_with_zero
+
+
+_PROBE = """#include "backends/cudnn/conv_cudnn.cuh"
+INT8CUDA_EXPORT Status probe(const int64_t* sizes, int multiple, int stage, int fused, int residual, int relu) {
+  return int8cuda::probe_cudnn(sizes, multiple, stage, {bool(fused), bool(residual), bool(relu)});
+}
+"""
+
+
+@functools.cache
+def _missing_engine(problem: Conv2d, gpu: Gpu, fused: bool) -> str | None:
+    """Only the GPU itself can tell. Without it, a missing engine is an error at the first run."""
+    if not devices() or devices()[0].gpu != gpu:
+        return None
+    load_library("cudnn")
+    probe = ctypes.CDLL(str(link_library([compile_unit(Unit(_PROBE, gpu.arch, ("cudnn",)))]))).probe
+    probe.restype, sizes = ctypes.c_char_p, np.array(problem.largest().sizes, "int64")
+    steps = ("residual" in problem.epilogue.steps, "relu" in problem.epilogue.steps)
+    failure = probe(sizes.ctypes, MULTIPLE, _needs_staging(problem), fused, *steps)
+    return failure.decode() if failure else None
 
 
 def _pack(filters: np.ndarray) -> np.ndarray:
@@ -58,6 +87,9 @@ class Cudnn(Backend):
             return "unsigned images and odd channel counts need filters known at compile time"
         return None if find_library("cudnn").include else missing_library("cudnn")
 
+    def late_refusal(self, problem: Conv2d, gpu: Gpu) -> str | None:
+        return None if self.configs(problem, gpu, problem) else _missing_engine(problem, gpu, False)
+
     def configs(self, problem: Conv2d, gpu: Gpu, typical: Conv2d) -> list[Config]:
         can_fuse = (
             problem.epilogue in _FUSED
@@ -65,13 +97,13 @@ class Cudnn(Backend):
             and problem.filters % MULTIPLE == 0
         )
         modes = (True, False) if can_fuse else (False,)
-        return [Engine(rank, fused) for fused in modes for rank in range(3)]
+        offered = [fused for fused in modes if not _missing_engine(problem, gpu, fused)]
+        return [Engine(rank, fused) for fused in offered for rank in range(3)]
 
     def kernel(self, problem: Conv2d, config: Engine, gpu: Gpu) -> Kernel:
         top, left, bottom, right = problem.window.padding
         shift, widen = problem.a_dtype == "uint8", _needs_widening(problem)
-        uneven = (top, left) != (bottom, right)
-        stage = shift or uneven or not problem.pads_with_zero or problem.channels % MULTIPLE > 0
+        stage = _needs_staging(problem)
         needs_pass = not config.fused and (shift or widen or problem.epilogue != Epilogue())
         pixels = problem.images * (problem.height + top + bottom) * (problem.width + left + right)
         pieces = [
@@ -82,7 +114,6 @@ class Cudnn(Backend):
         values = {
             "Rank": config.rank,
             "Fused": config.fused,
-            "Vectorized": config.vectorized,
             "Relu": "relu" in problem.epilogue.steps,
             "Multiple": MULTIPLE,
             "Shift": shift,

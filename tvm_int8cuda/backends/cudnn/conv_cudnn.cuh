@@ -45,6 +45,19 @@ inline Status cudnn_handle(int device, cudnnHandle_t* handle) {
   return *handle = handles[device], nullptr;
 }
 
+// Whether cuDNN has an engine on this GPU. It only plans, so one build serves every problem.
+inline Status probe_cudnn(const int64_t* sizes, int multiple, bool stage, const CudnnMode& mode) {
+  void* const no_tensors[13] = {};
+  const Product p(no_tensors, sizes, true);
+  const int channels = ceil_div(p.window.channels, multiple) * multiple;
+  std::lock_guard<std::mutex> lock(cudnn_mutex);
+  cudnnHandle_t handle;
+  std::shared_ptr<Descriptor> plan;
+  INT8CUDA_TRY(cudnn_handle(0, &handle));
+  const Window w = stage ? staged_window(p.window, channels) : p.window;
+  return CudnnGraph(w, ceil_div(p.n, multiple) * multiple, mode).plan(handle, 0, &plan);
+}
+
 template <class C>
 Status conv_cudnn(void* const* tensors, const int64_t* sizes, void* workspace, cudaStream_t stream) {
   const Product p(tensors, sizes, true);
@@ -87,7 +100,7 @@ Status conv_cudnn(void* const* tensors, const int64_t* sizes, void* workspace, c
     key.push_back(device);
     std::shared_ptr<Descriptor>& plan = plans[key];
     if (!plan) {
-      const CudnnMode mode{C::kFused, C::Epilogue::kResidual, C::kRelu, C::kRank, C::kVectorized};
+      const CudnnMode mode{C::kFused, C::Epilogue::kResidual, C::kRelu};
       INT8CUDA_TRY(CudnnGraph(w, filters, mode).plan(handle, C::kRank, &plan));
     }
     Descriptor pack(CUDNN_BACKEND_VARIANT_PACK_DESCRIPTOR);

@@ -22,8 +22,6 @@ inline void* cudnn_library() {
 struct CudnnMode {
   bool fused;  // scale, bias, residual and ReLU to int8; otherwise raw int32
   bool residual, relu;
-  int rank;    // among the engines that cuDNN's heuristics offer
-  int vector;  // 1 for NHWC, 32 for int8x32
 };
 
 enum CudnnTensor : int64_t {
@@ -75,10 +73,9 @@ class Descriptor {
 
 class CudnnGraph {
  public:
-  CudnnGraph(const Window& w, int filters, const CudnnMode& mode) : vector_(mode.vector) {
+  CudnnGraph(const Window& w, int filters, const CudnnMode& mode) {
     out_ = {w.images, filters, w.out_height, w.out_width};
-    Descriptor value = mode.fused ? tensor(next_id_++, CUDNN_DATA_INT32, out_)
-                                  : tensor(kOut, CUDNN_DATA_INT32, out_);
+    Descriptor value = tensor(next_id_++, CUDNN_DATA_INT32, out_);
     Descriptor convolution(CUDNN_BACKEND_CONVOLUTION_DESCRIPTOR);
     convolution.set(CUDNN_ATTR_CONVOLUTION_COMP_TYPE, CUDNN_TYPE_DATA_TYPE, CUDNN_DATA_INT32)
         .set(CUDNN_ATTR_CONVOLUTION_CONV_MODE, CUDNN_TYPE_CONVOLUTION_MODE, CUDNN_CROSS_CORRELATION)
@@ -98,7 +95,11 @@ class CudnnGraph {
             .set(CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_ALPHA, CUDNN_TYPE_FLOAT, 1.0f)
             .set(CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_BETA, CUDNN_TYPE_FLOAT, 0.0f)
             .done());
-    if (!mode.fused) return;
+    if (!mode.fused) {
+      // A bare int32 convolution gets a slow engine that multiplies by the bits of its float alpha.
+      pointwise(CUDNN_POINTWISE_IDENTITY, {value}, true, CUDNN_DATA_INT32, CUDNN_DATA_INT32);
+      return;
+    }
 
     const std::vector<int64_t> channel = {1, filters, 1, 1}, scalar = {1, 1, 1, 1};
     value = pointwise(CUDNN_POINTWISE_MUL, {value, tensor(kScale, CUDNN_DATA_FLOAT, channel)}, false);
@@ -161,30 +162,21 @@ class CudnnGraph {
   // Extents are in cuDNN's order, NCHW, whatever the layout.
   Descriptor tensor(int64_t id, cudnnDataType_t type, std::vector<int64_t> e) const {
     Descriptor tensor(CUDNN_BACKEND_TENSOR_DESCRIPTOR);
-    std::vector<int64_t> strides = {e[1] * e[2] * e[3], 1, e[3] * e[1], e[1]};
-    if (vector_ > 1 && e[1] > 1) {
-      e[1] /= vector_, strides = {e[1] * e[2] * e[3], e[2] * e[3], e[3], 1};
-      tensor.numbers(CUDNN_ATTR_TENSOR_VECTOR_COUNT, {vector_})
-          .numbers(CUDNN_ATTR_TENSOR_VECTORIZED_DIMENSION, {1});
-      if (id == kFilter)
-        tensor.set(CUDNN_ATTR_TENSOR_REORDERING_MODE, CUDNN_TYPE_TENSOR_REORDERING_MODE,
-                   CUDNN_TENSOR_REORDERING_INT8x32);
-    }
     return tensor.set(CUDNN_ATTR_TENSOR_DATA_TYPE, CUDNN_TYPE_DATA_TYPE, type)
         .numbers(CUDNN_ATTR_TENSOR_DIMENSIONS, e)
-        .numbers(CUDNN_ATTR_TENSOR_STRIDES, strides)
+        .numbers(CUDNN_ATTR_TENSOR_STRIDES, {e[1] * e[2] * e[3], 1, e[3] * e[1], e[1]})
         .numbers(CUDNN_ATTR_TENSOR_UNIQUE_ID, {id})
         .numbers(CUDNN_ATTR_TENSOR_BYTE_ALIGNMENT, {id == kResidualZero ? 4 : 16})
         .set(CUDNN_ATTR_TENSOR_IS_VIRTUAL, CUDNN_TYPE_BOOLEAN, id >= kFirstVirtual)
         .done();
   }
 
-  Descriptor pointwise(cudnnPointwiseMode_t mode, const std::vector<Descriptor>& inputs, bool last) {
-    Descriptor result = last ? tensor(kOut, CUDNN_DATA_INT8, out_)
-                             : tensor(next_id_++, CUDNN_DATA_FLOAT, out_);
+  Descriptor pointwise(cudnnPointwiseMode_t mode, const std::vector<Descriptor>& inputs, bool last,
+                       cudnnDataType_t math = CUDNN_DATA_FLOAT, cudnnDataType_t stored = CUDNN_DATA_INT8) {
+    Descriptor result = last ? tensor(kOut, stored, out_) : tensor(next_id_++, math, out_);
     Descriptor function(CUDNN_BACKEND_POINTWISE_DESCRIPTOR);
     function.set(CUDNN_ATTR_POINTWISE_MODE, CUDNN_TYPE_POINTWISE_MODE, mode)
-        .set(CUDNN_ATTR_POINTWISE_MATH_PREC, CUDNN_TYPE_DATA_TYPE, CUDNN_DATA_FLOAT);
+        .set(CUDNN_ATTR_POINTWISE_MATH_PREC, CUDNN_TYPE_DATA_TYPE, math);
     Descriptor operation(CUDNN_BACKEND_OPERATION_POINTWISE_DESCRIPTOR);
     operation.parts(CUDNN_ATTR_OPERATION_POINTWISE_PW_DESCRIPTOR, {function.done()})
         .parts(CUDNN_ATTR_OPERATION_POINTWISE_XDESC, {inputs[0]})
@@ -194,7 +186,7 @@ class CudnnGraph {
     return result;
   }
 
-  int64_t vector_, next_id_ = kFirstVirtual;
+  int64_t next_id_ = kFirstVirtual;
   std::vector<int64_t> out_;
   std::vector<Descriptor> operations_;
 };

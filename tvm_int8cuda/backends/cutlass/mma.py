@@ -65,6 +65,8 @@ def estimate(problem: Product, c: Mma, gpu: Gpu) -> float:
     area, sides = c.tile_m * c.tile_n, c.tile_m + c.tile_n
     fragments = (c.tile_m * c.warps_n + c.tile_n * c.warps_m) * DEPTH / 128
     step = max(area * DEPTH / 2048, fragments) + sides * DEPTH / c.alignment / 8
+    step *= 1 + 0.3 * (area // (c.warps_m * c.warps_n) > 2048 and c.alignment < 16)  # few warps to hide loads
+    step *= 2 if c.alignment == 1 else 1
     finish = area * epilogue_instructions(problem) / 100
     return rounds * (ceil_div(_depth(problem, c), DEPTH) * step + finish + 200) + 3000 * bool(c.padded_channels)
 

@@ -82,8 +82,8 @@ def refusal(problem: Product, c: Wgmma, gpu: Gpu) -> str | None:
         return f"{c.shared_bytes} bytes of shared memory do not fit"
     if c.multicast not in (1, 2) or c.split not in (1, 2, 3, 4) or min(c.multicast, c.split) > 1:
         return "no such cluster shape"
-    if c.multicast > 1 and (conv or c.tile_n < 64):
-        return "multicast is for wide GEMM tiles"
+    if c.multicast > 1 and (conv or c.tile_n % 64):
+        return "multicast is for GEMM tiles whose halves keep wide stores"
     if c.split > 1 and (c.consumers > 1 or not isinstance(k, int) or _steps(problem) % c.split):
         return "split-K needs one consumer and equal shares of K"
     if c.split > 1 and problem.epilogue.range and _tiles(problem, c) > RANGE_SLOTS:
@@ -95,7 +95,7 @@ def _shapes() -> Iterator[Wgmma]:
     for m, n in ((128, 128), (64, 256), (64, 192), (128, 96), (64, 128), (128, 64), (64, 64)):
         for multicast in (1, 2):
             yield Wgmma(m, n, 0, consumers=2, ping_pong=True, multicast=multicast)
-    for m, n in ((128, 256), (128, 192), (128, 128), (128, 96), (128, 64), (256, 192), (256, 96)):
+    for m, n in ((128, 256), (128, 192), (128, 128), (128, 96), (128, 64), (256, 96)):
         for multicast in (1, 2):
             yield Wgmma(m, n, 0, consumers=2, multicast=multicast)
     yield Wgmma(128, 64, 0, consumers=2, occupancy=2)
@@ -117,18 +117,21 @@ def _with_stages(c: Wgmma, typical: Product, gpu: Gpu) -> Wgmma:
 
 
 def estimate(problem: Product, c: Wgmma, gpu: Gpu) -> float:
-    """Cycles, from a model of the SM that is fitted to measurements on an H100."""
-    blocks = _tiles(problem, c) * c.split
+    """Nanoseconds, less a constant. The factors are fitted to BERT's GEMMs on Hopper."""
+    blocks, steps = _tiles(problem, c) * c.split, _steps(problem) / c.split
     rounds = ceil_div(blocks, gpu.sm_count)
-    multiply = c.tile_m / 64 * max(2 * c.tile_n, 64 + c.tile_n)
-    load = (c.tile_m + c.tile_n / c.multicast) * DEPTH / 52
-    main = _steps(problem) / c.split * max(multiply, load)
-    finish = 400 + c.tile_m * c.tile_n * epilogue_instructions(problem) / 80
+    multiply = 0.53 * c.tile_m / 64 * max(2 * c.tile_n, 64 + c.tile_n)
+    load = (c.tile_m + c.tile_n) * (0.6 + 0.4 * min(blocks / gpu.sm_count, 1))
+    narrow = 14 * (c.rows_per_consumer == 64) + 34 * (c.tile_n == 16)
+    main = steps * (max(multiply, load) + narrow) + 190 * max(steps / c.stages - 1, 0)
+    vector = store_layout(problem, c.tile_n // c.multicast, whole_groups=True)["Vector"]
+    finish = 165 + c.tile_m * c.tile_n * (30 + 4 * epilogue_instructions(problem) + 55 / vector) / 1000
     if c.ping_pong or c.occupancy > 1:
-        total = main + finish + (rounds - 1) * max(main, (main + finish) / 2)
+        total = main + finish + (rounds - 1) * max(main, finish)
     else:
-        total = rounds * (main + finish * 0.7)
-    return total + 600 * (c.split > 1) + 400 * (c.multicast > 1) + 200 * (c.occupancy == 1)
+        total = rounds * (main + 1.25 * finish)
+    reduce = (c.split > 1) * (200 + 4 * (c.split - 1) * c.tile_n) * rounds
+    return total + reduce + (c.multicast > 1) * (190 - 0.02 * total)
 
 
 def configs(problem: Product, gpu: Gpu, typical: Product) -> list[Wgmma]:

@@ -5,6 +5,8 @@
 // kKeyWarps warps, which exchange those two numbers. Longer rows take two passes over K: an online
 // softmax for the two numbers, then the products. Either way no score reaches memory.
 #pragma once
+#include <cutlass/fast_math.h>
+
 #include <algorithm>
 #include <cfloat>
 
@@ -24,6 +26,7 @@ struct AttentionOperands {
   int q_pitch, k_pitch, v_pitch;  // in bytes
   int64_t mask_batch_stride, mask_head_stride;
   int spans, span_rows;  // each head's queries are shared out in spans, one to a block
+  cutlass::FastDivmod by_spans, by_heads;
 };
 
 __device__ inline float exp2_approx(float x) {
@@ -93,14 +96,17 @@ struct Attention {
 
   __device__ void load_rows(uint8_t* to, const uint8_t* tensor, int pitch, int first_key) {
     constexpr int kPieces = kRowBytes / 16;
-    const uint8_t* from = first_row(tensor, p.keys, pitch);
+    constexpr int kRowsPerPass = kThreads / kPieces;
+    const int byte = threadIdx.x % kPieces * 16;
+    const uint8_t* from = first_row(tensor, p.keys, pitch) + byte;
 #pragma unroll
-    for (int pass = 0; pass < ceil_div(kChunk * kPieces, kThreads); ++pass) {
-      int i = pass * kThreads + threadIdx.x, row = i / kPieces, byte = i % kPieces * 16;
-      if (kChunk * kPieces % kThreads && row >= kChunk) break;
-      bool valid = first_key + row < p.keys;
-      copy_to_shared<16>(to + row * kPitch + byte,
-                         from + (valid ? int64_t(first_key + row) * pitch : 0) + byte, valid);
+    for (int pass = 0; pass < ceil_div(kChunk, kRowsPerPass); ++pass) {
+      const int row = pass * kRowsPerPass + threadIdx.x / kPieces;
+      if (kThreads % kPieces && threadIdx.x >= kRowsPerPass * kPieces) break;
+      if (kChunk % kRowsPerPass && row >= kChunk) break;
+      // Keys past the end repeat the last one: the mask gives them no weight.
+      const unsigned key = min(first_key + row, p.keys - 1);
+      copy_to_shared<16>(to + row * kPitch + byte, from + uint64_t(key) * unsigned(pitch), true);
     }
     commit_copies();
   }
@@ -108,6 +114,7 @@ struct Attention {
   __device__ void load_chunk(int first_key, bool with_values) {
     load_rows(shared.k, p.k, p.k_pitch, first_key);
     if (with_values) load_rows(shared.v, p.v, p.v_pitch, first_key);
+#pragma unroll 1
     for (int i = threadIdx.x; i < kChunk; i += kThreads) {
       int key = first_key + i;
       shared.mask[i] = key >= p.keys ? -INFINITY : C::kKeyMask ? mask_in_log2(mask()[key]) : 0.0f;
@@ -272,32 +279,45 @@ struct Attention {
   }
 
   __device__ void store(const Outputs& out, int row) {
-    constexpr int kRun = kInteger ? 4 : 2;
+    constexpr int kRun = kInteger ? 4 : 2, kRuns = C::kHeadSize / 4 / kRun;
     using Out = Packed<typename C::Out, kRun>;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int query = row + lane / 4 + 8 * half;
-      if (query >= p.queries) break;
       const int64_t first = ((int64_t(entry) * p.queries + query) * p.heads + head) * C::kHeadSize;
+      Out runs[kRuns];
 #pragma unroll
-      for (int c = 0; c < C::kHeadSize / 4 / kRun; ++c) {
+      for (int c = 0; c < kRuns; ++c) {
         float v[kRun];
 #pragma unroll
         for (int i = 0; i < kRun; ++i) {
           v[i] = out_scale *
                  to_float(kInteger ? out[2 * c + i % 2][2 * half + i / 2] : out[c][2 * half + i]);
         }
-        if constexpr (C::kRange) range.add(v);
-        (C::kOutZero ? Out::from(v, out_zero) : Out::from(v))
-            .store(p.out, first + (4 * c + lane % 4) * kRun);
+        if constexpr (C::kRange) range.add(v);  // a repeated row changes no extreme
+        runs[c] = C::kOutZero ? Out::from(v, out_zero) : Out::from(v);
+      }
+      if constexpr (Out::kBytes == 4) {
+        // Neighbours trade words, so that four lanes write a whole 32-byte sector at once.
+        const bool odd = lane % 2;
+#pragma unroll
+        for (int c = 0; c < kRuns; c += 2) {
+          const uint32_t left = runs[c].words[0], right = runs[c + 1].words[0];
+          const uint32_t traded = __shfl_xor_sync(~0u, odd ? left : right, 1);
+          const Packed<typename C::Out, 2 * kRun> pair = {odd ? traded : left, odd ? right : traded};
+          if (query < p.queries) pair.store(p.out, first + (4 * (c + odd) + (lane & 2)) * kRun);
+        }
+      } else if (query < p.queries) {
+#pragma unroll
+        for (int c = 0; c < kRuns; ++c) runs[c].store(p.out, first + (4 * c + lane % 4) * kRun);
       }
     }
   }
 
   __device__ void run_span(int first, int end) {
     Queries q;
-    if constexpr (C::kOneChunk) load_chunk(0, true);
     load_queries(q, first + 16 * row_warp);
+    if constexpr (C::kOneChunk) load_chunk(0, true);
     if constexpr (C::kOneChunk) await_copies<1>();
 #pragma unroll 1
     for (int block = first; block < end; block += kRows) {
@@ -350,9 +370,10 @@ __global__ __launch_bounds__(Attention<C>::kThreads, C::kOccupancy) void attenti
   await_inputs();
   for (int item = blockIdx.x; item < p.batch * p.heads * p.spans; item += gridDim.x) {
     if (item != blockIdx.x) __syncthreads();
-    kernel.entry = item / p.spans / p.heads, kernel.head = item / p.spans % p.heads;
-    const int first = item % p.spans * p.span_rows;
-    kernel.run_span(first, min(first + p.span_rows, p.queries));
+    int whole_head, span;
+    p.by_spans(whole_head, span, item);
+    p.by_heads(kernel.entry, kernel.head, whole_head);
+    kernel.run_span(span * p.span_rows, min((span + 1) * p.span_rows, p.queries));
   }
   if constexpr (C::kRange)
     kernel.range.template publish<K::kThreads>(p.range, blockIdx.x, gridDim.x, kernel.shared.ranges);
@@ -379,6 +400,7 @@ Status attention(void* const* t, const int64_t* s, void*, cudaStream_t stream) {
     int64_t cost = ceil_div(heads * spans, std::min<int64_t>(resident, limit)) * (rows + 32);
     if (cost < best) best = cost, p.spans = spans, p.span_rows = rows;
   }
+  p.by_spans = cutlass::FastDivmod(p.spans), p.by_heads = cutlass::FastDivmod(p.heads);
   const int64_t items = heads * p.spans;
   return L::run(items <= limit ? items : std::min<int64_t>(resident, limit), stream, p);
 }

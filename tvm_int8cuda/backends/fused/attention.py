@@ -68,14 +68,14 @@ class FusedAttention(Backend):
 
     @staticmethod
     def _estimate(problem: Attention, c: Tiling, gpu: Gpu) -> float:
-        """Cycles, roughly: the larger of the SM's issue time and one warp's latency."""
+        """Cycles, roughly: the busiest SM's work, and the latency of one block."""
         batch, queries, keys = map(dims.largest, (problem.batch, problem.queries, problem.keys))
         blocks = batch * problem.heads * ceil_div(queries, 16 * c.row_warps)
         passes = 1 if c.one_chunk else 2 * ceil_div(keys, c.keys)
-        warp = passes * 6 * c.keys + 120 + 90 * (c.key_warps > 1)
+        warp = passes * 6 * c.keys + 300 + 100 * (c.key_warps - 1)
         rounds, warps = ceil_div(blocks, gpu.sm_count), c.row_warps * c.key_warps
-        in_flight = min(rounds, c.occupancy) * warps / 4
-        return rounds * warps / 4 * warp * (1 + 1.5 / in_flight) + 300 / c.row_warps
+        loading = 2 * keys  # each block fetches all of K and V
+        return rounds * (warps / 4 * warp + loading / c.occupancy) + warp + 8 * keys / warps
 
     def kernel(self, problem: Attention, config: Tiling, gpu: Gpu) -> Kernel:
         types = {

@@ -32,7 +32,7 @@ class FusedNorm(Backend):
 
     def configs(self, problem: Norm, gpu: Gpu, typical: Norm) -> list[Config]:
         per_sm = dims.largest(typical.rows) / gpu.sm_count
-        return [Rows(warps) for warps in ((2, 4, 8) if per_sm < 4 else (4, 8, 2))]
+        return [Rows(warps) for warps in ((4, 2, 8) if per_sm < 8 else (8, 4, 2))]
 
     def kernel(self, problem: Norm, config: Rows, gpu: Gpu) -> Kernel:
         types = {"Out": C_TYPES[problem.out_dtype], "Quantized": C_TYPES[problem.quantized_dtype]}

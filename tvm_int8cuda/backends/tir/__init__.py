@@ -126,9 +126,10 @@ class TensorCore(TirBackend):
         fragment = self._fragments(problem)[0]
         layouts = (
             (1, 1, 1, 1), (2, 2, 1, 1), (2, 2, 2, 2), (2, 2, 4, 2), (2, 2, 2, 4), (2, 2, 4, 4),
-            (2, 4, 4, 2), (4, 2, 2, 4), (2, 4, 4, 4), (4, 2, 4, 4),
+            (2, 2, 4, 3), (2, 2, 3, 4), (2, 4, 4, 2), (4, 2, 2, 4), (2, 4, 4, 3), (4, 2, 4, 3),
+            (2, 4, 4, 4), (4, 2, 4, 4),
         )  # fmt: skip
-        pipelines = ((64, 3), (128, 2), (128, 3), (64, 4)) if gpu.arch >= 80 else ()
+        pipelines = ((128, 2), (64, 3), (128, 3), (256, 2)) if gpu.arch >= 80 else ()
         drawn = [
             Wmma(*fragment, *layout, *pipeline)
             for layout in layouts

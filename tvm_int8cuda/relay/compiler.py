@@ -1,0 +1,51 @@
+"""From a plan to a report and a shared library, through Relay."""
+
+from pathlib import Path
+from typing import Any
+
+import tvm
+from tvm import autotvm, relay
+
+from .. import dims
+from ..errors import Int8CudaError
+from ..plan import Plan
+from ..report import make_report
+from ..strategy import Choice
+from ..targets import make_target
+from ..toolchain.build import compile_units
+from . import embedding
+from .emit import to_module
+
+
+class Compiler:
+    runtime = "relay"
+
+    def __init__(self, plan: Plan) -> None:
+        if dims.symbols(dim for spec in plan.signature.inputs.values() for dim in spec.shape):
+            raise Int8CudaError("--max-shapes needs today's TVM. Under 0.19, give --shapes.")
+        self._plan, self._target = plan, make_target(plan.strategy.gpu)
+        # Numbered, as their names would reach generated code.
+        self._module = to_module(plan.graph, plan.strategy, [f"input{i}" for i in range(len(plan.graph.inputs))])
+
+    def report(self) -> dict[str, Any]:
+        T = relay.transform  # noqa: N806
+        with self._target, tvm.transform.PassContext(opt_level=3):
+            steps = [relay.qnn.transform.CanonicalizeOps(), T.SimplifyInference(), T.FoldConstant(), T.FuseOps()]
+            fused = tvm.transform.Sequential(steps)(self._module)
+        calls: list[tuple[str, Choice | None]] = []
+
+        def note(expr: Any) -> None:
+            callee = expr.op if isinstance(expr, relay.Call) else None
+            if isinstance(callee, relay.GlobalVar):
+                calls.append((callee.name_hint, Choice.loads(str(fused[callee].attrs["choice"]))))
+            elif isinstance(callee, relay.Function) and "relay.reshape_only" not in callee.attrs.keys():  # noqa: SIM118
+                calls.append(("_".join(["fused", *map(str, relay.analysis.list_op_freqs(tvm.IRModule.from_expr(callee)))]), None))
+
+        relay.analysis.post_order_visit(fused["main"].body, note)
+        return make_report(self._plan, calls)
+
+    def export(self, library: Path) -> None:
+        compile_units([unit for choice in self._plan.choices for unit in embedding.units(choice)])
+        # Any context but the fallback keeps relay.build from downloading tuning logs.
+        with autotvm.apply_history_best([]), tvm.transform.PassContext(opt_level=3):
+            relay.build(self._module, target=self._target).export_library(str(library))
