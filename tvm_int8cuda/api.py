@@ -58,7 +58,7 @@ def tune(
     max_shapes: Shapes = None,
     backends: Backends = None,
     float: str = "fp16",
-    budget: float = 240,
+    budget: float = 90,
     rpc: str | None = None,
     rpc_key: str | None = None,
 ) -> dict[str, Any]:

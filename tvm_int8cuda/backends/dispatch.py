@@ -7,7 +7,7 @@ import numpy as np
 from .. import dims
 from ..graph import ops
 from ..graph.ir import Node
-from ..graph.kernels import KernelCall
+from ..graph.kernels import KernelCall, base
 from ..problems import Spec
 from ..toolchain.cache import digest
 
@@ -21,10 +21,11 @@ def name_of(choice: "Choice") -> str:
 
 def arguments(choice: "Choice", kernel: Node) -> list[Node]:
     """The problem's inputs, then the packed weights if the kernel has any."""
+    inputs = list(map(base, kernel.inputs))
     if not (pack := choice.kernels[0].pack):
-        return list(kernel.inputs)
+        return inputs
     b = KernelCall.of(kernel).operands["b"].value.reshape(choice.problem.inputs["b"].largest_shape)
-    return [*kernel.inputs, ops.const(np.ascontiguousarray(pack(b)))]
+    return [*inputs, ops.const(np.ascontiguousarray(pack(b)))]
 
 
 def results(choice: "Choice") -> dict[str, Spec]:

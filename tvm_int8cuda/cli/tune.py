@@ -8,7 +8,7 @@ from . import common
 
 def configure(parser: argparse.ArgumentParser) -> None:
     common.add_model(parser)
-    parser.add_argument("--budget", type=float, default=240, metavar="SECONDS", help="default: 240")
+    parser.add_argument("--budget", type=float, default=90, metavar="SECONDS", help="default: 90")
     parser.add_argument("--rpc", metavar="HOST:PORT", help="measure on the servers of this TVM RPC tracker")
     parser.add_argument("--rpc-key", metavar="KEY", help="the key of those servers")
 

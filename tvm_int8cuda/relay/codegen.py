@@ -22,6 +22,7 @@ def _result_type(argument_types: Any, attrs: Any) -> Any:
 
 tvm.ir.register_op_attr(_KERNEL, "TOpPattern", relay.op.OpPattern.OPAQUE)
 relay.op.get(_KERNEL).set_num_inputs(1)
+relay.op.get(_KERNEL).add_argument("operands", "Tuple", "those of the problem")
 relay.op.get(_KERNEL).add_type_rel(_KERNEL, _result_type)
 
 
@@ -29,10 +30,11 @@ def function_for(choice: Choice, types: Sequence[Any], name: str) -> Any:
     """The two levels that Relay's BYOC expects: a composite function inside one for the compiler."""
     inner, outer = ([relay.var(f"x{i}", ty) for i, ty in enumerate(types)] for _ in range(2))
     attrs = tvm.ir.make_node("DictAttrs", choice=choice.dumps())
+    result = _result_type(types, attrs)
     body = relay.Call(relay.op.get(_KERNEL), [relay.Tuple(inner)], attrs)
-    composite = relay.Function(inner, body).with_attr("Composite", f"{NAME}.{choice.problem.op}")
-    marks = {"Compiler": NAME, "global_symbol": name, "Primitive": 1, "Inline": 1, "choice": choice.dumps()}
-    return relay.Function(outer, relay.Call(composite, outer)).with_attr(marks)
+    composite = relay.Function(inner, body, result).with_attr("Composite", f"{NAME}.{choice.problem.op}")
+    marks = {"Compiler": NAME, "global_symbol": name, "Primitive": 1, "choice": choice.dumps()}
+    return relay.Function(outer, relay.Call(composite, outer), result).with_attr(marks)
 
 
 @tvm.register_func(f"relay.ext.{NAME}")

@@ -70,7 +70,7 @@ def _compute(op: str, backend: str, cfg: Any, *arguments: Any) -> Any:
     def launch(inputs: list[Any], outputs: list[Any]) -> Any:
         builder, pointers = tvm.tir.ir_builder.create(), [buffer.data for buffer in (*inputs, *outputs)]
         if choice.workspace:
-            pointers.append(builder.allocate("uint8", choice.workspace, "workspace", "global").asobject().data)
+            pointers.append(builder.allocate("uint8", (choice.workspace,), name="workspace", scope="global").asobject().data)
         embedding.call(builder, choice, pointers)
         return builder.get()
 
