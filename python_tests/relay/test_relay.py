@@ -188,7 +188,13 @@ def test_onnx_graphs_mean_the_same_in_relay(seed, tmp_path):
 def test_a_partitioned_encoder_builds_into_one_library(tmp_path):
     target = tvm_int8cuda.target(ARCH)
     module = tvm_int8cuda.partition_for_int8cuda(tvm_int8cuda.relay_from_onnx(encoder()[0], "batch=2,seq=9"), target)
-    kinds = re.findall(r"@int8cuda_([a-z]+)_", module["main"].astext(False))
+    kinds = []
+
+    def note(expr):
+        if isinstance(expr, relay.Call) and isinstance(expr.op, relay.Function) and "Compiler" in dict(expr.op.attrs):
+            kinds.append(expr.op.body.op.attrs["Composite"].removeprefix("int8cuda."))
+
+    relay.analysis.post_order_visit(module["main"], note)
     assert [kinds.count(kind) for kind in ("gemm", "attention", "norm")] == [8, 2, 5]
     assert len(embedded(exported(module, target, tmp_path))) >= 5
 
@@ -198,6 +204,7 @@ def test_the_command_line_compiles(tmp_path, capsys):
     arguments = ["compile", str(tmp_path / "m.onnx"), "-o", str(tmp_path / "m.so"), "--arch", ARCH]
     assert main([*arguments, "--shapes", "batch=2,seq=9"]) == 0
     assert "16 of 16 int8 products offloaded" in capsys.readouterr().out
+    assert len(embedded(tmp_path / "m.so")) >= 5
     assert main([*arguments, "--max-shapes", "batch=2,seq=9"]) == 1
     assert "give --shapes" in capsys.readouterr().err
 

@@ -100,6 +100,20 @@ def _take_everything(node: Node) -> Node | None:
     return ops.reshape(node.inputs[0], node.shape) if _counts_up(node.inputs[1]) else None
 
 
+def _unflatten_batch(node: Node) -> Node | None:
+    """Relay's batch_matmul has one batch axis, so it hides attention's heads between reshapes."""
+    if node.op not in ("matmul", "int_matmul") or node.inputs[0].op != "reshape":
+        return None
+    flat, b, *zeros = node.inputs
+    a = flat.inputs[0]
+    flattened = a.rank > flat.rank == b.rank == 3 and a.shape[-2:] == flat.shape[1:]
+    if not flattened or b.shape[0] != flat.shape[0] or any(zero.rank for zero in zeros):
+        return None
+    turn = ops.swap_last if b.op == "transpose" else lambda x: x
+    b = turn(ops.reshape(turn(b), (*a.shape[:-2], *turn(b).shape[1:])))
+    return ops.reshape(ops.matmul(a, b, *zeros), node.shape)
+
+
 def _never_negative(node: Node) -> Node | None:
     """Masks are built with `arange(length) >= 0`, which does not fold when the length is a symbol."""
     if node.op == "less_equal" and node.inputs[0].scalar == 0 and base(node.inputs[1]).op == "arange":
@@ -140,6 +154,7 @@ def simplify(graph: Graph) -> None:
         _sink_transpose,
         _move_bytes,
         _take_everything,
+        _unflatten_batch,
         _never_negative,
         _range_ignores_layout,
     )

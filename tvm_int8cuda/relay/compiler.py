@@ -36,9 +36,10 @@ class Compiler:
 
         def note(expr: Any) -> None:
             callee = expr.op if isinstance(expr, relay.Call) else None
-            if isinstance(callee, relay.GlobalVar):
-                calls.append((callee.name_hint, Choice.loads(str(fused[callee].attrs["choice"]))))
-            elif isinstance(callee, relay.Function) and "relay.reshape_only" not in callee.attrs.keys():  # noqa: SIM118
+            marks = set(callee.attrs.keys()) if callee and isinstance(callee, relay.Function) else set()
+            if callee and "Compiler" in marks:
+                calls.append((str(callee.attrs["global_symbol"]), Choice.loads(str(callee.attrs["choice"]))))
+            elif "Primitive" in marks and "relay.reshape_only" not in marks:
                 calls.append(("_".join(["fused", *map(str, relay.analysis.list_op_freqs(tvm.IRModule.from_expr(callee)))]), None))
 
         relay.analysis.post_order_visit(fused["main"].body, note)

@@ -54,9 +54,9 @@ def _window(node: Node) -> dict[str, Any]:
 
 
 class Emitter:
-    def __init__(self, module: Any, strategy: Strategy | None, use_qnn: bool) -> None:
+    def __init__(self, strategy: Strategy | None, use_qnn: bool) -> None:
         """QNN's quantize can be partitioned later, but rounds ties away from zero if it is not."""
-        self.module, self.strategy, self.use_qnn = module, strategy, use_qnn
+        self.strategy, self.use_qnn = strategy, use_qnn
         self.values: dict[Node, Any] = {}
         self._functions: dict[Any, Any] = {}
 
@@ -178,17 +178,16 @@ class Emitter:
         if key not in self._functions:
             name = f"{dispatch.name_of(choice)}_{len(self._functions)}"
             types = [relay.TensorType(x.shape, x.dtype) for x in inputs]
-            self._functions[key] = relay.GlobalVar(name)
-            self.module[self._functions[key]] = codegen.function_for(choice, types, name)
+            self._functions[key] = codegen.function_for(choice, types, name)
         call = relay.Call(self._functions[key], [self.value(x) for x in inputs])
         return {name: relay.TupleGetItem(call, i) for i, name in enumerate(dispatch.results(choice))}
 
 
 def to_module(graph: Graph, strategy: Strategy | None = None, names: list[str] | None = None) -> Any:
     """Its parameters have these names, or the graph's own."""
-    emitter = Emitter(tvm.IRModule(), strategy, use_qnn=strategy is None)
+    emitter = Emitter(strategy, use_qnn=strategy is None)
     for name, node in zip(names or graph.inputs, graph.inputs.values(), strict=True):
         emitter.values[node] = relay.var(name, shape=node.shape, dtype=node.dtype)
     params, outputs = list(emitter.values.values()), emitter.emit(graph)
-    emitter.module["main"] = relay.Function(params, outputs[0] if len(outputs) == 1 else relay.Tuple(outputs))
-    return relay.transform.InferType()(emitter.module)
+    main = relay.Function(params, outputs[0] if len(outputs) == 1 else relay.Tuple(outputs))
+    return relay.transform.InferType()(tvm.IRModule.from_expr(main))

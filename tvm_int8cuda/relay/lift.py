@@ -20,7 +20,7 @@ def _zeros(x: list[Node], out: Node, weight_axes: int = 0) -> list[Node]:
     if len(x) == 2:
         return zeros_for(x, out)
     a, b = (zero_as(zero, values.dtype) for values, zero in zip(x[:2], x[2:4], strict=True))
-    return [ops.reshape(a, ()), ops.reshape(b, (-1, *(1,) * weight_axes))]
+    return [ops.reshape(a, ()), ops.reshape(b, () if b.size == 1 else (-1, *(1,) * weight_axes))]
 
 
 def _batch_matmul(x: list[Node], attrs: Any, out: Node) -> Node:

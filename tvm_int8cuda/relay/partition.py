@@ -22,7 +22,7 @@ def partition(module: Any, strategy: Strategy, floats: str) -> Any:
     if not any(graph.find("kernel")):
         return module
     result = tvm.IRModule(dict(module.functions.items()), module.type_definitions)
-    emitter = Emitter(result, strategy, use_qnn=True)
+    emitter = Emitter(strategy, use_qnn=True)
     emitter.values.update(zip(graph.inputs.values(), main.params, strict=True))
     result["main"] = relay.Function(main.params, emitter.emit(graph)[0], attrs=main.attrs)
     return relay.transform.InferType()(result)

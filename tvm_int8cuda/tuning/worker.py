@@ -76,7 +76,7 @@ class Worker:
                 pass
 
 
-@functools.lru_cache(maxsize=64)
+@functools.lru_cache(maxsize=128)
 def _case(problem: Problem) -> tuple[Arrays, Arrays]:
     operands = problem.sample(np.random.default_rng(0))
     return operands, problem.evaluate(operands)
