@@ -1,6 +1,6 @@
 """Measures the tuning records that ship with the package, on this machine's GPU.
 
-    python scripts/make_defaults.py MODELS OUT.jsonl
+    python -m scripts.make_defaults MODELS OUT.jsonl
 
 MODELS is a folder with bert-random.qdq.onnx, bert-random.dynamic.onnx and minilm.onnx; see models/.
 Copy the result to tvm_int8cuda/tuning/defaults/ARCH.jsonl.

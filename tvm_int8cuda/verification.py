@@ -31,8 +31,7 @@ class Comparison:
     agrees: bool
 
 
-def run_onnxruntime(model: onnx.ModelProto, inputs: Arrays, also: set[str]) -> Arrays:
-    """The model's outputs, and the tensors named in `also`."""
+def onnxruntime_session(model: onnx.ModelProto) -> Any:
     try:
         import onnxruntime as ort
     except ImportError as error:
@@ -43,13 +42,20 @@ def run_onnxruntime(model: onnx.ModelProto, inputs: Arrays, also: set[str]) -> A
     options.add_session_config_entry("session.x64quantprecision", "1")
     options.add_session_config_entry("session.disable_quant_qdq", "1")
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+    return ort.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+
+
+def run_onnxruntime(model: onnx.ModelProto, inputs: Arrays, also: set[str]) -> Arrays:
+    """The model's outputs, and the tensors named in `also`."""
     declared = len(model.graph.output)
     extra = sorted(also - {value.name for value in model.graph.output})
     model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in extra)
     try:
-        session = ort.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+        session = onnxruntime_session(model)
         names = [value.name for value in model.graph.output]
         return dict(zip(names, session.run(names, inputs), strict=True))
+    except Int8CudaError:
+        raise
     except Exception as error:  # its exceptions share no other base
         raise Int8CudaError(f"onnxruntime cannot run the model, so there is nothing to compare with: {error}") from error
     finally:

@@ -19,7 +19,7 @@ Shapes = str | Mapping[str, int | Sequence[int]] | None
 MOST_INPUT_ELEMENTS = 2**31
 
 _ENTRY = re.compile(
-    r"""[\s,;]* (?P<name>.+?) \s*[:=]\s*
+    r"""[\s,;]* (?P<name> '[^']*' | "[^"]*" | .+? ) \s*[:=]\s*
     (?P<sizes> [\[(] [-\d\s,]* [\])] | -?\d+ (?:\s*[xX\u00d7]\s*-?\d+)* )
     (?: \s*[,;]\s* | \s+ | $ )""",
     re.VERBOSE,

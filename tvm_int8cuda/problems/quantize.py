@@ -11,7 +11,7 @@ from .base import RANGE, Arrays, Problem, Spec, random_tensor, range_of, store
 def dynamic_params(values: np.ndarray) -> np.ndarray:
     """The scale and zero point that map the values' range, and 0, onto uint8."""
     low, high = range_of(values)[0]
-    scale = (np.float32(1) if high == low else high - low) / np.float32(255)
+    scale = np.float32(1) if high == low else (high - low) / np.float32(255)
     return np.array([scale, min(np.rint(-low / scale), 255)], "float32")
 
 

@@ -39,7 +39,7 @@ def _centred(x: Any, zero: Any) -> Any:
 def _dynamic_params(x: Any) -> Any:
     zero, one, steps = (relax.const(value, "float32") for value in (0, 1, 255))
     low, high = R.minimum(R.min(x), zero), R.maximum(R.max(x), zero)
-    scale = R.divide(R.where(R.equal(low, high), one, R.subtract(high, low)), steps)
+    scale = R.where(R.equal(low, high), one, R.divide(R.subtract(high, low), steps))
     point = R.minimum(R.round(R.divide(R.negative(low), scale)), steps)
     return R.concat([R.reshape(scale, (1,)), R.reshape(point, (1,))])
 
@@ -159,6 +159,8 @@ class Emitter:
         if op == "const":
             entries = self.shape(tuple(node.value.flat))
             return R.reshape(te_op(_sizes, entries, node.dtype, primfunc_name_hint="sizes"), shape)
+        if op == "equal" and node.inputs[0].dtype == "bool":  # TVM would compare them as floats
+            x = [R.astype(each, "int8") for each in x]
         if op in REDUCTIONS:
             wide = R.astype(x[0], "float32") if node.dtype == "float16" else x[0]
             return R.astype(getattr(R, op)(wide, list(attrs["axes"]), keepdims=True), node.dtype)

@@ -44,7 +44,7 @@ def _gelu(x: Any, dtype: str, tanh: bool) -> Any:
 
 def _dynamic_params(x: Any) -> Any:
     low, high = relay.minimum(relay.min(x), _number(0)), relay.maximum(relay.max(x), _number(0))
-    scale = relay.where(relay.equal(low, high), _number(1), high - low) / _number(255)
+    scale = relay.where(relay.equal(low, high), _number(1), (high - low) / _number(255))
     return relay.stack([scale, relay.minimum(_round(relay.negative(low) / scale), _number(255))], 0)
 
 

@@ -33,7 +33,7 @@ __global__ __launch_bounds__(kQuantizeThreads) void dynamic_quantize_kernel(
 
   Range range{fminf(two_slots.x, two_slots.z), fmaxf(two_slots.y, two_slots.w)};
   range.merge_block<kQuantizeThreads>(scratch, 0);
-  const float scale = (range.high == range.low ? 1.0f : range.high - range.low) / 255.0f;
+  const float scale = range.high == range.low ? 1.0f : (range.high - range.low) / 255.0f;
   const float zero = fminf(round_to_even(-range.low / scale), 255.0f), reciprocal = 1.0f / scale;
   if (first == 0) params[0] = scale, params[1] = zero;
 

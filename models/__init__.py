@@ -1,0 +1,1 @@
+"""Fetching and exporting the example models. No weights are kept here."""
