@@ -19,7 +19,10 @@ from onnxruntime import quantization as q
 Feeds = list[dict[str, np.ndarray]]
 TRAINED = {
     "minilm": ("sentence-transformers/all-MiniLM-L6-v2", "AutoModel"),
-    "sst2": ("distilbert/distilbert-base-uncased-finetuned-sst-2-english", "AutoModelForSequenceClassification"),
+    "sst2": (
+        "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
+        "AutoModelForSequenceClassification",
+    ),
     "bert": ("google-bert/bert-base-uncased", "AutoModel"),
     "roberta": ("FacebookAI/roberta-base", "AutoModel"),
     "vit": ("google/vit-base-patch16-224", "AutoModelForImageClassification"),
@@ -34,7 +37,8 @@ RECIPES: dict[str, dict[str, Any]] = {
     "dynamic-u8": {"per_channel": True, "weight_type": q.QuantType.QUInt8},
     # Symmetric, per channel, on the products' inputs only: how models are quantized for GPUs.
     "qdq": PRODUCTS | {"extra_options": INPUTS_ONLY},
-    "qdq-float-weights": PRODUCTS | {"extra_options": INPUTS_ONLY | {"AddQDQPairToWeight": True, "DedicatedQDQPair": True}},
+    "qdq-float-weights": PRODUCTS
+    | {"extra_options": INPUTS_ONLY | {"AddQDQPairToWeight": True, "DedicatedQDQPair": True}},
     "qdq-all": {"per_channel": True, "extra_options": SYMMETRIC},
     "qdq-default": {},
     "qoperator": {"quant_format": q.QuantFormat.QOperator, "activation_type": q.QuantType.QUInt8},
@@ -71,15 +75,25 @@ def load(name: str, attention: str) -> Any:
 def calibration(name: str, sentences: Path | None) -> Feeds:
     rng, has_types = np.random.default_rng(0), name not in ("sst2", "roberta")
     if name.startswith(("resnet", "vit")):
-        return [{"pixel_values": rng.standard_normal((1, 3, 224, 224), "float32")} for _ in range(4)]
+        return [
+            {"pixel_values": rng.standard_normal((1, 3, 224, 224), "float32")} for _ in range(4)
+        ]
     if sentences and name in TRAINED:
         tokenizer = tf.AutoTokenizer.from_pretrained(TRAINED[name][0])
-        how = {"padding": "max_length", "truncation": True, "max_length": 32, "return_tensors": "np"}
+        how = {
+            "padding": "max_length",
+            "truncation": True,
+            "max_length": 32,
+            "return_tensors": "np",
+        }
         lines = [line.split("\t")[0] for line in sentences.read_text().splitlines()]
         return [dict(tokenizer([line], return_token_type_ids=has_types, **how)) for line in lines]
     ones = np.ones((2, 128), "int64")
     types = {"token_type_ids": 0 * ones} if has_types else {}
-    return [{"input_ids": rng.integers(1000, 30000, ones.shape), "attention_mask": ones, **types} for _ in range(2)]
+    return [
+        {"input_ids": rng.integers(1000, 30000, ones.shape), "attention_mask": ones, **types}
+        for _ in range(2)
+    ]
 
 
 def main() -> None:
@@ -90,14 +104,20 @@ def main() -> None:
     parser.add_argument("--calibration", type=Path, help="a text file with a sentence on each line")
     parser.add_argument("--opset", type=int, default=17)
     parser.add_argument("--attention", choices=("eager", "sdpa"), default="eager")
-    parser.add_argument("--dynamo", action="store_true", help="use the exporter built on torch.export")
+    parser.add_argument(
+        "--dynamo", action="store_true", help="use the exporter built on torch.export"
+    )
     args = parser.parse_args()
 
     args.out.mkdir(parents=True, exist_ok=True)
     feeds, floats = calibration(args.model, args.calibration), args.out / f"{args.model}.fp32.onnx"
     names = list(feeds[0])
     axes = {0: "batch"} if names == ["pixel_values"] else {0: "batch", 1: "seq"}
-    free = {"dynamic_shapes": (tuple(axes for _ in names),)} if args.dynamo else {"dynamic_axes": dict.fromkeys(names, axes)}
+    free = (
+        {"dynamic_shapes": (tuple(axes for _ in names),)}
+        if args.dynamo
+        else {"dynamic_axes": dict.fromkeys(names, axes)}
+    )
     torch.onnx.export(
         FirstOutput(load(args.model, args.attention), names).eval(),
         tuple(map(torch.tensor, feeds[0].values())),

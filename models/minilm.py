@@ -14,7 +14,10 @@ def fetch() -> tuple[Path, Path]:
     """The model and its tokenizer."""
     from huggingface_hub import hf_hub_download
 
-    model, tokenizer = (Path(hf_hub_download(REPOSITORY, name)) for name in ("onnx/model_quantized.onnx", "tokenizer.json"))
+    model, tokenizer = (
+        Path(hf_hub_download(REPOSITORY, name))
+        for name in ("onnx/model_quantized.onnx", "tokenizer.json")
+    )
     return model, tokenizer
 
 
@@ -25,7 +28,11 @@ def tokenize(tokenizer: Path, sentences: Sequence[str]) -> dict[str, np.ndarray]
     loaded = Tokenizer.from_file(str(tokenizer))
     rows = [[token for token in loaded.encode(sentence).ids if token] for sentence in sentences]
     ids = np.array([row + [0] * (max(map(len, rows)) - len(row)) for row in rows], "int64")
-    return {"input_ids": ids, "attention_mask": (ids > 0).astype("int64"), "token_type_ids": 0 * ids}
+    return {
+        "input_ids": ids,
+        "attention_mask": (ids > 0).astype("int64"),
+        "token_type_ids": 0 * ids,
+    }
 
 
 def pooled(hidden: np.ndarray, mask: np.ndarray) -> np.ndarray:

@@ -50,7 +50,9 @@ class Generated:
 def _zero(b, shape=()):
     dtype = b.pick("int8", "uint8")
     centre = 128 * (dtype == "uint8")
-    return np.asarray(b.pick(0 * b.bytes(shape, dtype) + centre, b.rng.integers(-60, 60, shape) + centre), dtype)
+    return np.asarray(
+        b.pick(0 * b.bytes(shape, dtype) + centre, b.rng.integers(-60, 60, shape) + centre), dtype
+    )
 
 
 def _activation(b, *shape, scale=0.03):
@@ -164,17 +166,28 @@ def convolution(b, batch):
         w = _weights(b, shape, b.pick(None, 0), depth)
         y = b.Conv(_activation(b, *image), w, _bias(b, shape[0]), **window)
         y = b.fake_quantize(b.pick(y, b.Relu(y)), 0.0413, _zero(b))
-        return [b.pick(y, b.MaxPool(y, kernel_shape=[2, 2], pads=[1, 0, 0, 1]), b.GlobalAveragePool(y))]
+        return [
+            b.pick(y, b.MaxPool(y, kernel_shape=[2, 2], pads=[1, 0, 0, 1]), b.GlobalAveragePool(y))
+        ]
     x_zero, w_zero = _zero(b), _zero(b)
     x, w = b.input(b.bytes(image, x_zero.dtype), free=("batch",)), b.bytes(shape, w_zero.dtype)
     if kind == "integer":
         return [b.ConvInteger(x, w, x_zero, w_zero, **window)]
     bias = b.rng.integers(-9999, 9999, shape[0]).astype("int32")
-    return [b.QLinearConv(x, 0.03, x_zero, w, 0.004 / depth**0.5, w_zero, 0.0213, _zero(b), bias, **window)]
+    return [
+        b.QLinearConv(
+            x, 0.03, x_zero, w, 0.004 / depth**0.5, w_zero, 0.0213, _zero(b), bias, **window
+        )
+    ]
 
 
 def attention(b, batch):
-    heads, size, queries, keys = b.pick(1, 3), b.pick(32, 32, 64, 20), b.pick(1, 5, 19), b.pick(2, 19)
+    heads, size, queries, keys = (
+        b.pick(1, 3),
+        b.pick(32, 32, 64, 20),
+        b.pick(1, 5, 19),
+        b.pick(2, 19),
+    )
     zero = b.pick(None, None, None, np.uint8(120))
 
     def heads_of(length, order):
@@ -192,7 +205,9 @@ def attention(b, batch):
         b.Add(b.Add(scores, b.normal(heads, queries, keys)), b.Where(hide, lowest, 0.0)),
     )
     weights = b.Softmax(scores, axis=b.pick(-1, -1, -1, 2))
-    stored = b.fake_quantize(weights, *b.pick((0.00791, None), (0.00397, np.uint8(0)), (0.00397, np.int8(-128))))
+    stored = b.fake_quantize(
+        weights, *b.pick((0.00791, None), (0.00397, np.uint8(0)), (0.00397, np.int8(-128)))
+    )
     out = b.MatMul(stored, heads_of(keys, [0, 2, 1, 3]))
     return [weights] * b.pick(0, 0, 0, 1) + [b.pick(out, b.QuantizeLinear(out, 0.0213, _zero(b)))]
 
@@ -205,7 +220,10 @@ def norm(b, batch):
     centred = b.Sub(total, b.ReduceMean(total, [axis]))
     deviation = b.Sqrt(b.Add(b.ReduceMean(b.Pow(centred, 2.0), [axis]), 1e-3))
     gamma, beta = b.normal(width), b.normal(width)
-    y = b.pick(b.Add(b.Mul(b.Div(centred, deviation), gamma), beta), b.LayerNormalization(total, gamma, beta))
+    y = b.pick(
+        b.Add(b.Mul(b.Div(centred, deviation), gamma), beta),
+        b.LayerNormalization(total, gamma, beta),
+    )
     return [total] * b.pick(0, 0, 1) + [y] * b.pick(0, 1) + [b.QuantizeLinear(y, 0.0297, _zero(b))]
 
 

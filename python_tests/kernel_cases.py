@@ -83,7 +83,9 @@ def _wgmma():
     for pairing in PAIRINGS:
         yield case("cutlass", Gemm(128, 236, 1024, batch=16, **pairing), kind="wgmma")
     for shared in "ab":
-        yield case("cutlass", Gemm(67, 96, 160, batch=3, shared=shared, epilogue=EVERYTHING), **small)
+        yield case(
+            "cutlass", Gemm(67, 96, 160, batch=3, shared=shared, epilogue=EVERYTHING), **small
+        )
     for epilogue in EPILOGUES:
         problem = Gemm(2600, 1088, 400, a_dtype="uint8", constant_b=True, epilogue=epilogue)
         yield case("cutlass", problem, tile_m=128, tile_n=128, ping_pong=True, multicast=2)
@@ -186,11 +188,19 @@ def _attention():
 def _norms_and_quantizers():
     for rows in (1, 5003):
         yield case(None, Norm(rows, 768, (Term("float16", rows), Term("int8", rows)), None, "int8"))
-    tables = Term("uint8", 3000, "int64", 99), Term("float16", 3000, "int32", 2), Term("float32", 30)
+    tables = (
+        Term("uint8", 3000, "int64", 99),
+        Term("float16", 3000, "int32", 2),
+        Term("float32", 30),
+    )
     yield case(None, Norm(3000, 384, tables, "float16", range=True))
     for width, arch in ((7, 75), (100, 80), (1280, 90)):
         yield case(None, Norm(9, width, (Term("float32", 9),), "float32", "uint8", True), arch)
-    for elements, dtype, arch in ((1, "float32", 75), (1001, "float32", 75), (1 << 23, "float16", 90)):
+    for elements, dtype, arch in (
+        (1, "float32", 75),
+        (1001, "float32", 75),
+        (1 << 23, "float16", 90),
+    ):
         yield case(None, DynamicQuantize(elements, dtype), arch)
         yield case(None, FindRange(elements, dtype), arch)
 

@@ -31,5 +31,7 @@ def run_on_llvm(module, *arrays):
         if "Codegen" in function.attrs:
             module[name] = function.without_attr("Codegen").without_attr("global_symbol")
     module = relax.transform.LambdaLift()(module)
-    result = relax.VirtualMachine(tvm.compile(module, "llvm"), tvm.cpu())["main"](*map(tvm.runtime.tensor, arrays))
+    result = relax.VirtualMachine(tvm.compile(module, "llvm"), tvm.cpu())["main"](
+        *map(tvm.runtime.tensor, arrays)
+    )
     return [result.numpy()] if hasattr(result, "numpy") else [each.numpy() for each in result]

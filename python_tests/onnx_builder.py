@@ -25,7 +25,9 @@ class Builder:
         if isinstance(value, str):
             return value
         array = np.float32(value) if isinstance(value, float) else np.asarray(value)
-        self.weights.append(numpy_helper.from_array(np.asarray(array), f"weight{len(self.weights)}"))
+        self.weights.append(
+            numpy_helper.from_array(np.asarray(array), f"weight{len(self.weights)}")
+        )
         return self.weights[-1].name
 
     def __getattr__(self, op_type):
@@ -33,7 +35,9 @@ class Builder:
             name = f"{op_type}_{len(self.nodes)}"
             results = [f"{name}:{i}" for i in range(outputs)]
             operands = [self.constant(each) for each in inputs]
-            self.nodes.append(helper.make_node(op_type, operands, results, name, domain=domain, **attributes))
+            self.nodes.append(
+                helper.make_node(op_type, operands, results, name, domain=domain, **attributes)
+            )
             return results[0] if outputs == 1 else results
 
         return add
@@ -55,7 +59,9 @@ class Builder:
     def dense(self, x, k, n):
         """With symmetric per-channel weights and a bias, for an input that is quantized already."""
         scales = self.rng.uniform(0.5, 1.5, n).astype("float32") / np.float32(74 * k**0.5)
-        weights = self.DequantizeLinear(self.bytes((k, n), "int8"), scales, np.zeros(n, "int8"), axis=1)
+        weights = self.DequantizeLinear(
+            self.bytes((k, n), "int8"), scales, np.zeros(n, "int8"), axis=1
+        )
         return self.Add(self.MatMul(x, weights), self.normal(n, size=0.2))
 
     def model(self, *outputs):

@@ -24,22 +24,37 @@ def main() -> None:
     args = parser.parse_args()
     device, proto = require_device("This measures the GPU's results."), onnx.load(args.model)
     rows = [line.split("\t") for line in args.sentences.read_text().splitlines()]
-    model, session = tvm_int8cuda.compile(proto, max_shapes="input_ids:1x128"), onnxruntime_session(proto)
+    model, session = (
+        tvm_int8cuda.compile(proto, max_shapes="input_ids:1x128"),
+        onnxruntime_session(proto),
+    )
     is_classifier = len(proto.graph.output[0].type.tensor_type.shape.dim) == 2
-    tokens = minilm.tokenize(args.tokenizer, [row[0] for row in (rows if is_classifier else rows[:100])])
+    tokens = minilm.tokenize(
+        args.tokenizer, [row[0] for row in (rows if is_classifier else rows[:100])]
+    )
 
-    ours, theirs = [], []
+    ours: list[np.ndarray] = []
+    theirs: list[np.ndarray] = []
     for i, length in enumerate(tokens["attention_mask"].sum(1)):
         inputs = {each.name: tokens[each.name][i : i + 1, :length] for each in proto.graph.input}
-        for results, output in ((ours, next(iter(model(inputs).values()))), (theirs, session.run(None, inputs)[0])):
-            results.append(output[0] if is_classifier else minilm.pooled(output, inputs["attention_mask"])[0])
+        for results, output in (
+            (ours, next(iter(model(inputs).values()))),
+            (theirs, session.run(None, inputs)[0]),
+        ):
+            results.append(
+                output[0] if is_classifier else minilm.pooled(output, inputs["attention_mask"])[0]
+            )
     if is_classifier:
         labels = [int(row[1]) for row in rows]
         mine, other = (np.mean(np.argmax(each, 1) == labels) for each in (ours, theirs))
-        print(f"{args.model.name}: accuracy {mine:.1%} on {device.name}, {other:.1%} in onnxruntime")
+        print(
+            f"{args.model.name}: accuracy {mine:.1%} on {device.name}, {other:.1%} in onnxruntime"
+        )
     else:
         cosines = np.sum(np.multiply(ours, theirs), 1)
-        print(f"{args.model.name}: cosine mean {cosines.mean():.4f}, least {cosines.min():.4f} on {device.name}")
+        print(
+            f"{args.model.name}: cosine mean {cosines.mean():.4f}, least {cosines.min():.4f} on {device.name}"
+        )
 
 
 if __name__ == "__main__":

@@ -46,9 +46,14 @@ def prepare(models: Path, library: Path, name: str, shape: tuple[int, ...]) -> N
 def ceiling() -> float:
     """The most TOPS that a large int8 GEMM reaches on random data, ours or cuBLAS's."""
     problem, times = Gemm(8192, 8192, 8192, epilogue=Epilogue("int8")), []
-    gpu, operands = Gpu.named("".join(map(str, torch.cuda.get_device_capability()))), problem.sample(np.random.default_rng(0))
+    gpu, operands = (
+        Gpu.named("".join(map(str, torch.cuda.get_device_capability()))),
+        problem.sample(np.random.default_rng(0)),
+    )
     kernel = Strategy(gpu).choose(problem).kernels[0]
-    times.append(harness.run(harness.build(kernel, gpu), problem, kernel, operands, timed=True)[1] * 1e6)
+    times.append(
+        harness.run(harness.build(kernel, gpu), problem, kernel, operands, timed=True)[1] * 1e6
+    )
     a, b = (torch.from_numpy(operands[name][0]).cuda() for name in "ab")
     times.append(peers.microseconds(lambda: torch._int_mm(a, b.t()), 10))
     return 2 * 8192**3 / min(times) / 1e6
@@ -56,31 +61,56 @@ def ceiling() -> float:
 
 def measure(library: Path, name: str, shape: tuple[int, ...]) -> dict[str, Any]:
     model = tvm_int8cuda.load(library)
-    inputs = {key: torch.from_numpy(array).cuda() for key, array in model._signature.sample().items()}
+    inputs = {
+        key: torch.from_numpy(array).cuda() for key, array in model._signature.sample().items()
+    }
     ours = peers.microseconds(lambda: model(**inputs))
     theirs = min(map(peers.microseconds, peer_for(name, shape)))
     operations = sum(kernel.get("operations", 0) for kernel in model.inspect()["kernels"])
-    return {"model": name, "shape": shape, "ours": ours, "peer": theirs, "tops": operations / ours / 1e6}
+    return {
+        "model": name,
+        "shape": shape,
+        "ours": ours,
+        "peer": theirs,
+        "tops": operations / ours / 1e6,
+    }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", type=Path)
     parser.add_argument("--json", type=Path, help="also write the figures here, for scripts.chart")
-    parser.add_argument("--keep", type=Path, help="a folder for the compiled models, which are reused")
+    parser.add_argument(
+        "--keep", type=Path, help="a folder for the compiled models, which are reused"
+    )
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        jobs = [(Path(args.keep or scratch, f"{name}.{'x'.join(map(str, shape))}.so"), name, shape) for name, shape in CASES]
+        jobs = [
+            (Path(args.keep or scratch, f"{name}.{'x'.join(map(str, shape))}.so"), name, shape)
+            for name, shape in CASES
+        ]
         with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
-            for future in [pool.submit(prepare, args.models, *job) for job in jobs if not job[0].exists()]:
+            for future in [
+                pool.submit(prepare, args.models, *job) for job in jobs if not job[0].exists()
+            ]:
                 future.result()
         peak, rows = ceiling(), []
-        print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, int8 ceiling {peak:.0f} TOPS\n")
-        print("| Model | Shape | Ours, µs | fp16, µs | Speed-up | Of the ceiling |", "| --- " * 6 + "|", sep="\n")
+        print(
+            f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, int8 ceiling {peak:.0f} TOPS\n"
+        )
+        print(
+            "| Model | Shape | Ours, µs | fp16, µs | Speed-up | Of the ceiling |",
+            "| --- " * 6 + "|",
+            sep="\n",
+        )
         for job in jobs:
             rows.append(row := measure(*job))
-            figures = f"{row['ours']:.0f} | {row['peer']:.0f} | {row['peer'] / row['ours']:.2f} | {row['tops'] / peak:.0%}"
-            print(f"| {row['model']} | {'x'.join(map(str, row['shape'][:2]))} | {figures} |", flush=True)
+            figures = f"{row['ours']:.0f} | {row['peer']:.0f} | {row['peer'] / row['ours']:.2f} | "
+            figures += f"{row['tops'] / peak:.0%}"
+            print(
+                f"| {row['model']} | {'x'.join(map(str, row['shape'][:2]))} | {figures} |",
+                flush=True,
+            )
     if args.json:
         args.json.write_text(json.dumps({"device": torch.cuda.get_device_name(), "rows": rows}))
 

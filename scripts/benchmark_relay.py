@@ -28,11 +28,17 @@ def build(way: str, model: Path, shapes: str, trials: int, library: Path) -> Non
     elif way == "partitioned":
         module = tvm_int8cuda.partition_for_int8cuda(module, target)
     elif way == "tensorcore":
-        option = autotvm.measure_option(autotvm.LocalBuilder(timeout=60), autotvm.LocalRunner(timeout=20))
+        option = autotvm.measure_option(
+            autotvm.LocalBuilder(timeout=60), autotvm.LocalRunner(timeout=20)
+        )
         for task in autotvm.task.extract_from_program(module, {}, target):
             if task.name == "dense_tensorcore.cuda":
-                autotvm.tuner.RandomTuner(task).tune(trials, option, callbacks=[autotvm.callback.log_to_file(str(log))])
-        print(f"AutoTVM: {sum(not r.error_no for _, r in autotvm.record.load_from_file(str(log)))} valid trials")
+                autotvm.tuner.RandomTuner(task).tune(
+                    trials, option, callbacks=[autotvm.callback.log_to_file(str(log))]
+                )
+        print(
+            f"AutoTVM: {sum(not r.error_no for _, r in autotvm.record.load_from_file(str(log)))} valid trials"
+        )
     with autotvm.apply_history_best(str(log)), tvm.transform.PassContext(opt_level=3):
         relay.build(module, target=target).export_library(str(library))
 
@@ -47,21 +53,33 @@ def main() -> None:
         import cuda_addon  # of the tests' build of TVM
 
         cuda_addon.load_cublas()
-    with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(len(WAYS), multiprocessing.get_context("spawn")) as pool:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        ProcessPoolExecutor(len(WAYS), multiprocessing.get_context("spawn")) as pool,
+    ):
         libraries = {way: Path(folder, f"{i}.so") for i, way in enumerate(WAYS)}
-        builds = [pool.submit(build, way, args.model, args.shapes, args.trials, path) for way, path in libraries.items()]
+        builds = [
+            pool.submit(build, way, args.model, args.shapes, args.trials, path)
+            for way, path in libraries.items()
+        ]
         inputs = Signature.of(read_graph(args.model, args.shapes)).sample()
         (expected,) = run_onnxruntime(onnx.load(args.model), inputs, set()).values()
         failures = [future.exception() for future in builds]
-        print(f"{tvm.cuda().device_name}\n\n| Way | µs | Cosine to onnxruntime |\n| --- | --- | --- |")
+        print(
+            f"{tvm.cuda().device_name}\n\n| Way | µs | Cosine to onnxruntime |\n| --- | --- | --- |"
+        )
         for (way, path), failure in zip(libraries.items(), failures, strict=True):
             if failure:
                 print(f"| {way} | did not build: {str(failure)[-300:]} | |")
                 continue
             executor = GraphModule(tvm.runtime.load_module(str(path))["default"](tvm.cuda()))
             executor.run(**inputs)
+            microseconds = executor.benchmark(tvm.cuda(), number=20).median * 1e6
             similarity = cosine(executor.get_output(0).numpy(), expected)
-            print(f"| {way} | {executor.benchmark(tvm.cuda(), number=20).median * 1e6:.0f} | {similarity:.4f} |", flush=True)
+            print(
+                f"| {way} | {microseconds:.0f} | {similarity:.4f} |",
+                flush=True,
+            )
 
 
 if __name__ == "__main__":

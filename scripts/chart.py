@@ -17,7 +17,9 @@ NAMES = {
 def main(source: str, target: str = "docs/performance.svg") -> None:
     results = json.loads(Path(source).read_text())
     rows, figure = results["rows"][::-1], Figure(figsize=(7, 4.5), layout="constrained")
-    sizes = [f"batch {r['shape'][0]}" if r["shape"][2:] else "{} x {}".format(*r["shape"]) for r in rows]
+    sizes = [
+        f"batch {r['shape'][0]}" if r["shape"][2:] else "{} x {}".format(*r["shape"]) for r in rows
+    ]
     labels = [f"{NAMES[row['model']]}, {size}" for row, size in zip(rows, sizes, strict=True)]
     axes = figure.subplots()
     bars = axes.barh(labels, [row["peer"] / row["ours"] for row in rows], color="#3b75af")

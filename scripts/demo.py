@@ -24,7 +24,10 @@ SENTENCES = (
 def main() -> None:
     path, tokenizer = minilm.fetch()
     inputs = minilm.tokenize(tokenizer, SENTENCES)
-    shapes, gpu = {name: array.shape for name, array in inputs.items()}, choose_gpu(None, or_default=True)
+    shapes, gpu = (
+        {name: array.shape for name, array in inputs.items()},
+        choose_gpu(None, or_default=True),
+    )
     print(f"compiling {minilm.REPOSITORY} for {gpu.name}")
     model = tvm_int8cuda.compile(path, shapes, arch=gpu.name)
     print_summary(model.inspect())

@@ -47,7 +47,9 @@ def main() -> None:
     session = Session(args.out.with_suffix(".all.jsonl"), device, [Worker()], remote=False)
     session.run(tasks, deadline=math.inf)
     with atomic_path(args.out) as temporary:
-        temporary.write_text("".join(session.records.ranked(t.default.problem)[0].line() for t in tasks))
+        temporary.write_text(
+            "".join(session.records.ranked(t.default.problem)[0].line() for t in tasks)
+        )
     print(dict(session.outcomes))
 
 

@@ -65,7 +65,7 @@ def encoder(hidden: int, depth: int, batch: int, length: int) -> list[Callable[[
             x = step(layer, x, mask)
 
     steps = torch.compile(EncoderLayer.forward, dynamic=False), EncoderLayer.forward
-    return [graphed(lambda step=step: run(step)) for step in steps]  # type: ignore[misc]
+    return [graphed(lambda step=step: run(step)) for step in steps]
 
 
 def resnet50(batch: int) -> list[Callable[[], Any]]:
@@ -73,6 +73,11 @@ def resnet50(batch: int) -> list[Callable[[], Any]]:
     from torch.fx.experimental.optimization import fuse
 
     torch.backends.cudnn.benchmark = True
-    net = fuse(torchvision.models.resnet50().eval()).cuda().half().to(memory_format=torch.channels_last)
+    net = (
+        fuse(torchvision.models.resnet50().eval())
+        .cuda()
+        .half()
+        .to(memory_format=torch.channels_last)
+    )
     x = torch.randn(batch, 3, 224, 224, device="cuda").half().to(memory_format=torch.channels_last)
-    return [graphed(lambda each=each: each(x)) for each in (torch.compile(net, dynamic=False), net)]  # type: ignore[misc]
+    return [graphed(lambda each=each: each(x)) for each in (torch.compile(net, dynamic=False), net)]

@@ -9,7 +9,15 @@ from typing import TYPE_CHECKING, Any
 from .errors import Int8CudaError
 
 if TYPE_CHECKING:
-    from .api import compile, inspect, partition_for_int8cuda, relay_from_onnx, target, tune, tuning_space
+    from .api import (
+        compile,
+        inspect,
+        partition_for_int8cuda,
+        relay_from_onnx,
+        target,
+        tune,
+        tuning_space,
+    )
     from .runtime.model import Model, load
 
 __version__ = "0.1.0"

@@ -65,7 +65,9 @@ def tune(
     """Measures a model's problems for about `budget` seconds, and appends to the file `records`."""
     from .tuning.tuner import tune_model
 
-    return tune_model(model, Options(shapes, max_shapes, backends, records, float), budget, rpc, rpc_key)
+    return tune_model(
+        model, Options(shapes, max_shapes, backends, records, float), budget, rpc, rpc_key
+    )
 
 
 def target(arch: str | None = None, *, backends: Backends = None) -> Any:
@@ -93,7 +95,9 @@ def partition_for_int8cuda(
 def relay_from_onnx(model: Source, shapes: Shapes = None) -> Any:
     """For TVM 0.19: an int8 ONNX model as a Relay module, with its weights bound."""
     if not is_relay_generation():
-        raise Int8CudaError("this TVM has no Relay, which ended with 0.19. Use tvm_int8cuda.compile.")
+        raise Int8CudaError(
+            "this TVM has no Relay, which ended with 0.19. Use tvm_int8cuda.compile."
+        )
     import_tvm()
     from .relay.emit import to_module
 
@@ -104,7 +108,7 @@ def tuning_space(m: int, n: int, k: int, *, batch: int = 1, arch: str | None = N
     """The tensorcore schedule of an int8 GEMM, as arguments for MetaSchedule's `tune_tir`."""
     if is_relay_generation():
         raise Int8CudaError(
-            "this is for today's TVM. Under 0.19, use autotvm.task.extract_from_program with tvm_int8cuda.target()."
+            "this is for today's TVM. Under 0.19, use autotvm.task.extract_from_program."
         )
     import_tvm()
     from .backends.tir.search_space import search_space

@@ -13,7 +13,9 @@ from .toolchain.locate import find_cutlass, find_cxx, find_library, find_toolkit
 
 def _gpus() -> str:
     require_device("You can still compile with --arch, and run with --device cpu.")
-    return "; ".join(f"{d.name} ({d.gpu.name}, driver for CUDA {d.cuda_version})" for d in devices())
+    return "; ".join(
+        f"{d.name} ({d.gpu.name}, driver for CUDA {d.cuda_version})" for d in devices()
+    )
 
 
 def _library(name: str) -> str:
@@ -36,7 +38,9 @@ def _cache() -> str:
 def survey() -> dict[str, str]:
     probes: dict[str, Callable[[], object]] = {
         "tvm-int8cuda": lambda: __version__,
-        "TVM": lambda: f"{import_tvm(False).__version__} ({'Relay' if is_relay_generation() else 'Relax'})",
+        "TVM": lambda: (
+            f"{import_tvm(False).__version__} ({'Relay' if is_relay_generation() else 'Relax'})"
+        ),
         "GPU": _gpus,
         "nvcc": lambda: f"{find_toolkit().nvcc} ({'.'.join(map(str, find_toolkit().version))})",
         "C++ compiler": find_cxx,

@@ -5,7 +5,6 @@ import functools
 import importlib.metadata
 import sys
 from pathlib import Path
-
 from typing import Any
 
 from . import plugin

@@ -44,14 +44,21 @@ class Plan:
     def run_reference(self, inputs: Mapping[str, Any]) -> Arrays:
         """On the CPU, with NumPy in place of each kernel."""
         arrays = self.signature.host_arrays(inputs)
-        return interpret(self.graph, arrays, self.signature.sizes({n: a.shape for n, a in arrays.items()}))
+        return interpret(
+            self.graph, arrays, self.signature.sizes({n: a.shape for n, a in arrays.items()})
+        )
 
 
-def read_graph(model: PathLike | onnx.ModelProto, shapes: Shapes, max_shapes: Shapes = None) -> Graph:
+def read_graph(
+    model: PathLike | onnx.ModelProto, shapes: Shapes, max_shapes: Shapes = None
+) -> Graph:
     loaded = load_onnx(model)
     graph = import_onnx(loaded, shapes, max_shapes)
     kinds = {node.op_type for node in loaded.graph.node}
-    if not any(kind.startswith(("Q", "Dequantize", "Dynamic")) or "Integer" in kind for kind in kinds - {"QuickGelu"}):
+    if not any(
+        kind.startswith(("Q", "Dequantize", "Dynamic")) or "Integer" in kind
+        for kind in kinds - {"QuickGelu"}
+    ):
         raise Int8CudaError(
             "nothing in the model is quantized. Quantize it first, for example with "
             'onnxruntime.quantization.quantize_dynamic("in.onnx", "out.onnx", per_channel=True).'

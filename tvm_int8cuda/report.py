@@ -24,7 +24,9 @@ def _entries(call: str, choice: Choice | None) -> list[dict[str, Any]]:
         "bytes": problem.traffic,
     }
     if len(choice.variants) > 1:
-        main["smaller_sizes"] = [{"up_to": v.up_to, "config": str(v.config)} for v in choice.variants[:-1]]
+        main["smaller_sizes"] = [
+            {"up_to": v.up_to, "config": str(v.config)} for v in choice.variants[:-1]
+        ]
     before, after = ({"op": op, "backend": "cuda"} for op in ("prepare", "epilogue"))
     return [*[before] * kernel.prepares, main, *[after] * kernel.finishes]
 
@@ -36,6 +38,8 @@ def make_report(plan: Plan, calls: Iterable[tuple[str, Choice | None]]) -> dict[
         "int8_ops": plan.graph.int8_ops,
         "int8_ops_offloaded": sum(kernel.attrs["int8_ops"] for kernel in plan.graph.find("kernel")),
         "kernels": [entry for call, choice in calls for entry in _entries(call, choice)],
-        "libraries": sorted({name for c in plan.choices for k in c.kernels for name in k.libraries}),
+        "libraries": sorted(
+            {name for c in plan.choices for k in c.kernels for name in k.libraries}
+        ),
         "notes": plan.graph.notes,
     }

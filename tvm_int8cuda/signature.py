@@ -59,7 +59,11 @@ class Signature:
         def specs(given: dict[str, Spec]) -> list[Any]:
             return [[name, serial.encode(s.shape), s.dtype] for name, s in given.items()]
 
-        return {"inputs": specs(self.inputs), "outputs": specs(self.outputs), "table_rows": self.table_rows}
+        return {
+            "inputs": specs(self.inputs),
+            "outputs": specs(self.outputs),
+            "table_rows": self.table_rows,
+        }
 
     @staticmethod
     def from_json(stored: Mapping[str, Any]) -> "Signature":
@@ -83,7 +87,9 @@ class Signature:
             shape = tuple(shapes[name])
             problem = f"input {name!r} has the shape {shape}"
             if len(shape) != len(spec.shape):
-                raise Int8CudaError(f"{problem}, of rank {len(shape)}. Pass rank {len(spec.shape)}.")
+                raise Int8CudaError(
+                    f"{problem}, of rank {len(shape)}. Pass rank {len(spec.shape)}."
+                )
             for extent, dim in zip(shape, spec.shape, strict=True):
                 symbol = next(iter(dims.symbols([dim])), None)
                 if symbol is None and extent != dim:
@@ -109,7 +115,9 @@ class Signature:
         loose = {"int64": "iub", "int32": "iub", "bool": "iub", "float32": "f", "float16": "f"}
         kind = {"bfloat16": "f"}.get(dtype) or np.dtype(dtype).kind
         if dtype != wanted and kind not in loose.get(wanted, ""):
-            raise Int8CudaError(f"input {name!r} is {dtype}, but the model takes {wanted}. Convert it.")
+            raise Int8CudaError(
+                f"input {name!r} is {dtype}, but the model takes {wanted}. Convert it."
+            )
 
     def host_array(self, name: str, value: Any) -> np.ndarray:
         try:
@@ -123,7 +131,11 @@ class Signature:
                 if not -rows <= index < rows:
                     raise index_error(index, rows, f"input {name!r}")
         converted = np.asarray(array, self.inputs[name].dtype, order="C")
-        if converted.dtype != array.dtype and array.dtype.kind != "f" and (converted != array).any():
+        if (
+            converted.dtype != array.dtype
+            and array.dtype.kind != "f"
+            and (converted != array).any()
+        ):
             raise Int8CudaError(f"input {name!r} has values that do not fit {converted.dtype}.")
         return converted
 
@@ -138,6 +150,7 @@ class Signature:
         rng, drawn = np.random.default_rng(seed), {}
         for name, spec in self.inputs.items():
             shape = spec.largest_shape
+            array: np.ndarray
             if name in self.table_rows:
                 array = rng.integers(0, self.table_rows[name], shape)
             elif spec.dtype in ("int8", "uint8"):

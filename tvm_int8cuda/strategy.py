@@ -144,7 +144,9 @@ class Strategy:
 
     def candidates(self, problem: Problem) -> list[Backend]:
         names = [name for name, refusal in self.refusals(problem).items() if refusal is None]
-        return [BACKENDS[name] if isinstance(problem, Product) else _FUSED[problem.op] for name in names]
+        return [
+            BACKENDS[name] if isinstance(problem, Product) else _FUSED[problem.op] for name in names
+        ]
 
     def takes(self, problem: Problem) -> bool:
         return bool(self.candidates(problem))
@@ -183,8 +185,12 @@ class Strategy:
             elif other == name:
                 reasons[other] = "taken: the first eligible in order of preference"
             else:
-                reasons[other] = f"passed over: {'not measured' if measured else name + ' is preferred'}"
-        return Choice(problem, self.gpu, eligible[name], size, tuple(variants), tuple(reasons.items()))
+                reasons[other] = (
+                    f"passed over: {'not measured' if measured else name + ' is preferred'}"
+                )
+        return Choice(
+            problem, self.gpu, eligible[name], size, tuple(variants), tuple(reasons.items())
+        )
 
     def _config(self, backend: Backend, problem: Problem, typical: Problem) -> tuple[Config, str]:
         legal = backend.configs(problem, self.gpu, typical)

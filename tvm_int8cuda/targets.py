@@ -24,7 +24,9 @@ def make_target(gpu: Gpu, backends: Sequence[str] = ()) -> Any:
 def backends_of(target: Any | None) -> list[str] | None:
     """Those that the target, or else the current one, allows; None for all."""
     libraries = map(str, getattr(_given_or_current(target), "attrs", {}).get("libs", ()))
-    return [name.removeprefix(f"{NAME}.") for name in libraries if name.startswith(f"{NAME}.")] or None
+    return [
+        name.removeprefix(f"{NAME}.") for name in libraries if name.startswith(f"{NAME}.")
+    ] or None
 
 
 def _given_or_current(target: Any | None) -> Any:

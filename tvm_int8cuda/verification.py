@@ -20,7 +20,9 @@ from .problems import Arrays, Problem
 from .toolchain.build import compile_units
 from .tuning import harness
 
-LEAST_COSINE = 0.9  # of whole outputs, once every operator has matched
+# Once every operator has matched, an output's cosine may fall short of 1 by this much, or by three
+# times what separates onnxruntime's own two ways to run the model.
+WHOLE_MODEL_SLACK = 0.1
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,7 @@ class Comparison:
     agrees: bool
 
 
-def onnxruntime_session(model: onnx.ModelProto) -> Any:
+def onnxruntime_session(model: onnx.ModelProto, fuse_qdq: bool = False) -> Any:
     try:
         import onnxruntime as ort
     except ImportError as error:
@@ -40,24 +42,26 @@ def onnxruntime_session(model: onnx.ModelProto) -> Any:
     options.log_severity_level = 4
     # On AVX2 its uint8 x int8 products saturate, unless this setting can take effect.
     options.add_session_config_entry("session.x64quantprecision", "1")
-    options.add_session_config_entry("session.disable_quant_qdq", "1")
+    options.add_session_config_entry("session.disable_quant_qdq", "0" if fuse_qdq else "1")
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
     return ort.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
 
 
-def run_onnxruntime(model: onnx.ModelProto, inputs: Arrays, also: set[str]) -> Arrays:
+def run_onnxruntime(model: onnx.ModelProto, inputs: Arrays, also: set[str], fuse_qdq: bool = False) -> Arrays:
     """The model's outputs, and the tensors named in `also`."""
     declared = len(model.graph.output)
     extra = sorted(also - {value.name for value in model.graph.output})
     model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in extra)
     try:
-        session = onnxruntime_session(model)
+        session = onnxruntime_session(model, fuse_qdq)
         names = [value.name for value in model.graph.output]
         return dict(zip(names, session.run(names, inputs), strict=True))
     except Int8CudaError:
         raise
     except Exception as error:  # its exceptions share no other base
-        raise Int8CudaError(f"onnxruntime cannot run the model, so there is nothing to compare with: {error}") from error
+        raise Int8CudaError(
+            f"onnxruntime cannot run the model, so there is nothing to compare with: {error}"
+        ) from error
     finally:
         del model.graph.output[declared:]
 
@@ -70,7 +74,10 @@ def cosine(a: np.ndarray, b: np.ndarray) -> float:
 
 
 def _closeness(have: np.ndarray, want: np.ndarray) -> tuple[str, bool]:
-    x, y = (np.nan_to_num(np.clip(each.astype("float64"), -1e30, 1e30), nan=1e31) for each in (have, want))
+    x, y = (
+        np.nan_to_num(np.clip(each.astype("float64"), -1e30, 1e30), nan=1e31)
+        for each in (have, want)
+    )
     error = np.abs(x - y)
     if want.dtype.name in ("int8", "uint8", "int16", "uint16"):
         moved, far = (int((error > steps).sum()) for steps in (0, 1))
@@ -96,7 +103,9 @@ def _gpu_kernels(plan: Plan) -> Any:
 def verify(model: onnx.ModelProto, plan: Plan, inputs: Arrays, on_gpu: bool) -> list[Comparison]:
     """Each operator in order, then each output. The plan's shapes must be fixed."""
     named = [n for n in plan.graph.nodes() if n.origin and n.op != "input" and base(n) is n]
-    theirs = run_onnxruntime(model, inputs, {name for n in named if n.origin for name in n.origin.tensors})
+    theirs = run_onnxruntime(
+        model, inputs, {name for n in named if n.origin for name in n.origin.tensors}
+    )
     found, watched = [], set(named)
 
     def observe(node: Node, value: np.ndarray) -> np.ndarray:
@@ -108,11 +117,18 @@ def verify(model: onnx.ModelProto, plan: Plan, inputs: Arrays, on_gpu: bool) -> 
         found.append(Comparison(node.origin.operator, kernel, *_closeness(value, want)))
         return want.astype(node.dtype)
 
-    runner = [_gpu_kernels(plan)] if on_gpu else []
-    interpret(plan.graph, inputs, {}, *runner, observe=observe)
+    run_kernel = (
+        _gpu_kernels(plan) if on_gpu else lambda problem, operands: problem.evaluate(operands)
+    )
+    interpret(plan.graph, inputs, {}, run_kernel, observe)
     ours = compile_plan(plan)(inputs) if on_gpu else interpret(plan.graph, inputs, {})
+    again = run_onnxruntime(model, inputs, set(), fuse_qdq=True)
     for name, value in ours.items():
         similarity = cosine(value, theirs[name])
-        summary = f"cosine {similarity:.5f}"
-        found.append(Comparison(f"output {name!r}", "whole model", summary, similarity >= LEAST_COSINE))
+        own = cosine(again[name], theirs[name])
+        summary = f"cosine {similarity:.5f} (with itself: {own:.5f})"
+        agrees = 1 - similarity <= max(WHOLE_MODEL_SLACK, 3 * (1 - own))
+        found.append(
+            Comparison(f"output {name!r}", "whole model", summary, agrees)
+        )
     return found

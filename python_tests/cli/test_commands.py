@@ -76,14 +76,27 @@ def test_compile_writes_a_file_that_inspect_reads(capsys):
         reports.append(json.loads(capsys.readouterr().out))
     assert reports[0] == reports[1]
     layer = ["gemm", "attention", "gemm", "norm", "gemm", "gemm", "norm"]
-    assert [k["op"] for k in reports[0]["kernels"] if k["backend"] != "tvm"] == ["norm", *layer, *layer]
+    assert [k["op"] for k in reports[0]["kernels"] if k["backend"] != "tvm"] == [
+        "norm",
+        *layer,
+        *layer,
+    ]
 
 
 def test_inspect_gives_reasons_and_env_lists_the_parts(capsys):
     assert main(["inspect", "a model.onnx", *SHAPES, "--backends", "dp4a,cutlass"]) == 0
     assert main(["env"]) == 0
     text = capsys.readouterr().out
-    assert all(x in text for x in ("dp4a: taken", "cutlass: passed over", "not in --backends", "nvcc", "kernel cache"))
+    assert all(
+        x in text
+        for x in (
+            "dp4a: taken",
+            "cutlass: passed over",
+            "not in --backends",
+            "nvcc",
+            "kernel cache",
+        )
+    )
 
 
 def test_run_takes_int32_ids_that_are_not_contiguous():
@@ -98,7 +111,9 @@ def test_verify_passes_and_names_the_first_fault(monkeypatch, capsys, refused):
     assert main(list(arguments)) == 0
     assert "comparisons agree" in capsys.readouterr().out
     right = Norm.evaluate
-    monkeypatch.setattr(Norm, "evaluate", lambda self, x: right(self, x | {"beta": x["beta"] + 0.1}))
+    monkeypatch.setattr(
+        Norm, "evaluate", lambda self, x: right(self, x | {"beta": x["beta"] + 0.1})
+    )
     first = next(node.name for node in MODEL.graph.node if node.op_type == "QuantizeLinear")
     refused(arguments, "the first to disagree", repr(first))
 
@@ -122,7 +137,9 @@ def test_files_that_are_no_model(contents, phrase, folder, refused):
 
 
 def test_external_data(folder, refused):
-    onnx.save(onnx.load("a model.onnx"), "a model.onnx", save_as_external_data=True, location="w.bin")
+    onnx.save(
+        onnx.load("a model.onnx"), "a model.onnx", save_as_external_data=True, location="w.bin"
+    )
     assert main(list(RUN)) == 0
     os.truncate("w.bin", 100)
     refused(COMPILE, "w.bin is truncated")
@@ -138,8 +155,13 @@ def test_external_data(folder, refused):
 def test_all_that_is_unsupported_is_listed_at_once(refused):
     b = Builder()
     x = b.fake_quantize(b.input(b.normal(2, 2), free=("batch", "seq")), 0.1)
-    onnx.save(b.model(b.Cast(b.Magic(b.Det(x), domain="org.x"), to=onnx.TensorProto.STRING)), "a model.onnx")
-    refused(COMPILE, "operator Det: Det 'Det_2'", "operator org.x.Magic", "type string: Cast 'Cast_4'")
+    onnx.save(
+        b.model(b.Cast(b.Magic(b.Det(x), domain="org.x"), to=onnx.TensorProto.STRING)),
+        "a model.onnx",
+    )
+    refused(
+        COMPILE, "operator Det: Det 'Det_2'", "operator org.x.Magic", "type string: Cast 'Cast_4'"
+    )
 
 
 def test_a_float_model_and_a_damaged_one(refused):
@@ -189,7 +211,9 @@ IDS = FEEDS[NAMES[0]]
     ],
 )
 def test_bad_inputs(change, phrase, refused):
-    np.savez("in.npz", **{name: array for name, array in (FEEDS | change).items() if array is not None})
+    np.savez(
+        "in.npz", **{name: array for name, array in (FEEDS | change).items() if array is not None}
+    )
     refused((*RUN, "--max-shapes", "batch=2,seq=9"), phrase)
 
 
@@ -220,7 +244,12 @@ def test_files_for_another_gpu_or_format(monkeypatch, compiled, folder, refused)
 
 def test_no_nvcc_in_a_real_process(folder):
     environment = os.environ | {"TVM_INT8CUDA_TOOLKIT": str(folder)}
-    done = subprocess.run([sys.executable, "-m", "tvm_int8cuda", *COMPILE], env=environment, capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-m", "tvm_int8cuda", *COMPILE],
+        env=environment,
+        capture_output=True,
+        text=True,
+    )
     assert done.returncode == 1
     assert done.stderr.startswith("error: no nvcc")
     assert done.stderr.count("\n") == 1
@@ -232,7 +261,9 @@ def test_the_wrong_ffi(monkeypatch, refused):
 
 
 def test_a_missing_library(monkeypatch):
-    monkeypatch.setattr(libraries, "find_library", lambda name: locate.Library("libabsent.so", None, None))
+    monkeypatch.setattr(
+        libraries, "find_library", lambda name: locate.Library("libabsent.so", None, None)
+    )
     with pytest.raises(Int8CudaError, match=r"pip install .*\[cublas\]"):
         libraries.load_library.__wrapped__("cublas")
 
@@ -260,7 +291,9 @@ def test_functions_may_not_nest_without_end():
     call = onnx.helper.make_node("Again", ["x"], ["y"], domain="local")
     model = onnx.ModelProto()
     model.CopyFrom(MODEL)
-    model.functions.append(onnx.helper.make_function("local", "Again", ["x"], ["y"], [call, call], []))
+    model.functions.append(
+        onnx.helper.make_function("local", "Again", ["x"], ["y"], [call, call], [])
+    )
     model.graph.node.append(call)
     with pytest.raises(Int8CudaError, match="nest deeper"):
         loading.load_onnx(model)

@@ -23,21 +23,43 @@ from tvm_int8cuda.strategy import Strategy
 with warnings.catch_warnings():
     warnings.simplefilter("ignore")
     CASES = [case for case in collect_testcases(None) if case.data_sets]
-QUANTIZATION = [c for c in CASES if re.match(r"test_(\w*quantizelinear|qlinear|\w+integer(_with|$))", c.name) and "scatter" not in c.name]
+QUANTIZATION = [
+    c
+    for c in CASES
+    if re.match(r"test_(\w*quantizelinear|qlinear|\w+integer(_with|$))", c.name)
+    and "scatter" not in c.name
+]
 
 
 def arrays(values):
-    return [onnx.numpy_helper.to_array(v) if isinstance(v, onnx.TensorProto) else np.asarray(v) for v in values]
+    return [
+        onnx.numpy_helper.to_array(v) if isinstance(v, onnx.TensorProto) else np.asarray(v)
+        for v in values
+    ]
 
 
 def feeds(case):
-    return dict(zip((value.name for value in case.model.graph.input), arrays(case.data_sets[0][0]), strict=True))
+    return dict(
+        zip(
+            (value.name for value in case.model.graph.input),
+            arrays(case.data_sets[0][0]),
+            strict=True,
+        )
+    )
 
 
 def is_plain(case):
     """Of 8- or 16-bit integers, without blocking."""
     kinds = {array.dtype.name for values in case.data_sets[0] for array in arrays(values)}
-    return "block" not in case.name and kinds <= {"int8", "uint8", "int16", "uint16", "int32", "float16", "float32"}
+    return "block" not in case.name and kinds <= {
+        "int8",
+        "uint8",
+        "int16",
+        "uint16",
+        "int32",
+        "float16",
+        "float32",
+    }
 
 
 def check(case, outputs, tolerance=1e-6):
@@ -66,9 +88,13 @@ def test_quantization_of_integers_passes_on_the_gpu(case):
     check(case, tvm_int8cuda.compile(case.model)(feeds(case)).values())
 
 
-@pytest.mark.parametrize("case", [c for c in QUANTIZATION if not is_plain(c)], ids=lambda case: case.name)
+@pytest.mark.parametrize(
+    "case", [c for c in QUANTIZATION if not is_plain(c)], ids=lambda case: case.name
+)
 def test_other_quantization_is_refused_by_name(case):
-    with pytest.raises(Int8CudaError, match=r"(type \w+|blocked quantization): (De)?[qQ]uantizeLinear"):
+    with pytest.raises(
+        Int8CudaError, match=r"(type \w+|blocked quantization): (De)?[qQ]uantizeLinear"
+    ):
         make_plan(case.model, Gpu(90), Options())
 
 
@@ -76,7 +102,11 @@ def single_operator_cases():
     for case in CASES:
         nodes = case.model.graph.node
         if len(nodes) == 1 and ("", nodes[0].op_type) in CONVERTERS and case not in QUANTIZATION:
-            if all(isinstance(x, np.ndarray | np.generic) and x.size for part in case.data_sets[0] for x in part):
+            if all(
+                isinstance(x, np.ndarray | np.generic) and x.size
+                for part in case.data_sets[0]
+                for x in part
+            ):
                 yield case
 
 
@@ -99,7 +129,9 @@ def test_every_other_operator_is_right_or_is_refused():
         try:
             check(case, interpret(graph, given, {}).values(), loose)
             if op not in emitted and given:
-                check(case, run_on_llvm(to_module(graph, Strategy(Gpu(90))), *given.values()), loose)
+                check(
+                    case, run_on_llvm(to_module(graph, Strategy(Gpu(90))), *given.values()), loose
+                )
                 emitted.add(op)
         except AssertionError as error:
             raise AssertionError(case.name) from error

@@ -41,8 +41,12 @@ def mlp(rows):
     first, second = weights(64, 48), weights(32, 48)
 
     def build(x):
-        hidden = R.nn.gelu(R.matmul(real(x, 0.02, 3), real(first, 0.002)) + relax.const(np.ones(48, "float32")))
-        stored = R.quantize(R.flip(hidden, 1), relax.const(0.0513, "float32"), relax.const(0, "int8"))
+        hidden = R.nn.gelu(
+            R.matmul(real(x, 0.02, 3), real(first, 0.002)) + relax.const(np.ones(48, "float32"))
+        )
+        stored = R.quantize(
+            R.flip(hidden, 1), relax.const(0.0513, "float32"), relax.const(0, "int8")
+        )
         return R.nn.silu(R.matmul(real(stored, 0.0513), R.permute_dims(real(second, 0.003))))
 
     return module_of(build, ((rows, 64), "int8"))
@@ -50,7 +54,9 @@ def mlp(rows):
 
 def convolution():
     filters = weights(16, 16, 3, 3)
-    return module_of(lambda x: R.nn.conv2d(x, filters, padding=1, out_dtype="int32"), ((2, 16, 7, 7), "int8"))
+    return module_of(
+        lambda x: R.nn.conv2d(x, filters, padding=1, out_dtype="int32"), ((2, 16, 7, 7), "int8")
+    )
 
 
 def batched():
@@ -69,7 +75,10 @@ CASES = {
 def prepared(name):
     make, shapes, kernels = CASES[name]
     module = make()
-    arrays = [RNG.integers(0, 256, s).astype(str(p.ty.dtype)) for s, p in zip(shapes, module["main"].params, strict=True)]
+    arrays = [
+        RNG.integers(0, 256, s).astype(str(p.ty.dtype))
+        for s, p in zip(shapes, module["main"].params, strict=True)
+    ]
     return module, arrays, run_on_llvm(module, *arrays)[0], kernels
 
 
@@ -100,12 +109,20 @@ def test_a_module_partitioned_for_another_gpu_is_refused():
 
 
 def test_a_vulkan_target_selects_and_lowers_dp4a():
-    target = tvm.target.Target({"kind": "vulkan", "supports_int8": True, "supports_8bit_buffer": True}, host="llvm")
+    target = tvm.target.Target(
+        {"kind": "vulkan", "supports_int8": True, "supports_8bit_buffer": True}, host="llvm"
+    )
     with target:
         module = relax.get_pipeline("int8cuda")(mlp(5))
-    ours = {n.name_hint: f for n, f in module.functions_items() if n.name_hint.startswith("int8cuda_dp4a")}
+    ours = {
+        n.name_hint: f
+        for n, f in module.functions_items()
+        if n.name_hint.startswith("int8cuda_dp4a")
+    }
     assert len(ours) == 2
-    bound = tvm.tirx.transform.BindTarget(target)(tvm.IRModule({n: f.with_attr("global_symbol", n) for n, f in ours.items()}))
+    bound = tvm.tirx.transform.BindTarget(target)(
+        tvm.IRModule({n: f.with_attr("global_symbol", n) for n, f in ours.items()})
+    )
     text = tvm.tirx.get_default_tir_pipeline(target)[0](bound).script()
     assert "__dp4a" in text
     assert '"vulkan"' in text
@@ -117,7 +134,9 @@ def test_importing_tvm_registers_the_plugin_and_loads_none_of_it():
         "assert 'int8cuda' in tvm.relax.pipeline.PIPELINE_MAP; "
         "print(sorted(m for m in sys.modules if m.startswith(('tvm_int8cuda.', 'onnx'))))"
     )
-    loaded = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True)
+    loaded = subprocess.run(
+        [sys.executable, "-c", program], capture_output=True, text=True, check=True
+    )
     assert loaded.stdout.strip() == "['tvm_int8cuda.errors', 'tvm_int8cuda.plugin']"
 
 
@@ -146,7 +165,9 @@ def test_metaschedule_tunes_the_search_space(tmp_path):
     from tvm.s_tir import meta_schedule as ms
 
     space = tvm_int8cuda.tuning_space(64, 64, 64)
-    database = ms.tune_tir(**space, work_dir=str(tmp_path), max_trials_global=2, num_trials_per_iter=2)
+    database = ms.tune_tir(
+        **space, work_dir=str(tmp_path), max_trials_global=2, num_trials_per_iter=2
+    )
     times = [float(record.run_secs[0]) for record in database.get_all_tuning_records()]
     assert len(times) == 2
     assert max(times) < 1  # a failed run is recorded as 1e10

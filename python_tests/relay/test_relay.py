@@ -46,7 +46,9 @@ class Case:
 
 def dense(dtype="int8", m=128, n=256, k=128):
     x, w = random_bytes((m, k), dtype), random_bytes((n, k))
-    return Case(x, lambda v: relay.nn.dense(v, relay.const(w), out_dtype="int32"), x.astype(int) @ w.T)
+    return Case(
+        x, lambda v: relay.nn.dense(v, relay.const(w), out_dtype="int32"), x.astype(int) @ w.T
+    )
 
 
 def batch_matmul(transposed=True):
@@ -63,7 +65,9 @@ def conv2d():
     patches = Window((3, 3), padding=(1, 1, 1, 1)).patches(x.transpose(0, 2, 3, 1).astype(int), 0)
 
     def build(v):
-        return relay.nn.conv2d(v, relay.const(w), padding=1, channels=32, kernel_size=3, out_dtype="int32")
+        return relay.nn.conv2d(
+            v, relay.const(w), padding=1, channels=32, kernel_size=3, out_dtype="int32"
+        )
 
     return Case(x, build, np.einsum("npqrsc,ocrs->nopq", patches, w))
 
@@ -72,7 +76,9 @@ def offered(case, target):
     call = case.module["main"].body
     inputs = [te.placeholder(x.checked_type.shape, x.checked_type.dtype) for x in call.args]
     with target:
-        found = relay.backend.te_compiler.get_valid_implementations(call.op, call.attrs, inputs, call.checked_type, target)
+        found = relay.backend.te_compiler.get_valid_implementations(
+            call.op, call.attrs, inputs, call.checked_type, target
+        )
     return [each.name for each in sorted(found, key=lambda each: -each.plevel)]
 
 
@@ -113,13 +119,19 @@ def test_strategies_come_in_the_shared_order_and_under_its_guards(case, backends
 
 def test_other_types_and_other_targets_are_untouched():
     x = np.zeros((64, 64), "float32")
-    floats, stock = Case(x, lambda v: relay.nn.dense(v, v), x), tvm.target.Target(f"cuda -arch={ARCH}")
+    floats, stock = (
+        Case(x, lambda v: relay.nn.dense(v, v), x),
+        tvm.target.Target(f"cuda -arch={ARCH}"),
+    )
     assert offered(floats, tvm_int8cuda.target(ARCH)) == offered(floats, stock)
     assert offered(dense(), stock) == ["dense_tensorcore.cuda", "dense_int8.cuda"]
 
 
 def tasks_of(case):
-    return {t.name: t for t in autotvm.task.extract_from_program(case.module, {}, tvm_int8cuda.target(ARCH))}
+    return {
+        t.name: t
+        for t in autotvm.task.extract_from_program(case.module, {}, tvm_int8cuda.target(ARCH))
+    }
 
 
 def embedded(path):
@@ -129,8 +141,14 @@ def embedded(path):
 def test_a_log_changes_the_backend_and_the_config_that_are_built(tmp_path):
     case, target = dense(), tvm_int8cuda.target(ARCH)
     tasks = tasks_of(case)
-    assert {"dense_cutlass.int8cuda", "dense_cublas.int8cuda", "dense_tensorcore.cuda"} <= set(tasks)
-    assert tasks["dense_cutlass.int8cuda"].config_space.get(0)["config"].val.startswith(("wgmma", "mma"))
+    assert {"dense_cutlass.int8cuda", "dense_cublas.int8cuda", "dense_tensorcore.cuda"} <= set(
+        tasks
+    )
+    assert (
+        tasks["dense_cutlass.int8cuda"]
+        .config_space.get(0)["config"]
+        .val.startswith(("wgmma", "mma"))
+    )
     built = [embedded(exported(case.module, target, tmp_path))]
     for name, index in (("dense_cutlass.int8cuda", 1), ("dense_cublas.int8cuda", 0)):
         measured = autotvm.MeasureInput(target, tasks[name], tasks[name].config_space.get(index))
@@ -143,15 +161,29 @@ def test_a_log_changes_the_backend_and_the_config_that_are_built(tmp_path):
 
 def qnn_chain(kind):
     """A product with its bias, requantization and activation, as Relay's front ends write them."""
-    c, shapes = relay.const, {"dense": ((8, 32), (16, 32)), "conv2d": ((1, 32, 6, 6), (16, 32, 3, 3)), "batch_matmul": ((2, 8, 32), (2, 16, 32))}
+    c, shapes = (
+        relay.const,
+        {
+            "dense": ((8, 32), (16, 32)),
+            "conv2d": ((1, 32, 6, 6), (16, 32, 3, 3)),
+            "batch_matmul": ((2, 8, 32), (2, 16, 32)),
+        },
+    )
     x, w = (random_bytes(shape, "uint8") for shape in shapes[kind])
-    more = {"dense": {"units": 16}, "conv2d": {"kernel_size": (3, 3), "channels": 16, "padding": (1, 1)}}
+    more = {
+        "dense": {"units": 16},
+        "conv2d": {"kernel_size": (3, 3), "channels": 16, "padding": (1, 1)},
+    }
 
     def build(v):
-        sums = getattr(relay.qnn.op, kind)(v, c(w), c(120), c(131), c(0.02), c(0.01), **more.get(kind, {}))
+        sums = getattr(relay.qnn.op, kind)(
+            v, c(w), c(120), c(131), c(0.02), c(0.01), **more.get(kind, {})
+        )
         axis = 1 if kind == "conv2d" else -1
         biased = relay.nn.bias_add(sums, c(np.arange(16, dtype="int32") * 99), axis)
-        wide = relay.qnn.op.requantize(biased, c(0.0002), c(0), c(0.2137), c(9), axis, out_dtype="int32")
+        wide = relay.qnn.op.requantize(
+            biased, c(0.0002), c(0), c(0.2137), c(9), axis, out_dtype="int32"
+        )
         return relay.cast(relay.clip(wide, 9, 255), "uint8")
 
     return Case(x, build, None)
@@ -179,19 +211,31 @@ def test_qnn_chains_become_one_kernel_that_means_the_same(kind, tmp_path):
 @pytest.mark.parametrize("seed", [s for s in range(18) if not generate(s).exact])
 def test_onnx_graphs_mean_the_same_in_relay(seed, tmp_path):
     case = generate(seed)
-    module = tvm_int8cuda.relay_from_onnx(case.model, {"batch": len(next(iter(case.feeds.values())))})
+    module = tvm_int8cuda.relay_from_onnx(
+        case.model, {"batch": len(next(iter(case.feeds.values())))}
+    )
     used = {param.name_hint for param in relay.analysis.free_vars(module["main"].body)}
-    outputs = run(exported(module, "llvm", tmp_path), tvm.cpu(), **{k: v for k, v in case.feeds.items() if k in used})
+    outputs = run(
+        exported(module, "llvm", tmp_path),
+        tvm.cpu(),
+        **{k: v for k, v in case.feeds.items() if k in used},
+    )
     case.check(dict(zip((value.name for value in case.model.graph.output), outputs, strict=True)))
 
 
 def test_a_partitioned_encoder_builds_into_one_library(tmp_path):
     target = tvm_int8cuda.target(ARCH)
-    module = tvm_int8cuda.partition_for_int8cuda(tvm_int8cuda.relay_from_onnx(encoder()[0], "batch=2,seq=9"), target)
+    module = tvm_int8cuda.partition_for_int8cuda(
+        tvm_int8cuda.relay_from_onnx(encoder()[0], "batch=2,seq=9"), target
+    )
     kinds = []
 
     def note(expr):
-        if isinstance(expr, relay.Call) and isinstance(expr.op, relay.Function) and "Compiler" in dict(expr.op.attrs):
+        if (
+            isinstance(expr, relay.Call)
+            and isinstance(expr.op, relay.Function)
+            and "Compiler" in dict(expr.op.attrs)
+        ):
             kinds.append(expr.op.body.op.attrs["Composite"].removeprefix("int8cuda."))
 
     relay.analysis.post_order_visit(module["main"], note)
@@ -233,29 +277,43 @@ def test_the_examples_in_the_docs_run(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("case", "backend"),
     [
-        *((make(), b) for make in (dense, batch_matmul) for b in ("cutlass", "cublas", "tensorcore", "dp4a")),
-        *((case, b) for case in (dense("uint8"), batch_matmul(False)) for b in ("cutlass", "cublas")),
+        *(
+            (make(), b)
+            for make in (dense, batch_matmul)
+            for b in ("cutlass", "cublas", "tensorcore", "dp4a")
+        ),
+        *(
+            (case, b)
+            for case in (dense("uint8"), batch_matmul(False))
+            for b in ("cutlass", "cublas")
+        ),
         *((conv2d(), backend) for backend in ("cutlass", "cudnn")),
     ],
 )
 def test_each_implementation_is_exact(case, backend, tmp_path):
     target = tvm_int8cuda.target(backends=backend)
     assert backend in offered(case, target)[0]
-    np.testing.assert_array_equal(run(exported(case.module, target, tmp_path), x=case.x)[0], case.want)
+    np.testing.assert_array_equal(
+        run(exported(case.module, target, tmp_path), x=case.x)[0], case.want
+    )
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", ["dense", "batch_matmul", "conv2d"])
 def test_partitioned_qnn_chains_run(kind, tmp_path):
     case, target = qnn_chain(kind), tvm_int8cuda.target()
-    (got,) = run(exported(tvm_int8cuda.partition_for_int8cuda(case.module), target, tmp_path), x=case.x)
+    (got,) = run(
+        exported(tvm_int8cuda.partition_for_int8cuda(case.module), target, tmp_path), x=case.x
+    )
     assert np.abs(got.astype(int) - reference_of(case.module, case.x)).max() <= 1
 
 
 @pytest.mark.gpu
 def test_autotvm_measures_with_its_stock_tuner_builder_and_runner(tmp_path):
     case, log = dense(), str(tmp_path / "log.json")
-    option = autotvm.measure_option(autotvm.LocalBuilder(timeout=120), autotvm.LocalRunner(timeout=60))
+    option = autotvm.measure_option(
+        autotvm.LocalBuilder(timeout=120), autotvm.LocalRunner(timeout=60)
+    )
     tuner = autotvm.tuner.GridSearchTuner(tasks_of(case)["dense_cublas.int8cuda"])
     tuner.tune(2, option, callbacks=[autotvm.callback.log_to_file(log)])
     assert [result.error_no for _, result in autotvm.record.load_from_file(log)] == [0, 0]
@@ -271,8 +329,26 @@ def test_the_command_line_tunes_and_runs(tmp_path):
     case = generate(8)
     onnx.save(case.model, tmp_path / "m.onnx")
     np.savez(tmp_path / "in.npz", **case.feeds)
-    common = [str(tmp_path / "m.onnx"), "--records", str(tmp_path / "r.jsonl"), "--backends", "cutlass"]
+    common = [
+        str(tmp_path / "m.onnx"),
+        "--records",
+        str(tmp_path / "r.jsonl"),
+        "--backends",
+        "cutlass",
+    ]
     batch = len(next(iter(case.feeds.values())))
     assert main(["tune", *common, "--shapes", f"batch={batch}", "--budget", "2"]) == 0
-    assert main(["run", *common, "--inputs", str(tmp_path / "in.npz"), "--outputs", str(tmp_path / "out.npz")]) == 0
+    assert (
+        main(
+            [
+                "run",
+                *common,
+                "--inputs",
+                str(tmp_path / "in.npz"),
+                "--outputs",
+                str(tmp_path / "out.npz"),
+            ]
+        )
+        == 0
+    )
     case.check(dict(np.load(tmp_path / "out.npz")))

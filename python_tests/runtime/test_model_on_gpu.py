@@ -30,7 +30,10 @@ def model():
 def tokens(batch, length, seed=0):
     rng = np.random.default_rng(seed)
     mask = np.arange(length) < rng.integers(1, length + 1, (batch, 1))
-    return {"input_ids": rng.integers(0, 50, (batch, length)), "attention_mask": mask.astype("int64")}
+    return {
+        "input_ids": rng.integers(0, 50, (batch, length)),
+        "attention_mask": mask.astype("int64"),
+    }
 
 
 def only(outputs):
@@ -67,7 +70,12 @@ def test_plain_tvm_runs_it_with_no_plugin_compiler_or_nvcc(model, tmp_path):
         assert "tvm_int8cuda" not in sys.modules and "tvm.relax" not in sys.modules
     """
     bare = {"TVM_USE_RUNTIME_LIB": "1", "TVM_DEVICE_BACKEND_AUTOLOAD": "0", "PATH": ""}
-    subprocess.run([sys.executable, "-c", textwrap.dedent(program)], cwd=tmp_path, env=os.environ | bare, check=True)
+    subprocess.run(
+        [sys.executable, "-c", textwrap.dedent(program)],
+        cwd=tmp_path,
+        env=os.environ | bare,
+        check=True,
+    )
 
 
 def test_threads_do_not_disturb_each_other(model):
@@ -108,7 +116,12 @@ def test_bad_tensors_on_the_gpu_are_explained(model):
     torch = pytest.importorskip("torch")
     good = {name: torch.from_numpy(array).cuda() for name, array in tokens(2, 9).items()}
     ids = good["input_ids"]
-    for wrong, message in ((ids.float(), "takes int64"), (ids[0], "rank"), (ids.repeat(3, 1), "max-shapes"), (ids[:1], "same size")):
+    for wrong, message in (
+        (ids.float(), "takes int64"),
+        (ids[0], "rank"),
+        (ids.repeat(3, 1), "max-shapes"),
+        (ids[:1], "same size"),
+    ):
         with pytest.raises(Int8CudaError, match=message):
             model(good | {"input_ids": wrong})
     model(good | {"input_ids": ids + 1000})

@@ -42,13 +42,21 @@ extern "C" const char* int8cuda_measure(Launcher* launch, int64_t, void* const* 
   return *seconds = 7e-6, launch(t, s, nullptr, nullptr);
 }
 """
-FAULTS = {"wrong": "++*(int*)t[11]", "failed": 'return "refused"', "crashed": "abort()", "hung": "sleep(99)", "ok": ""}
+FAULTS = {
+    "wrong": "++*(int*)t[11]",
+    "failed": 'return "refused"',
+    "crashed": "abort()",
+    "hung": "sleep(99)",
+    "ok": "",
+}
 
 
 def library(folder, status, *objects):
     (folder / "k.cc").write_text(SOURCE % (KERNEL.name, FAULTS[status]))
     path = folder / f"{status}.so"
-    subprocess.run([find_cxx(), "-shared", "-fPIC", folder / "k.cc", *objects, "-o", path], check=True)
+    subprocess.run(
+        [find_cxx(), "-shared", "-fPIC", folder / "k.cc", *objects, "-o", path], check=True
+    )
     return path
 
 
@@ -66,7 +74,10 @@ def tracker():
 
     listener = Listener("127.0.0.1", 9290, 9390, silent=True)
     address = "127.0.0.1", listener.port
-    servers = [rpc.Server("127.0.0.1", 9391, 9490, tracker_addr=address, key="gpu", silent=True) for _ in range(2)]
+    servers = [
+        rpc.Server("127.0.0.1", 9391, 9490, tracker_addr=address, key="gpu", silent=True)
+        for _ in range(2)
+    ]
     found = Tracker(*address, "gpu")
     for _ in range(100):
         with contextlib.suppress(Int8CudaError):
@@ -85,7 +96,10 @@ def test_candidates_are_measured_through_a_tracker(tracker, tmp_path):
     packed = link_object([compile_unit(remote_unit(KERNEL, Gpu(90)))])
     with contextlib.closing(Worker(tracker, patience=20)) as worker:
         statuses = ("wrong", "crashed", "failed", "ok")
-        outcomes = [worker.measure(library(tmp_path, status, packed), PROBLEM, KERNEL) for status in statuses]
+        outcomes = [
+            worker.measure(library(tmp_path, status, packed), PROBLEM, KERNEL)
+            for status in statuses
+        ]
     assert [outcome.status for outcome in outcomes] == ["wrong", "failed", "failed", "ok"]
     with pytest.raises(Int8CudaError, match="no server with the key 'other'"):
         Tracker(tracker.host, tracker.port, "other").servers()
@@ -129,7 +143,9 @@ def test_an_interrupted_run_resumes_and_its_best_is_applied(tmp_path, monkeypatc
 
 
 @pytest.mark.parametrize(("rival", "whole_model_slower"), [(4.95, False), (3, True)])
-def test_the_default_is_kept_against_noise_and_against_a_slower_model(rival, whole_model_slower, tmp_path, monkeypatch):
+def test_the_default_is_kept_against_noise_and_against_a_slower_model(
+    rival, whole_model_slower, tmp_path, monkeypatch
+):
     session, task = session_for(tmp_path / "r.jsonl", [5, rival, *[9] * 999], monkeypatch)
     session.run([task], math.inf)
     session.settle(task, keep_default=whole_model_slower)
@@ -149,7 +165,9 @@ def test_tuning_on_the_gpu(remote, request, tmp_path):
     case, records = generate(8), tmp_path / "records.jsonl"
     where = request.getfixturevalue("tracker") if remote else None
     rpc = {"rpc": f"{where.host}:{where.port}", "rpc_key": "gpu"} if where else {}
-    result = tvm_int8cuda.tune(case.model, records, **case.options(8), backends="dp4a", budget=15, **rpc)
+    result = tvm_int8cuda.tune(
+        case.model, records, **case.options(8), backends="dp4a", budget=15, **rpc
+    )
     assert set(result["measured"]) == {"ok"}
     assert result["problems"][0]["after"] <= result["problems"][0]["before"]
     model = tvm_int8cuda.compile(case.model, **case.options(8), records=records)

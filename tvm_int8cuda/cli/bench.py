@@ -12,7 +12,9 @@ from . import common
 
 def configure(parser: argparse.ArgumentParser) -> None:
     common.add_model(parser, or_compiled=True)
-    parser.add_argument("--inputs", metavar="IN.npz", help="default: random ones, of the largest shapes")
+    parser.add_argument(
+        "--inputs", metavar="IN.npz", help="default: random ones, of the largest shapes"
+    )
     parser.add_argument("--profile", action="store_true", help="also time each kernel")
     parser.add_argument("--json", action="store_true")
 
@@ -32,7 +34,12 @@ def main(args: argparse.Namespace) -> None:
         print(json.dumps(result | ({"kernels": kernels} if args.profile else {}), indent=2))
         return
     if kernels:
-        figures, names = ("microseconds", "tops", "gigabytes_per_second"), ("op", "backend", "problem")
-        rows = [(k["count"], 100 * k["share"], *(k[key] for key in figures + names)) for k in kernels]
+        figures, names = (
+            ("microseconds", "tops", "gigabytes_per_second"),
+            ("op", "backend", "problem"),
+        )
+        rows = [
+            (k["count"], 100 * k["share"], *(k[key] for key in figures + names)) for k in kernels
+        ]
         common.print_table(("count", "share %", "us each", "TOPS", "GB/s", *names), rows)
     print(f"{microseconds:.1f} us a call on {device.name}")

@@ -21,12 +21,21 @@ _COMPILE_OPTIONS = ("shapes", "max_shapes", "arch", "backends", "records", "floa
 def add_model(parser: argparse.ArgumentParser, or_compiled: bool = False) -> None:
     parser.add_argument("model", help="an int8 ONNX file" + ", or a compiled one" * or_compiled)
     add = parser.add_argument_group("compile options").add_argument
-    add("--shapes", nargs="+", help='input_ids:8x128,... or "input_ids:[8,128] ..." or batch=8,seq=128')
+    add(
+        "--shapes",
+        nargs="+",
+        help='input_ids:8x128,... or "input_ids:[8,128] ..." or batch=8,seq=128',
+    )
     add("--max-shapes", nargs="+", help="likewise: the model then takes every shape up to these")
     add("--arch", help="such as sm_90 (default: this machine's GPU)")
-    add("--backends", help="those allowed, in order of preference: cutlass,cublas,cudnn,tensorcore,dp4a")
+    add(
+        "--backends",
+        help="those allowed, in order of preference: cutlass,cublas,cudnn,tensorcore,dp4a",
+    )
     add("--records", metavar="FILE", help="tuning records")
-    add("--float", choices=("fp16", "fp32"), help="of float tensors between kernels (default: fp16)")
+    add(
+        "--float", choices=("fp16", "fp32"), help="of float tensors between kernels (default: fp16)"
+    )
 
 
 def is_compiled(args: argparse.Namespace) -> bool:
@@ -41,8 +50,12 @@ def is_compiled(args: argparse.Namespace) -> bool:
 
 def options_of(args: argparse.Namespace, inputs: Arrays | None = None) -> Options:
     """Shapes that are not given are those of `inputs`."""
-    shapes, limits = (" ".join(words) if words else None for words in (args.shapes, args.max_shapes))
-    from_inputs = {name: array.shape for name, array in inputs.items()} if inputs and not limits else None
+    shapes, limits = (
+        " ".join(words) if words else None for words in (args.shapes, args.max_shapes)
+    )
+    from_inputs = (
+        {name: array.shape for name, array in inputs.items()} if inputs and not limits else None
+    )
     return Options(shapes or from_inputs, limits, args.backends, args.records, args.float or "fp16")
 
 
@@ -55,7 +68,9 @@ def read_arrays(path: str) -> Arrays:
         with np.load(path) as archive:
             return {name: np.asarray(archive[name]) for name in archive.files}
     except OSError as error:
-        raise Int8CudaError(f"cannot read {path}: {error.strerror or error}. Check the path.") from error
+        raise Int8CudaError(
+            f"cannot read {path}: {error.strerror or error}. Check the path."
+        ) from error
     except (ValueError, EOFError, TypeError, zipfile.BadZipFile) as error:
         raise Int8CudaError(
             f"{path} is not an .npz file of numeric arrays. Make one with numpy.savez, naming each input."

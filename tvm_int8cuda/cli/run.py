@@ -24,7 +24,9 @@ def main(args: argparse.Namespace) -> None:
     inputs, on_cpu = common.read_arrays(args.inputs), args.device == "cpu"
     if common.is_compiled(args):
         if on_cpu:
-            raise Int8CudaError("a compiled file runs only on a GPU. For --device cpu, give the ONNX file.")
+            raise Int8CudaError(
+                "a compiled file runs only on a GPU. For --device cpu, give the ONNX file."
+            )
         outputs = load(args.model)(inputs)
     else:
         plan = common.plan_of(args, choose_gpu(args.arch, or_default=True), inputs)

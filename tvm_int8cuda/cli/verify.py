@@ -15,7 +15,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     common.add_model(parser)
     parser.add_argument("--inputs", metavar="IN.npz", help="default: random ones")
     parser.add_argument(
-        "--device", choices=("cuda", "cpu"), help="default: the GPU, or the NumPy reference if there is none"
+        "--device",
+        choices=("cuda", "cpu"),
+        help="default: the GPU, or the NumPy reference if there is none",
     )
 
 
@@ -40,5 +42,7 @@ def main(args: argparse.Namespace) -> None:
             if wrong.kernel == "whole model"
             else "Try --float fp32 or other --backends, and report it."
         )
-        raise Int8CudaError(f"on {where}, the first to disagree is {wrong.operator} ({wrong.summary}). {cause}")
+        raise Int8CudaError(
+            f"on {where}, the first to disagree is {wrong.operator} ({wrong.summary}). {cause}"
+        )
     print(f"on {where}, all {len(found)} comparisons agree with onnxruntime")

@@ -58,7 +58,12 @@ ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "quantize": _quantize,
     "dequantize": _dequantize,
 }
-REDUCTIONS: dict[str, Callable[..., Any]] = {"sum": np.sum, "mean": np.mean, "max": np.max, "min": np.min}
+REDUCTIONS: dict[str, Callable[..., Any]] = {
+    "sum": np.sum,
+    "mean": np.mean,
+    "max": np.max,
+    "min": np.min,
+}
 
 
 def _softmax(x: np.ndarray, axis: int) -> np.ndarray:
@@ -103,7 +108,9 @@ _OTHERS: dict[str, Callable[..., Any]] = {
     "softmax": _softmax,
     "layer_norm": _layer_norm,
     "matmul": np.matmul,
-    "int_matmul": lambda a, b, za, zb: exact_product(_centred(a, za), _centred(b, zb).swapaxes(-1, -2)),
+    "int_matmul": lambda a, b, za, zb: exact_product(
+        _centred(a, za), _centred(b, zb).swapaxes(-1, -2)
+    ),
     "conv": lambda x, w, **how: _conv(x, w, multiply=lambda a, b: a @ b.swapaxes(1, 2), **how),
     "int_conv": lambda x, w, zx, zw, **how: _conv(
         _centred(x, zx), _centred(w, zw), multiply=exact_product, **how
@@ -114,7 +121,9 @@ _OTHERS: dict[str, Callable[..., Any]] = {
 }
 
 
-def compute(node: Node, arrays: Sequence[np.ndarray], size: Callable[[Any], int] = int) -> np.ndarray:
+def compute(
+    node: Node, arrays: Sequence[np.ndarray], size: Callable[[Any], int] = int
+) -> np.ndarray:
     """The node's value from its inputs'. `size` gives the value of a dimension."""
     shape, attrs = tuple(map(size, node.shape)), node.attrs
     with np.errstate(all="ignore"):

@@ -34,7 +34,9 @@ def const(value: Any, dtype: str | None = None) -> Node:
     if array.dtype == object and any(isinstance(entry, Polynomial) for entry in array.flat):
         return Node("const", (), array.shape, dtype or "int64", {"value": array})
     with np.errstate(over="ignore"):
-        array = array.astype(dtype or ("int64" if array.dtype == object else array.dtype), copy=False)
+        array = array.astype(
+            dtype or ("int64" if array.dtype == object else array.dtype), copy=False
+        )
     return Node("const", (), array.shape, array.dtype.name, {"value": array})
 
 
@@ -42,11 +44,15 @@ def fold(node: Node) -> Node | None:
     """Dequantized weights are kept as they are, so that products can be recognized as int8."""
     if node.op in ("const", "input", "foreign", "kernel") or dims.symbols(node.shape):
         return None
-    if any(each.op != "const" for each in node.inputs) or dims.symbols([node.attrs.get("start", 0)]):
+    if any(each.op != "const" for each in node.inputs) or dims.symbols(
+        [node.attrs.get("start", 0)]
+    ):
         return None
     if node.op == "dequantize" and node.inputs[0].dtype in ("int8", "uint8"):
         return None
-    require(dims.largest(node.size) <= MOST_ELEMENTS, f"it makes a constant of {node.size} elements")
+    require(
+        dims.largest(node.size) <= MOST_ELEMENTS, f"it makes a constant of {node.size} elements"
+    )
     if all(each.is_constant for each in node.inputs):
         return const(compute(node, [each.value for each in node.inputs]))
     sizes = fold_sizes(node)
@@ -150,7 +156,9 @@ def reshape(x: Node, shape: Sequence[Dim]) -> Node:
     if -1 in shape:
         rest = dims.divide(x.size, dims.product(dim for dim in shape if dim != -1))
         shape = tuple(rest if dim == -1 and rest is not None else dim for dim in shape)
-    require(dims.product(shape) == x.size and -1 not in shape, f"cannot reshape {x.shape} to {shape}")
+    require(
+        dims.product(shape) == x.size and -1 not in shape, f"cannot reshape {x.shape} to {shape}"
+    )
     source = x.inputs[0] if x.op == "reshape" else x
     if shape in (x.shape, source.shape):
         return x if shape == x.shape else source
@@ -195,7 +203,7 @@ def concat(parts: Sequence[Node], axis: int) -> Node:
     parts = [part for part in parts if part.shape[axis] != 0] or parts[:1]
     alike = {(resized(part.shape, axis), part.dtype) for part in parts}
     require(len(alike) == 1, f"cannot join {parts} along axis {axis}")
-    shape = resized(parts[0].shape, axis, sum((part.shape[axis] for part in parts), start=0))  # type: ignore[arg-type]
+    shape = resized(parts[0].shape, axis, sum((part.shape[axis] for part in parts), start=0))
     return parts[0] if len(parts) == 1 else make("concat", parts, shape, parts[0].dtype, axis=axis)
 
 

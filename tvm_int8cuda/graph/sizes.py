@@ -36,7 +36,9 @@ _RULES: dict[str, Callable[..., Any]] = {
     "multiply": lambda a, b: a * b,
     "negative": lambda a: -a,
     "abs": lambda a: larger(a, -a),
-    "divide": lambda a, b: int(a / b) if isinstance(a, int) and isinstance(b, int) and b else dims.divide(a, b),
+    "divide": lambda a, b: (
+        int(a / b) if isinstance(a, int) and isinstance(b, int) and b else dims.divide(a, b)
+    ),
     "equal": _equal,
     "less": decide_less,
     "less_equal": lambda a, b: decide_less(a, b + 1),

@@ -56,7 +56,9 @@ def _in_dependency_order(graph: onnx.GraphProto, known: set[str]) -> list[onnx.N
         if name in known or not name or producers.get(name) in done:
             continue
         if name not in producers or (not expanded and producers[name] in open_):
-            raise Int8CudaError(f"the model is damaged: nothing computes {name!r}. Export it again.")
+            raise Int8CudaError(
+                f"the model is damaged: nothing computes {name!r}. Export it again."
+            )
         if expanded:
             done[producers[name]] = None
         else:
@@ -80,7 +82,9 @@ def import_onnx(model: onnx.ModelProto, shapes: Shapes = None, max_shapes: Shape
         try:
             converted = CONVERTERS[key_of(proto)](operator)
             results = converted if isinstance(converted, list) else [converted]
-            ops.require(not any(proto.output[len(results) :]), "its optional outputs are not supported")
+            ops.require(
+                not any(proto.output[len(results) :]), "its optional outputs are not supported"
+            )
         except (ValueError, IndexError, KeyError, TypeError, ZeroDivisionError) as error:
             raise Int8CudaError(
                 f"cannot convert {describe(proto)}: {error}. "

@@ -43,7 +43,9 @@ def _variadic(op: Operator) -> Node:
 @converts("Pow")
 def _power(op: Operator) -> Node:
     dtype = op[0].dtype if "float" in op[0].dtype else "float64"
-    return ops.cast(ops.elementwise("power", ops.cast(op[0], dtype), ops.cast(op[1], dtype)), op[0].dtype)
+    return ops.cast(
+        ops.elementwise("power", ops.cast(op[0], dtype), ops.cast(op[1], dtype)), op[0].dtype
+    )
 
 
 @converts("Mod")
@@ -121,7 +123,9 @@ def _argmax(op: Operator) -> Node:
     op.refuse(select_last_index=0)
     axis = ops.axis_of(op[0], op.attribute("axis", 0))
     found = ops.make("argmax", [op[0]], ops.resized(op[0].shape, axis, 1), "int64", axis=axis)
-    return found if op.attribute("keepdims", 1) else ops.reshape(found, ops.resized(found.shape, axis))
+    return (
+        found if op.attribute("keepdims", 1) else ops.reshape(found, ops.resized(found.shape, axis))
+    )
 
 
 @converts("CumSum")

@@ -19,7 +19,9 @@ def _matmul(op: Operator) -> Node:
 
 
 def oriented(op: Operator, a: Node, b: Node) -> tuple[Node, Node]:
-    return (ops.swap_last(a) if op.attribute("transA") else a), (ops.swap_last(b) if op.attribute("transB") else b)
+    return (ops.swap_last(a) if op.attribute("transA") else a), (
+        ops.swap_last(b) if op.attribute("transB") else b
+    )
 
 
 @converts("Gemm")
@@ -50,7 +52,9 @@ def _window(op: Operator, image: Node, size: list[int]) -> Window:
         pair(op.attribute("dilations", [1]), 1),
         (*pair(pads[: len(pads) // 2], 0), *pair(pads[len(pads) // 2 :], 0)),
     )
-    ops.require(min(*window.size, *window.stride, *window.dilation) > 0 <= min(pads), f"{window} is invalid")
+    ops.require(
+        min(*window.size, *window.stride, *window.dilation) > 0 <= min(pads), f"{window} is invalid"
+    )
     mode = op.attribute("auto_pad", "NOTSET")
     if not mode.startswith("SAME"):
         return window
@@ -97,8 +101,12 @@ def pool(op: Operator, x: Node, is_max: bool) -> Node:
     if op.attribute("count_include_pad"):
         top, left, bottom, right = given.padding
         counted = ops.pad(counted, [(0, 0), (top, bottom), (left, right), (0, 0)], 1)
-        rest = dataclasses.replace(window, padding=(0, 0, window.padding[2] - bottom, window.padding[3] - right))
-    return _like(ops.divide(ops.pool("sum_pool", image, window), ops.pool("sum_pool", counted, rest)), x)
+        rest = dataclasses.replace(
+            window, padding=(0, 0, window.padding[2] - bottom, window.padding[3] - right)
+        )
+    return _like(
+        ops.divide(ops.pool("sum_pool", image, window), ops.pool("sum_pool", counted, rest)), x
+    )
 
 
 @converts("MaxPool", "AveragePool")
@@ -114,17 +122,27 @@ def _global_pool(op: Operator) -> Node:
 @converts("BatchNormalization")
 def _batch_norm(op: Operator) -> Node:
     op.refuse(training_mode=0)
-    gamma, beta, mean, variance = (ops.along(ops.cast(op[i], op[0].dtype), 1, op[0]) for i in (1, 2, 3, 4))
-    scale = ops.divide(gamma, ops.elementwise("sqrt", ops.add(variance, op.attribute("epsilon", 1e-5))))
+    gamma, beta, mean, variance = (
+        ops.along(ops.cast(op[i], op[0].dtype), 1, op[0]) for i in (1, 2, 3, 4)
+    )
+    scale = ops.divide(
+        gamma, ops.elementwise("sqrt", ops.add(variance, op.attribute("epsilon", 1e-5)))
+    )
     return ops.add(ops.multiply(op[0], scale), ops.subtract(beta, ops.multiply(mean, scale)))
 
 
 @converts("LayerNormalization")
-def _layer_norm(op: Operator) -> Node:
+def _layer_norm(op: Operator) -> list[Node]:
     x, axis = op[0], ops.axis_of(op[0], op.attribute("axis", -1))
-    gamma, beta = (ops.broadcast(op.optional(i) or ops.const(0, x.dtype), x.shape[axis:]) for i in (1, 2))
+    gamma, beta = (
+        ops.broadcast(op.optional(i) or ops.const(0, x.dtype), x.shape[axis:]) for i in (1, 2)
+    )
     rows = ops.reshape(x, (*x.shape[:axis], -1))
-    return ops.reshape(ops.layer_norm(rows, gamma, beta, op.attribute("epsilon", 1e-5)), x.shape)
+    epsilon, wide, axes = op.attribute("epsilon", 1e-5), ops.cast(x, "float32"), range(axis, x.rank)
+    mean = ops.reduce("mean", wide, axes)
+    variance = ops.reduce("mean", ops.elementwise("power", ops.subtract(wide, mean), 2), axes)
+    reciprocal = ops.divide(1, ops.elementwise("sqrt", ops.add(variance, epsilon)))
+    return [ops.reshape(ops.layer_norm(rows, gamma, beta, epsilon), x.shape), mean, reciprocal]
 
 
 def softmax(x: Node, axis: int | None, opset: int) -> Node:

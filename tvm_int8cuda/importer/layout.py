@@ -102,7 +102,9 @@ def _split(op: Operator) -> list[Node]:
         extent = x.shape[axis]
         share = -(-extent // count) if isinstance(extent, int) else dims.divide(extent, count)
         lengths = [share] * (count - 1) + [extent - share * (count - 1)]  # type: ignore[operator]
-    ops.require(sum(lengths) == x.shape[axis], f"the parts {lengths} do not add up to {x.shape[axis]}")
+    ops.require(
+        sum(lengths) == x.shape[axis], f"the parts {lengths} do not add up to {x.shape[axis]}"
+    )
     return [ops.slice_(x, axis, sum(lengths[:i]), length) for i, length in enumerate(lengths)]
 
 
@@ -112,14 +114,19 @@ def _clamped(index: Dim, extent: Dim) -> Dim:
     else:
         inside = smaller(index, extent)
     if inside is None:
-        raise ops.GraphError(f"it may slice up to {dims.largest(index)} of {dims.largest(extent)} entries")
+        raise ops.GraphError(
+            f"it may slice up to {dims.largest(index)} of {dims.largest(extent)} entries"
+        )
     return inside
 
 
 @converts("Slice")
 def _slice(op: Operator) -> Node:
     x, starts, ends = op[0], op.numbers(1), op.numbers(2)
-    axes, steps = op.numbers(3, default=range(len(starts))), op.numbers(4, default=[1] * len(starts))
+    axes, steps = (
+        op.numbers(3, default=range(len(starts))),
+        op.numbers(4, default=[1] * len(starts)),
+    )
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
         axis = ops.axis_of(x, axis)
         extent = x.shape[axis]
@@ -161,8 +168,12 @@ def _gather_elements(op: Operator) -> Node:
 @converts("GatherND")
 def _gather_nd(op: Operator) -> Node:
     x, index = op[0], op[1]
-    batches = [_positions(x.shape[i], i, index.rank - 1) for i in range(op.attribute("batch_dims", 0))]
-    columns = (ops.slice_(index, index.rank - 1, i, 1) for i in range(dims.largest(index.shape[-1])))
+    batches = [
+        _positions(x.shape[i], i, index.rank - 1) for i in range(op.attribute("batch_dims", 0))
+    ]
+    columns = (
+        ops.slice_(index, index.rank - 1, i, 1) for i in range(dims.largest(index.shape[-1]))
+    )
     return _gather_flat(x, [*batches, *(ops.reshape(c, index.shape[:-1]) for c in columns)])
 
 

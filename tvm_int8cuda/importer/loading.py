@@ -20,7 +20,9 @@ OLDEST_OPSET = 10  # the first with quantization
 def _parse(path: Path) -> onnx.ModelProto:
     try:
         if path.stat().st_size > MOST_FILE_BYTES:
-            raise Int8CudaError(f"{path} is over ONNX's limit of 2 GiB. Save it with external data.")
+            raise Int8CudaError(
+                f"{path} is over ONNX's limit of 2 GiB. Save it with external data."
+            )
         data = path.read_bytes()
     except OSError as error:
         raise Int8CudaError(f"cannot read {path}: {error.strerror}. Check the path.") from error
@@ -33,7 +35,9 @@ def _parse(path: Path) -> onnx.ModelProto:
     except DecodeError:
         model = onnx.ModelProto()
     if not (model.graph.output and model.opset_import):
-        raise Int8CudaError(f"{path} is truncated, or is not an ONNX model. Download or export it again.")
+        raise Int8CudaError(
+            f"{path} is truncated, or is not an ONNX model. Download or export it again."
+        )
     return model
 
 
@@ -53,10 +57,14 @@ def _load_external_data(model: onnx.ModelProto, folder: Path) -> None:
             )
         path, offset = folder / info.location, info.offset or 0
         if not path.is_file():
-            raise Int8CudaError(f"the model's data file {path} is missing. Copy it beside the model.")
+            raise Int8CudaError(
+                f"the model's data file {path} is missing. Copy it beside the model."
+            )
         length = path.stat().st_size - offset if info.length is None else info.length
         if (total := total + length) > MOST_WEIGHT_BYTES:
-            raise Int8CudaError("the model's weights are over the limit of 32 GiB. Split the model.")
+            raise Int8CudaError(
+                "the model's weights are over the limit of 32 GiB. Split the model."
+            )
         if length < 0 or offset + length > path.stat().st_size:
             raise Int8CudaError(f"the model's data file {path} is truncated. Download it again.")
         with path.open("rb") as file:
@@ -76,7 +84,9 @@ def _check_size(model: onnx.ModelProto) -> None:
         if key not in functions or depth > MOST_NESTING:
             return 1, 0
         if key not in counts:
-            inner = [count((n.domain, n.op_type), depth + 1) for n in functions[key].node] or [(0, 0)]
+            inner = [count((n.domain, n.op_type), depth + 1) for n in functions[key].node] or [
+                (0, 0)
+            ]
             counts[key] = sum(nodes for nodes, _ in inner), 1 + max(levels for _, levels in inner)
         return counts[key]
 
@@ -86,14 +96,18 @@ def _check_size(model: onnx.ModelProto) -> None:
             f"the model's functions nest deeper than the limit of {MOST_NESTING}. Export it inlined."
         )
     if sum(nodes for nodes, _ in found) > MOST_NODES:
-        raise Int8CudaError(f"the model has more nodes than the limit of {MOST_NODES}. Split the model.")
+        raise Int8CudaError(
+            f"the model has more nodes than the limit of {MOST_NODES}. Split the model."
+        )
 
 
 def load_onnx(source: PathLike | onnx.ModelProto) -> onnx.ModelProto:
     """With its external data read, and its functions inlined."""
     model = source if isinstance(source, onnx.ModelProto) else _parse(Path(source))
     _check_size(model)
-    opset = next((o.version for o in model.opset_import if o.domain in ("", "ai.onnx")), OLDEST_OPSET)
+    opset = next(
+        (o.version for o in model.opset_import if o.domain in ("", "ai.onnx")), OLDEST_OPSET
+    )
     if not OLDEST_OPSET <= opset <= onnx.defs.onnx_opset_version():
         raise Int8CudaError(
             f"the model has opset {opset}, and opsets {OLDEST_OPSET} to "
@@ -104,5 +118,7 @@ def load_onnx(source: PathLike | onnx.ModelProto) -> onnx.ModelProto:
     if not isinstance(source, onnx.ModelProto):
         _load_external_data(model, Path(source).parent)
     elif any(map(uses_external_data, model.graph.initializer)):
-        raise Int8CudaError("the model's external data is not loaded. Pass the file's path instead.")
+        raise Int8CudaError(
+            "the model's external data is not loaded. Pass the file's path instead."
+        )
     return model

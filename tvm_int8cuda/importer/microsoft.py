@@ -61,7 +61,11 @@ def _embed_layer_norm(op: Operator) -> list[Node]:
         total = ops.add(total, ops.take(weights(4), op[1], 0))
     out = ops.layer_norm(total, weights(5), weights(6), op.attribute("epsilon", 1e-12))
     mask = op.optional(7) or ops.broadcast(ops.const(0, "int32"), ids.shape)
-    return [out, ops.reduce("sum", ops.cast(ops.cast(mask, "bool"), "int32"), [1], keep=False), total]
+    return [
+        out,
+        ops.reduce("sum", ops.cast(ops.cast(mask, "bool"), "int32"), [1], keep=False),
+        total,
+    ]
 
 
 def _key_mask(mask: Node, batch: dims.Dim, keys: dims.Dim) -> Node:
@@ -87,8 +91,13 @@ def _self_attention(op: Operator, qkv: Node, mask: Node | None, bias: Node | Non
     )
     keeps = [_key_mask(mask, q.shape[0], k.shape[2])] if mask else []
     keeps += [layers.causal_mask(q, k)] if op.attribute("unidirectional") else []
-    masks = [layers.additive(keep, op.attribute("mask_filter_value", -10000.0), q.dtype) for keep in keeps]
-    weights = layers.attention_weights(q, k, op.attribute("scale"), masks + ([bias] if bias else []))
+    masks = [
+        layers.additive(keep, op.attribute("mask_filter_value", -10000.0), q.dtype)
+        for keep in keeps
+    ]
+    weights = layers.attention_weights(
+        q, k, op.attribute("scale"), masks + ([bias] if bias else [])
+    )
     return layers.join_heads(ops.matmul(weights, v))
 
 
@@ -146,10 +155,14 @@ def _qlinear_binary(op: Operator) -> Node:
 _UNARY: dict[str, Any] = {
     "QLinearSigmoid": lambda op, x: ops.elementwise("sigmoid", x),
     "QLinearLeakyRelu": lambda op, x: leaky(x, op.attribute("alpha", 0.01)),
-    "QLinearSoftmax": lambda op, x: layers.softmax(x, op.attribute("axis", -1), op.attribute("opset")),
+    "QLinearSoftmax": lambda op, x: layers.softmax(
+        x, op.attribute("axis", -1), op.attribute("opset")
+    ),
     "QLinearAveragePool": lambda op, x: layers.pool(op, x, is_max=False),
     "QLinearGlobalAveragePool": lambda op, x: ops.reduce("mean", x, range(2, x.rank)),
-    "QLinearReduceMean": lambda op, x: ops.reduce("mean", x, op.attribute("axes"), op.attribute("keepdims")),
+    "QLinearReduceMean": lambda op, x: ops.reduce(
+        "mean", x, op.attribute("axes"), op.attribute("keepdims")
+    ),
 }
 
 

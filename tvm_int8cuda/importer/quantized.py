@@ -13,14 +13,18 @@ def zero_or_default(op: Operator, index: int, dtype: str) -> Node:
 
 
 def _along_axis(op: Operator, dtype: str) -> list[Node]:
-    return [ops.along(x, op.attribute("axis", 1), op[0]) for x in (op[1], zero_or_default(op, 2, dtype))]
+    return [
+        ops.along(x, op.attribute("axis", 1), op[0]) for x in (op[1], zero_or_default(op, 2, dtype))
+    ]
 
 
 @converts("QuantizeLinear")
 @converts("QuantizeLinear", domain=MICROSOFT)
 def _quantize(op: Operator) -> Node:
     scale, zero = _along_axis(op, TYPES.get(op.attribute("output_dtype"), "uint8"))
-    return ops.quantize(op[0], ops.cast(scale, TYPES.get(op.attribute("precision"), scale.dtype)), zero)
+    return ops.quantize(
+        op[0], ops.cast(scale, TYPES.get(op.attribute("precision"), scale.dtype)), zero
+    )
 
 
 @converts("DequantizeLinear")
@@ -44,12 +48,16 @@ def integer_matmul(a: Node, b: Node, a_zero: Node, b_zero: Node) -> Node:
     typed = a.dtype == a_zero.dtype and b.dtype == b_zero.dtype and {a.dtype, b.dtype} <= set(BYTES)
     ops.require(typed, "its operands and their zero points must be int8 or uint8 alike")
     for x, zero in ((a, per_row(a_zero)), (b, b_zero)):
-        ops.require(ops.broadcast_shape(x.shape, zero.shape) == x.shape, "a zero point does not fit")
+        ops.require(
+            ops.broadcast_shape(x.shape, zero.shape) == x.shape, "a zero point does not fit"
+        )
     return ops.matmul(a, b, per_row(a_zero), b_zero)
 
 
 def rescaled(sums: Node, a_scale: Node, b_scale: Node) -> Node:
-    a_scale, b_scale = (ops.cast(ops.reshape(x, ()) if x.size == 1 else x, "float32") for x in (a_scale, b_scale))
+    a_scale, b_scale = (
+        ops.cast(ops.reshape(x, ()) if x.size == 1 else x, "float32") for x in (a_scale, b_scale)
+    )
     return ops.multiply(ops.cast(sums, "float32"), ops.multiply(a_scale, b_scale))
 
 

@@ -39,7 +39,9 @@ def parse_shapes(shapes: Shapes) -> dict[str, tuple[int, ...]]:
         entries[name], rest = map(int, re.findall(r"-?\d+", match["sizes"])), rest[match.end() :]
     for name, sizes in entries.items():
         try:
-            entries[name] = tuple(map(operator.index, sizes if hasattr(sizes, "__iter__") else [sizes]))
+            entries[name] = tuple(
+                map(operator.index, sizes if hasattr(sizes, "__iter__") else [sizes])
+            )
         except TypeError:
             entries[name] = (0,)
         if min(entries[name], default=1) < 1:
@@ -77,11 +79,15 @@ def _sizes_by_dimension(
             )
         for dim, size in zip(dims, shape, strict=True):
             if isinstance(dim, str) and sizes.setdefault(dim, size) != size:
-                raise Int8CudaError(f"{dim!r} is given as both {sizes[dim]} and {size}. Use one size.")
+                raise Int8CudaError(
+                    f"{dim!r} is given as both {sizes[dim]} and {size}. Use one size."
+                )
     return sizes
 
 
-def input_nodes(values: list[onnx.ValueInfoProto], shapes: Shapes, max_shapes: Shapes) -> dict[str, Node]:
+def input_nodes(
+    values: list[onnx.ValueInfoProto], shapes: Shapes, max_shapes: Shapes
+) -> dict[str, Node]:
     """A dimension in `shapes` is fixed; one that is only in `max_shapes` becomes a symbol."""
     fixed, limits = parse_shapes(shapes), parse_shapes(max_shapes)
     ranks = {name: len(shape) for name, shape in (limits | fixed).items()}
@@ -103,5 +109,7 @@ def input_nodes(values: list[onnx.ValueInfoProto], shapes: Shapes, max_shapes: S
         shape = tuple(d if isinstance(d, int) else sizes[d] for d in declared[value.name])
         nodes[value.name] = ops.placeholder(shape, TYPES[value.type.tensor_type.elem_type])
         if largest(nodes[value.name].size) >= MOST_INPUT_ELEMENTS:
-            raise Int8CudaError(f"input {value.name!r} is over the limit of 2^31 elements. Use smaller shapes.")
+            raise Int8CudaError(
+                f"input {value.name!r} is over the limit of 2^31 elements. Use smaller shapes."
+            )
     return nodes

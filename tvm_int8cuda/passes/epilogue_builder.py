@@ -130,7 +130,9 @@ def _absorb_float(tail: Tail, user: Node) -> bool:
         tail.steps.append(Step("relu"))
     elif user.op in ("gelu", "gelu_tanh"):
         tail.steps.append(Step(user.op, 1))
-    elif user.op in ("maximum", "minimum") and other.scalar is not None and np.isfinite(other.scalar):
+    elif (
+        user.op in ("maximum", "minimum") and other.scalar is not None and np.isfinite(other.scalar)
+    ):
         bounds = (other.scalar, np.inf) if user.op == "maximum" else (-np.inf, other.scalar)
         tail.steps.append(Step("clip", *bounds))
     elif user.op == "quantize" and (params := static_params(user)):
@@ -148,13 +150,21 @@ def _absorb(tail: Tail, user: Node) -> bool:
     if tail.node.dtype in FLOAT_TYPES:
         return _absorb_float(tail, user)
     if tail.node.dtype == "int32":
-        if user.op == "add" and (vector := _per_column(tail, other_operand(user, tail.node))) is not None:
+        if (
+            user.op == "add"
+            and (vector := _per_column(tail, other_operand(user, tail.node))) is not None
+        ):
             tail.offset = tail.offset + vector.astype("int64")
             return True
         return user.op == "cast" and user.dtype == "float32"
-    if user.op in ("maximum", "minimum") and (bound := other_operand(user, tail.node).scalar) is not None:
+    if (
+        user.op in ("maximum", "minimum")
+        and (bound := other_operand(user, tail.node).scalar) is not None
+    ):
         bound -= tail.out_zero
-        tail.steps.append(Step("clip", *((bound, np.inf) if user.op == "maximum" else (-np.inf, bound))))
+        tail.steps.append(
+            Step("clip", *((bound, np.inf) if user.op == "maximum" else (-np.inf, bound)))
+        )
         return True
     params = static_params(user) if user.op == "dequantize" else None
     if params is None or params[1] != tail.out_zero:
@@ -165,7 +175,9 @@ def _absorb(tail: Tail, user: Node) -> bool:
 
 def longest_tail(graph: Graph, product: Node, columns: int) -> Tail:
     """Only a chain in which each value has one reader is taken, so nothing is computed twice."""
-    best = tail = Tail(product, columns, np.zeros(columns, "int64"), np.ones(columns), np.zeros(columns))
+    best = tail = Tail(
+        product, columns, np.zeros(columns, "int64"), np.ones(columns), np.zeros(columns)
+    )
     while user := graph.only_user(tail.node):
         tail = copy.copy(tail)
         tail.steps = copy.deepcopy(tail.steps)

@@ -70,7 +70,9 @@ def _integer_product(graph: Graph, node: Node) -> Node | None:
     if node.op == "matmul" and not (a.varies_along(-1) or b.varies_along(-2)):
         sums, b_scale = ops.matmul(a.values, b.values, a.zero, b.zero), b.scale
     elif node.op == "conv" and not (a.varies_along(0, 1, 2, 3) or b.varies_along(1, 2, 3)):
-        sums = ops.conv(a.values, b.values, node.attrs["window"], node.attrs["groups"], a.zero, b.zero)
+        sums = ops.conv(
+            a.values, b.values, node.attrs["window"], node.attrs["groups"], a.zero, b.zero
+        )
         b_scale = ops.reshape(b.scale, (-1,))
     else:
         graph.int8_ops += 1

@@ -47,7 +47,11 @@ def _normalization(node: Node) -> Node | None:
 def find_layer_norm(graph: Graph) -> None:
     def affine(node: Node) -> Node | None:
         for norm, vector in either_order(node) if node.op in ("multiply", "add") else ():
-            if norm.op != "layer_norm" or graph.only_user(norm) is not node or norm.shape != node.shape:
+            if (
+                norm.op != "layer_norm"
+                or graph.only_user(norm) is not node
+                or norm.shape != node.shape
+            ):
                 continue
             if vector.is_constant and np.prod(vector.value.shape[:-1]) == 1:
                 x, gamma, beta = norm.inputs

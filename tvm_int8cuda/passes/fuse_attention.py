@@ -39,7 +39,9 @@ def _scores(graph: Graph, node: Node) -> Scores | None:
     if node.op == "cast" and node.dtype in FLOAT_TYPES:
         return _scores(graph, node.inputs[0])
     if node.op == "dequantize":
-        inner = _scores(graph, node.inputs[0].inputs[0]) if node.inputs[0].op == "quantize" else None
+        inner = (
+            _scores(graph, node.inputs[0].inputs[0]) if node.inputs[0].op == "quantize" else None
+        )
         if inner:
             raise UnfusableError("the scores are quantized on their way to the softmax")
     if (found := scaled(node)) and (inner := _scores(graph, found[0])):
@@ -165,5 +167,7 @@ def fuse_attention(graph: Graph, strategy: Strategy, half: bool) -> None:
             try:
                 _fuse(graph, strategy, half, softmax)
             except UnfusableError as reason:
-                graph.notes.append(f"the attention around {describe(softmax)} is not fused: {reason}")
+                graph.notes.append(
+                    f"the attention around {describe(softmax)} is not fused: {reason}"
+                )
     simplify(graph)

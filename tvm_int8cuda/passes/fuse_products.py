@@ -30,8 +30,8 @@ def _as_gemm(node: Node) -> tuple[Gemm, Node, Node]:
 
 def _as_conv(node: Node) -> tuple[Conv2d, Node, Node]:
     x, w = node.inputs[:2]
-    sizes = map(dims.largest, (*x.shape[1:], w.shape[0]))
-    return Conv2d(x.shape[0], *sizes, window=node.attrs["window"]), x, w  # type: ignore[misc]
+    height, width, channels, filters = map(dims.largest, (*x.shape[1:], w.shape[0]))
+    return Conv2d(x.shape[0], height, width, channels, filters, node.attrs["window"]), x, w
 
 
 def _only_columns(zero: Node, axis: int) -> bool:
@@ -69,7 +69,9 @@ def _call(strategy: Strategy, node: Node, tail: Tail) -> KernelCall | str:
     b_matrix = ops.reshape(b, (-1, n, k))
 
     offset = tail.offset
-    foldable = a_zero.is_constant and b.is_constant and b_zero.is_constant and b_matrix.shape[0] == 1
+    foldable = (
+        a_zero.is_constant and b.is_constant and b_zero.is_constant and b_matrix.shape[0] == 1
+    )
     a_params = bool(tail.runtime_scale) or not (foldable or is_zero(a_zero))
     if b.is_constant:
         operands["b_sums"] = ops.const(b_matrix.value.sum(-1, "int32"))
@@ -84,7 +86,11 @@ def _call(strategy: Strategy, node: Node, tail: Tail) -> KernelCall | str:
         operands["residual"] = tail.residual
     scalars = [number for step in tail.steps for number in (step.x, step.y)]
     operands["scalars"] = ops.const([*scalars, tail.out_zero], "float32")
-    for name, vector, dtype in (("offset", offset, "int32"), ("scale", tail.scale, "float32"), ("bias", tail.bias, "float32")):
+    for name, vector, dtype in (
+        ("offset", offset, "int32"),
+        ("scale", tail.scale, "float32"),
+        ("bias", tail.bias, "float32"),
+    ):
         operands[name] = ops.broadcast(ops.const(vector, dtype), (n,))
 
     epilogue = Epilogue(
@@ -96,7 +102,9 @@ def _call(strategy: Strategy, node: Node, tail: Tail) -> KernelCall | str:
         residual_dtype=tail.residual.dtype if tail.residual else None,
         out_zero=tail.out_zero != 0,
     )
-    problem = replace(problem, a_dtype=a.dtype, b_dtype=b.dtype, constant_b=b.is_constant, epilogue=epilogue)
+    problem = replace(
+        problem, a_dtype=a.dtype, b_dtype=b.dtype, constant_b=b.is_constant, epilogue=epilogue
+    )
     if isinstance(problem, Conv2d) and not a_params and any(problem.window.padding):
         problem = replace(problem, pad_value=a_zero.scalar)
     if not strategy.takes(problem):
@@ -121,13 +129,23 @@ def _without_odd_zeros(node: Node) -> Node | None:
     a, b, a_zero, b_zero = node.inputs
     if a_zero.size != 1:
         rest = ops.matmul(a, b, ops.const(0, a.dtype), b_zero)
-        zero, other, axis = a_zero, ops.subtract(ops.cast(b, "int32"), ops.cast(b_zero, "int32")), -2
+        zero, other, axis = (
+            a_zero,
+            ops.subtract(ops.cast(b, "int32"), ops.cast(b_zero, "int32")),
+            -2,
+        )
     elif not _only_columns(b_zero, -1):
         rest = ops.matmul(a, b, a_zero, ops.const(0, b.dtype))
-        zero, other, axis = b_zero, ops.subtract(ops.cast(a, "int32"), ops.cast(a_zero, "int32")), -1
+        zero, other, axis = (
+            b_zero,
+            ops.subtract(ops.cast(a, "int32"), ops.cast(a_zero, "int32")),
+            -1,
+        )
     else:
         return None
-    return ops.subtract(rest, ops.multiply(ops.cast(zero, "int32"), ops.reduce("sum", other, [axis])))
+    return ops.subtract(
+        rest, ops.multiply(ops.cast(zero, "int32"), ops.reduce("sum", other, [axis]))
+    )
 
 
 def fuse_products(graph: Graph, strategy: Strategy) -> None:

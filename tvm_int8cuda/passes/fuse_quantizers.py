@@ -22,14 +22,20 @@ def fuse_static_quantizers(graph: Graph) -> None:
         if isinstance(problem, Norm) and not problem.quantized_dtype:
             name, scalars[1:3] = "quantized", (1 / scale, zero)
             kept = None if alone else problem.out_dtype
-            problem = replace(problem, out_dtype=kept, quantized_dtype=quantize.dtype, out_zero=zero != 0)
+            problem = replace(
+                problem, out_dtype=kept, quantized_dtype=quantize.dtype, out_zero=zero != 0
+            )
         elif isinstance(problem, Attention) and alone:
             name, scalars[2:] = "out", (scalars[2] / scale, zero)
             problem = replace(problem, out_dtype=quantize.dtype, out_zero=zero != 0)
         else:
             continue
-        call = replace(call, problem=problem, operands={**call.operands, "scalars": ops.const(scalars)})
-        substitute(graph, quantize, (call.outputs() if alone else upgrade(graph, kernel, call))[name])
+        call = replace(
+            call, problem=problem, operands={**call.operands, "scalars": ops.const(scalars)}
+        )
+        substitute(
+            graph, quantize, (call.outputs() if alone else upgrade(graph, kernel, call))[name]
+        )
 
 
 def _gathering(problem: Problem) -> Problem | None:

@@ -71,7 +71,9 @@ def shrink(node: Node) -> Node:
             first, second = (value[(slice(None),) * axis + (slice(i, i + 1),)] for i in (0, 1))
             if np.array_equal(first, second) and (value == first).all():
                 value = first
-    return node if value is node.value else ops.const(value.reshape(()) if value.size == 1 else value)
+    return (
+        node if value is node.value else ops.const(value.reshape(()) if value.size == 1 else value)
+    )
 
 
 def is_zero(node: Node) -> bool:

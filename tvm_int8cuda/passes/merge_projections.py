@@ -22,7 +22,11 @@ def _mergeable(graph: Graph, x: Node, attention: Node, width: int) -> KernelCall
     if not (isinstance(gemm, Gemm) and gemm.constant_b and gemm.batch == 1 and gemm.n == width):
         return None
     plain = not (gemm.epilogue.steps or gemm.epilogue.out_zero or gemm.epilogue.range)
-    return call if plain and all(call.operands.get(n, call.operands["b"]).is_constant for n in _PER_COLUMN) else None
+    return (
+        call
+        if plain and all(call.operands.get(n, call.operands["b"]).is_constant for n in _PER_COLUMN)
+        else None
+    )
 
 
 def _side_by_side(origins: list[Origin | None], width: int) -> Origin | None:

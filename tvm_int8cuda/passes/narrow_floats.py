@@ -23,7 +23,11 @@ def _narrowed(problem: Problem, slot: str) -> Problem | None:
         terms = list(problem.terms)
         terms[int(slot[4:])] = replace(terms[int(slot[4:])], dtype="float16")
         return replace(problem, terms=tuple(terms))
-    return replace(problem, dtype="float16") if isinstance(problem, FlatProblem) and slot == "x" else None
+    return (
+        replace(problem, dtype="float16")
+        if isinstance(problem, FlatProblem) and slot == "x"
+        else None
+    )
 
 
 def _changes(graph: Graph, tensor: Node) -> dict[Node, Problem] | None:
@@ -32,7 +36,9 @@ def _changes(graph: Graph, tensor: Node) -> dict[Node, Problem] | None:
     for reader in graph.readers(tensor):
         if reader.op != "kernel":
             return None
-        touches += [(reader, n) for n, x in KernelCall.of(reader).operands.items() if base(x) is tensor]
+        touches += [
+            (reader, n) for n, x in KernelCall.of(reader).operands.items() if base(x) is tensor
+        ]
     changes: dict[Node, Problem] = {}
     for kernel, slot in touches:
         if not (problem := _narrowed(changes.get(kernel, kernel.attrs["problem"]), slot)):

@@ -116,7 +116,11 @@ def _unflatten_batch(node: Node) -> Node | None:
 
 def _never_negative(node: Node) -> Node | None:
     """Masks are built with `arange(length) >= 0`, which does not fold when the length is a symbol."""
-    if node.op == "less_equal" and node.inputs[0].scalar == 0 and base(node.inputs[1]).op == "arange":
+    if (
+        node.op == "less_equal"
+        and node.inputs[0].scalar == 0
+        and base(node.inputs[1]).op == "arange"
+    ):
         return ops.broadcast(ops.const(True), node.shape)
     return None
 
@@ -132,10 +136,14 @@ def _identity(node: Node) -> Node | None:
 def _merge_equal_nodes(graph: Graph) -> None:
     seen: dict[Hashable, Node] = {}
     for node in graph.find():
-        if node.op in ("input", "foreign", "kernel") or (node.op == "const" and node.value.size > 8):
+        if node.op in ("input", "foreign", "kernel") or (
+            node.op == "const" and node.value.size > 8
+        ):
             continue
         attrs = repr(node.value.tolist()) if node.op == "const" else tuple(node.attrs.items())
-        graph.replace(node, seen.setdefault((node.op, node.inputs, node.shape, node.dtype, attrs), node))
+        graph.replace(
+            node, seen.setdefault((node.op, node.inputs, node.shape, node.dtype, attrs), node)
+        )
 
 
 def _range_ignores_layout(node: Node) -> Node | None:

@@ -69,7 +69,9 @@ class Attention(Problem):
     @property
     def traffic(self) -> int:
         read = self.batch * (self.queries + 2 * self.keys) * self.heads * self.head_size
-        return dims.largest(read) * np.dtype(self.dtype).itemsize + self.outputs["out"].largest_bytes
+        return (
+            dims.largest(read) * np.dtype(self.dtype).itemsize + self.outputs["out"].largest_bytes
+        )
 
     def evaluate(self, operands: Arrays) -> Arrays:
         score_scale, gain, out_scale, out_zero = operands["scalars"]

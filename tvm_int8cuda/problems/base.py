@@ -92,7 +92,7 @@ class Problem(ABC):
             if isinstance(value, tuple):
                 return tuple(map(bind, value))
             if dataclasses.is_dataclass(value):
-                return type(value)(**{name: bind(v) for name, v in vars(value).items()})  # type: ignore[operator]
+                return type(value)(**{name: bind(v) for name, v in vars(value).items()})  # type: ignore[misc]
             return value
 
         return bind(self)

@@ -1,5 +1,6 @@
 """All that follows an int8 product inside its kernel."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,7 +19,7 @@ def gelu_tanh(x: np.ndarray) -> np.ndarray:
 
 
 # Step i takes x = scalars[2i] and y = scalars[2i + 1].
-STEPS = {
+STEPS: dict[str, Callable[..., np.ndarray]] = {
     "scale": lambda v, x, y, residual: v * x,
     "relu": lambda v, x, y, residual: np.maximum(v, 0),
     "clip": lambda v, x, y, residual: np.clip(v, x, y),

@@ -42,7 +42,7 @@ class Window:
         margins = ((0, 0), (top, bottom), (left, right), (0, 0))
         padded = np.pad(image, margins, constant_values=pad_value)
         reach = self.reach(0), self.reach(1)
-        views = np.lib.stride_tricks.sliding_window_view(padded, reach, (1, 2))  # type: ignore[call-overload]
+        views = np.lib.stride_tricks.sliding_window_view(padded, reach, (1, 2))
         (sy, sx), (dy, dx) = self.stride, self.dilation
         return views[:, ::sy, ::sx, :, ::dy, ::dx].transpose(0, 1, 2, 4, 5, 3)
 
@@ -140,7 +140,9 @@ class Product(Problem):
         arguments = {
             "scale": (0.7310, 0),
             "clip": (-2 * gain, gain),
-            "residual": (gain / 93.7, middle(e.residual_dtype or "") - 9) if of_bytes else (gain, 0),
+            "residual": (gain / 93.7, middle(e.residual_dtype or "") - 9)
+            if of_bytes
+            else (gain, 0),
         }
         pairs = [x for step in e.steps for x in arguments.get(step, (gain, 0))]
         drawn["scalars"] = np.array([*pairs, middle(e.out_dtype) - 7], "float32")

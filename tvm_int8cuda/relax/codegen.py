@@ -26,7 +26,9 @@ def kernel_units(choices: dict[str, Choice]) -> list[Unit]:
     distinct = {dispatch.name_of(choice): choice for _, choice in sorted(choices.items())}
     source = '#include "relax/binding.cuh"\n' + "".join(map(dispatch.dispatcher, distinct.values()))
     for name, choice in sorted(choices.items()):
-        source += f"static constexpr auto {name} = {dispatch.name_of(choice)};\nINT8CUDA_BIND({name})\n"
+        source += (
+            f"static constexpr auto {name} = {dispatch.name_of(choice)};\nINT8CUDA_BIND({name})\n"
+        )
     units = [kernel.unit(choice.gpu) for choice in distinct.values() for kernel in choice.kernels]
     return [*units, Unit(source, units[0].arch, ("tvm_ffi",))] if units else []
 
@@ -34,8 +36,13 @@ def kernel_units(choices: dict[str, Choice]) -> list[Unit]:
 def external_modules(units: Sequence[Unit], names: Sequence[str]) -> list[Any]:
     linked = link_object(compile_units(units))
     # With no LLVM module among them, exporting would spell the weights out as C source.
-    nothing = tvm.tirx.PrimFunc([], tvm.tirx.Evaluate(0)).with_attr("global_symbol", "int8cuda_anchor")
-    return [tvm.tirx.build(nothing, "llvm"), tvm.runtime.load_static_library(str(linked), [*names, *_SUPPORT])]
+    nothing = tvm.tirx.PrimFunc([], tvm.tirx.Evaluate(0)).with_attr(
+        "global_symbol", "int8cuda_anchor"
+    )
+    return [
+        tvm.tirx.build(nothing, "llvm"),
+        tvm.runtime.load_static_library(str(linked), [*names, *_SUPPORT]),
+    ]
 
 
 def generate(functions: Sequence[Any]) -> list[Any]:

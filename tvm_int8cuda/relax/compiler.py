@@ -19,7 +19,9 @@ class Compiler:
 
     def __init__(self, plan: Plan) -> None:
         self._plan, self._target = plan, make_target(plan.strategy.gpu)
-        self._module, self._choices = pipeline.schedule(to_module(plan.graph, plan.strategy), self._target)
+        self._module, self._choices = pipeline.schedule(
+            to_module(plan.graph, plan.strategy), self._target
+        )
 
     def report(self) -> dict[str, Any]:
         calls = []
@@ -39,7 +41,10 @@ class Compiler:
 
     def export(self, library: Path) -> None:
         def link(output: str, objects: list[str], **options: Any) -> None:
-            run_tool([find_cxx(), "-shared", *objects, "-ldl", "-lrt", "-lpthread", "-o", output], library.parent)
+            run_tool(
+                [find_cxx(), "-shared", *objects, "-ldl", "-lrt", "-lpthread", "-o", output],
+                library.parent,
+            )
 
         built = pipeline.build(self._module, self._choices, self._target)
         executable = tvm.relax.build(built, self._target, relax_pipeline=None)

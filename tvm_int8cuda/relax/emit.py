@@ -1,6 +1,7 @@
 """Writes a graph as Relax: plain operators as themselves, kernels as calls to composite functions."""
 
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -29,7 +30,9 @@ _NN = ("relu", "gelu", "gelu_tanh")
 def _quantize(x: Any, scale: Any, zero: Any, dtype: str) -> Any:
     limits = np.iinfo(dtype)
     steps = R.astype(R.round(R.divide(x, scale)), "float32")
-    return R.astype(R.clip(R.add(steps, R.astype(zero, "float32")), float(limits.min), float(limits.max)), dtype)
+    return R.astype(
+        R.clip(R.add(steps, R.astype(zero, "float32")), float(limits.min), float(limits.max)), dtype
+    )
 
 
 def _centred(x: Any, zero: Any) -> Any:
@@ -82,13 +85,18 @@ def _cumulative_sum(x: Any, axis: int) -> Any:
 
 
 def _sliced(x: Any, start: Any, axis: int, step: int, shape: list[Any]) -> Any:
-    return te.compute(shape, lambda *i: x(*i[:axis], start + step * i[axis], *i[axis + 1 :]), "slice")
+    return te.compute(
+        shape, lambda *i: x(*i[:axis], start + step * i[axis], *i[axis + 1 :]), "slice"
+    )
 
 
 def _sizes(entries: list[Any], dtype: str) -> Any:
     def element(i: Any) -> Any:
-        picked = (tirx.Select(i == at, tirx.const(1, "int64"), tirx.const(0, "int64")) * size for at, size in enumerate(entries))
-        return sum(picked).astype(dtype)
+        picked = (
+            tirx.Select(i == at, tirx.const(1, "int64"), tirx.const(0, "int64")) * size
+            for at, size in enumerate(entries)
+        )
+        return functools.reduce(operator.add, picked).astype(dtype)
 
     return te.compute((len(entries),), element, "sizes")
 
@@ -110,7 +118,11 @@ class Emitter:
     """Emits into the builder's current block. `values` starts with the graph's inputs."""
 
     def __init__(
-        self, builder: Any, strategy: Strategy, symbols: dict[Symbol, Any], functions: dict[Any, Any]
+        self,
+        builder: Any,
+        strategy: Strategy,
+        symbols: dict[Symbol, Any],
+        functions: dict[Any, Any],
     ) -> None:
         self.builder, self.strategy, self.symbols = builder, strategy, symbols
         self.functions = functions  # those made so far for this module
@@ -134,7 +146,11 @@ class Emitter:
 
     def value(self, node: Node) -> Any:
         value = self.values[node]
-        return value if node.dtype == "other" else self.builder.normalize(self._shaped(value, node.shape))
+        return (
+            value
+            if node.dtype == "other"
+            else self.builder.normalize(self._shaped(value, node.shape))
+        )
 
     def result(self, node: Node) -> Any:
         """In memory of its own, so that it is no view of an input or a weight."""
@@ -149,7 +165,9 @@ class Emitter:
     def _shaped(self, value: Any, shape: dims.Shape) -> Any:
         """A kernel's output may have been declared with the shape that a later reshape gives it."""
         wanted = relax.ShapeExpr(self.shape(shape))
-        return value if tvm_ffi.structural_equal(value.ty.shape, wanted) else R.reshape(value, wanted)
+        return (
+            value if tvm_ffi.structural_equal(value.ty.shape, wanted) else R.reshape(value, wanted)
+        )
 
     def _operator(self, node: Node) -> Any:
         op, attrs, shape, te_op = node.op, node.attrs, self.shape(node.shape), self.builder.call_te
@@ -168,28 +186,48 @@ class Emitter:
             "cast": lambda: R.astype(x[0], node.dtype),
             "quantize": lambda: _quantize(*x, dtype=node.dtype),  # type: ignore[misc]
             "dequantize": lambda: R.astype(
-                R.multiply(R.astype(_centred(x[0], x[2]), "float32"), R.astype(x[1], "float32")), node.dtype
+                R.multiply(R.astype(_centred(x[0], x[2]), "float32"), R.astype(x[1], "float32")),
+                node.dtype,
             ),
             "dynamic_params": lambda: _dynamic_params(x[0]),
             "transpose": lambda: R.permute_dims(x[0], attrs["axes"]),
             "broadcast": lambda: R.broadcast_to(x[0], shape),
             "concat": lambda: R.concat(x, attrs["axis"]),
-            "slice": lambda: te_op(_sliced, x[0], *self.shape((attrs["start"],)), attrs["axis"], attrs["step"], shape, primfunc_name_hint="slice"),
+            "slice": lambda: te_op(
+                _sliced,
+                x[0],
+                *self.shape((attrs["start"],)),
+                attrs["axis"],
+                attrs["step"],
+                shape,
+                primfunc_name_hint="slice",
+            ),
             # TVM checks no bounds, and wrapping at least stays inside the table.
             "take": lambda: R.take(*x, attrs["axis"], mode="wrap"),
             "pad": lambda: te_op(_padded, x[0], **attrs, primfunc_name_hint="pad"),
             "arange": lambda: R.arange(0, shape[0], 1, "int64"),
-            "cumsum": lambda: te_op(_cumulative_sum, x[0], attrs["axis"], primfunc_name_hint="cumsum"),
+            "cumsum": lambda: te_op(
+                _cumulative_sum, x[0], attrs["axis"], primfunc_name_hint="cumsum"
+            ),
             "argmax": lambda: R.argmax(x[0], attrs["axis"], keepdims=True),
-            "softmax": lambda: R.astype(R.nn.softmax(R.astype(x[0], _wide(node)), attrs["axis"]), node.dtype),
+            "softmax": lambda: R.astype(
+                R.nn.softmax(R.astype(x[0], _wide(node)), attrs["axis"]), node.dtype
+            ),
             "layer_norm": lambda: R.nn.layer_norm(*x, axes=-1, epsilon=attrs["epsilon"]),
             "matmul": lambda: R.astype(R.matmul(*x, out_dtype=_wide(node)), node.dtype),
             "int_matmul": lambda: R.matmul(_centred(x[0], x[2]), _centred(x[1], x[3])),
-            "conv": lambda: R.astype(_conv(*(R.astype(v, _wide(node)) for v in x), **attrs), node.dtype),
+            "conv": lambda: R.astype(
+                _conv(*(R.astype(v, _wide(node)) for v in x), **attrs), node.dtype
+            ),
             "int_conv": lambda: _conv(_centred(x[0], x[2]), _centred(x[1], x[3]), **attrs),
         }
         if op.endswith("_pool"):
-            return te_op(lambda image, extents: _pooled(image, node, extents), x[0], shape, primfunc_name_hint=op)
+            return te_op(
+                lambda image, extents: _pooled(image, node, extents),
+                x[0],
+                shape,
+                primfunc_name_hint=op,
+            )
         return special[op]() if op in special else getattr(R.nn if op in _NN else R, op)(*x)
 
     def _kernel(self, graph: Graph, kernel: Node) -> dict[str, Any]:
@@ -199,7 +237,9 @@ class Emitter:
         inputs = dispatch.arguments(choice, kernel)
         values = [self.values[x] if x in self.values else self._constant(x) for x in inputs]
         # An output is declared in the shape that its readers want, which saves TVM a copy.
-        results = {name: (spec.shape, spec.dtype) for name, spec in dispatch.results(choice).items()}
+        results = {
+            name: (spec.shape, spec.dtype) for name, spec in dispatch.results(choice).items()
+        }
         for output in graph.users(kernel):
             views = [user for user in graph.users(output) if user.op == "reshape"]
             if views and set(dims.symbols(views[0].shape)) <= set(choice.problem.symbols):
@@ -208,7 +248,9 @@ class Emitter:
         key = choice.problem, tuple(str(v.ty) for v in values), tuple(results.values())
         if key not in self.functions:
             self.functions[key] = self._function(choice, values, list(results.values()))
-        call = self.builder.emit(self.functions[key](*sizes[: bool(choice.problem.symbols)], *values))
+        call = self.builder.emit(
+            self.functions[key](*sizes[: bool(choice.problem.symbols)], *values)
+        )
         if len(results) == 1:
             return dict.fromkeys(results, call)
         return {name: self.builder.emit(call[i]) for i, name in enumerate(results)}
@@ -218,19 +260,25 @@ class Emitter:
 
         def function(body: Callable[[list[Any], list[Any]], Any]) -> Any:
             symbols = {s: tvm.ir.Var(str(s), "int64") for s in choice.problem.symbols}
-            params = [relax.Var("sizes", relax.ShapeType(list(symbols.values())))] if symbols else []
+            params = (
+                [relax.Var("sizes", relax.ShapeType(list(symbols.values())))] if symbols else []
+            )
             for i, value in enumerate(values):
                 fixed = all(isinstance(dim, tirx.IntImm) for dim in value.ty.shape)
                 known = {"shape": value.ty.shape} if fixed else {"ndim": value.ty.ndim}
                 params.append(relax.Var(f"x{i}", relax.TensorType(dtype=value.ty.dtype, **known)))
-            types = [relax.TensorType(self.shape(shape, symbols), dtype) for shape, dtype in results]
+            types = [
+                relax.TensorType(self.shape(shape, symbols), dtype) for shape, dtype in results
+            ]
             builder = relax.BlockBuilder()
             with builder.function("f", params, private=True):
                 builder.emit_func_output(body(params, types))
             return builder.get()["f"]
 
         def reference(params: list[Any], types: list[Any]) -> Any:
-            return relax.call_dps_packed(REFERENCE, [tvm.ir.StringImm(choice.dumps()), *params], types)
+            return relax.call_dps_packed(
+                REFERENCE, [tvm.ir.StringImm(choice.dumps()), *params], types
+            )
 
         composite = function(reference).with_attr("Composite", f"{NAME}.{choice.problem.op}")
         name = f"{dispatch.name_of(choice)}_{len(self.functions)}"
@@ -245,9 +293,13 @@ class Emitter:
         if problem not in self.functions:
             function = choice.backend.prim_func(problem, choice.variants[0].config, choice.gpu)  # type: ignore[arg-type]
             function = function.without_attr("global_symbol").with_attr("op_pattern", 8)  # opaque
-            self.functions[problem] = self.builder.add_func(function, f"{NAME}_{choice.backend.name}")
+            self.functions[problem] = self.builder.add_func(
+                function, f"{NAME}_{choice.backend.name}"
+            )
         specs, out = problem.inputs.values(), problem.outputs["out"]
-        inputs = [self._shaped(self.values[x], s.shape) for x, s in zip(kernel.inputs, specs, strict=True)]
+        inputs = [
+            self._shaped(self.values[x], s.shape) for x, s in zip(kernel.inputs, specs, strict=True)
+        ]
         return self.builder.emit(
             relax.call_tir(self.functions[problem], inputs, relax.TensorType(out.shape, out.dtype))
         )
@@ -264,7 +316,9 @@ def to_module(graph: Graph, strategy: Strategy) -> Any:
     builder = relax.BlockBuilder()
     emitter = Emitter(builder, strategy, {s: tvm.ir.Var(str(s), "int64") for s in found}, {})
     for i, node in enumerate(graph.inputs.values()):
-        emitter.values[node] = relax.Var(f"input{i}", relax.TensorType(emitter.shape(node.shape), node.dtype))
+        emitter.values[node] = relax.Var(
+            f"input{i}", relax.TensorType(emitter.shape(node.shape), node.dtype)
+        )
     with builder.function("main", list(emitter.values.values()), {"num_input": len(graph.inputs)}):
         with builder.dataflow():
             emitter.emit(graph)
@@ -272,5 +326,7 @@ def to_module(graph: Graph, strategy: Strategy) -> Any:
             result = builder.emit_output(outputs[0] if len(outputs) == 1 else relax.Tuple(outputs))
         builder.emit_func_output(result)
     module = builder.get()
-    module["main"] = module["main"].with_attr("tir_var_upper_bound", {str(s): s.limit for s in found})
+    module["main"] = module["main"].with_attr(
+        "tir_var_upper_bound", {str(s): s.limit for s in found}
+    )
     return module

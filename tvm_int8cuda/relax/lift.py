@@ -80,7 +80,9 @@ class Lifter:
             raise NotLiftedError
         symbol = next((s for s, known in self.symbols.items() if known.same_as(expr)), None)
         if symbol is None:
-            symbol = Symbol(len(self.symbols), int(self._upper_bounds.get(expr.name, DEFAULT_LIMIT)))
+            symbol = Symbol(
+                len(self.symbols), int(self._upper_bounds.get(expr.name, DEFAULT_LIMIT))
+            )
             self.symbols[symbol] = expr
         return dims.variable(symbol)
 
@@ -130,7 +132,11 @@ class Lifter:
             if (node.shape, node.dtype) != (out.shape, out.dtype):
                 raise NotLiftedError
         except (NotLiftedError, ops.GraphError):
-            reads = [v for v in relax.analysis.free_vars(binding.value) if not isinstance(v.ty, tvm.ir.PrimType)]
+            reads = [
+                v
+                for v in relax.analysis.free_vars(binding.value)
+                if not isinstance(v.ty, tvm.ir.PrimType)
+            ]
             attrs = {"binding": binding, "reads": reads}
             node = Node("foreign", tuple(map(self._operand, reads)), out.shape, out.dtype, attrs)
         self.nodes[binding.var] = node

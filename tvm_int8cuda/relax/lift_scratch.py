@@ -35,21 +35,31 @@ class _Rewriter(relax.PyExprMutator):
 
     def visit_call_(self, call: Any) -> Any:
         call = self.visit_expr_post_order(call)
-        if getattr(call.op, "name", "") != "relax.call_tir" or not _scratch(self.module[call.args[0]]):
+        if getattr(call.op, "name", "") != "relax.call_tir" or not _scratch(
+            self.module[call.args[0]]
+        ):
             return call
         name, inputs = call.args[:2]
         function, results = self.module[name], list(getattr(call.ty, "fields", [call.ty]))
         given = [each.ty for each in inputs.fields] + results
-        sizes = {}
-        for param, ty, value in zip(function.params, given, [*inputs.fields, *results], strict=False):
-            pairs = zip(param.shape, ty.shape, strict=True) if isinstance(ty, relax.TensorType) else [(param, value)]
+        sizes: dict[Any, Any] = {}
+        for param, ty, value in zip(
+            function.params, given, [*inputs.fields, *results], strict=False
+        ):
+            pairs = (
+                zip(param.shape, ty.shape, strict=True)
+                if isinstance(ty, relax.TensorType)
+                else [(param, value)]
+            )
             sizes.update((dim, size) for dim, size in pairs if isinstance(dim, tvm.ir.Var))
         as_called = tvm.ir.Var, lambda var: sizes.get(var, var)
         extra = [
             relax.TensorType([tvm_ffi.structural_map(dim, as_called) for dim in b.shape], b.dtype)
             for b in _scratch(function)
         ]
-        lifted = self.builder_.add_func(_with_scratch_as_params(function, len(given)), name.name_hint)
+        lifted = self.builder_.add_func(
+            _with_scratch_as_params(function, len(given)), name.name_hint
+        )
         out = self.builder_.emit(relax.call_tir(lifted, inputs, results + extra))
         return relax.Tuple([out[i] for i in range(len(results))]) if len(results) > 1 else out[0]
 

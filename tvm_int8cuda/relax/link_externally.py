@@ -22,12 +22,16 @@ class _Rewriter(relax.PyExprMutator):
             return call
         # The VM keeps whatever it is asked to allocate once, so it can own a cache of graphs too.
         self.regions += 1
-        maker = relax.Tuple([relax.ExternFunc("int8cuda_new_graph_cache"), relax.prim_value(-self.regions)])
+        maker = relax.Tuple(
+            [relax.ExternFunc("int8cuda_new_graph_cache"), relax.prim_value(-self.regions)]
+        )
         keep = relax.ExternFunc("vm.builtin.cuda_graph.get_cached_alloc")
         cache = self.builder_.emit(relax.Call(call.op, [keep, maker], None, [relax.AnyType()]))
         closure, inputs, _, *sizes = call.args[1].fields
         arguments = relax.Tuple([cache, closure, inputs, *sizes])
-        return relax.Call(call.op, [relax.ExternFunc("int8cuda_run_graph"), arguments], None, call.ty_args)
+        return relax.Call(
+            call.op, [relax.ExternFunc("int8cuda_run_graph"), arguments], None, call.ty_args
+        )
 
 
 def link_externally(module: Any, external: dict[str, str]) -> Any:

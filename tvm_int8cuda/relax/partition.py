@@ -72,7 +72,9 @@ class _Partitioner:
             users = relax.analysis.udchain(block)
             self.builder._begin_dataflow_block()
             # A match_cast defines symbols, so nothing may move across one.
-            for is_cast, run in itertools.groupby(block.bindings, lambda b: isinstance(b, relax.MatchCast)):
+            for is_cast, run in itertools.groupby(
+                block.bindings, lambda b: isinstance(b, relax.MatchCast)
+            ):
                 if is_cast:
                     for binding in run:
                         self.builder.emit_normalized(binding)
@@ -81,7 +83,9 @@ class _Partitioner:
             blocks.append(self.builder._end_block())
         self.builder.end_scope()
         body = relax.SeqExpr(blocks, function.body.body)
-        rebuilt = relax.Function(function.params, body, function.ret_ty, function.is_pure, function.attrs)
+        rebuilt = relax.Function(
+            function.params, body, function.ret_ty, function.is_pure, function.attrs
+        )
         return self.builder.normalize(rebuilt)
 
 
@@ -89,6 +93,8 @@ def partition(module: Any, strategy: Strategy, floats: str) -> Any:
     module = relax.transform.ConvertToDataflow(1)(module)
     partitioner = _Partitioner(module, strategy, floats)
     for name, function in module.functions_items():
-        if isinstance(function, relax.Function) and not {"Codegen", "Primitive"} & set(function.attrs.keys()):
+        if isinstance(function, relax.Function) and not {"Codegen", "Primitive"} & set(
+            function.attrs.keys()
+        ):
             partitioner.builder.update_func(name, partitioner.rewrite(function))
     return relax.transform.CanonicalizeBindings()(partitioner.builder.get())

@@ -36,7 +36,9 @@ class _CallKernels(relax.PyExprMutator):
         call = self.visit_expr_post_order(call)
         if not (isinstance(call.op, relax.GlobalVar) and call.op.name_hint in self.names):
             return call
-        return relax.call_dps_packed(call.op.name_hint, list(call.args), list(getattr(call.ty, "fields", [call.ty])))
+        return relax.call_dps_packed(
+            call.op.name_hint, list(call.args), list(getattr(call.ty, "fields", [call.ty]))
+        )
 
 
 def schedule(module: Any, target: Any) -> tuple[Any, dict[str, Choice]]:
@@ -64,7 +66,9 @@ def schedule(module: Any, target: Any) -> tuple[Any, dict[str, Choice]]:
         T.DeadCodeElimination(),
     ]
     with target:
-        return tvm.transform.Sequential(passes)(tvm.IRModule(rest, module.attrs, module.global_infos)), choices
+        return tvm.transform.Sequential(passes)(
+            tvm.IRModule(rest, module.attrs, module.global_infos)
+        ), choices
 
 
 def _capturing_symbols(function: Any) -> Any:
@@ -83,19 +87,30 @@ def _capturing_symbols(function: Any) -> Any:
 def build(module: Any, choices: dict[str, Choice], target: Any) -> Any:
     """Compiles all the CUDA of a scheduled module, and leaves TVM only the VM's bytecode to make."""
     arch = gpu_of(target).arch
-    kernels = {n.name_hint: f for n, f in module.functions_items() if isinstance(f, tvm.tirx.PrimFunc)}
+    kernels = {
+        n.name_hint: f for n, f in module.functions_items() if isinstance(f, tvm.tirx.PrimFunc)
+    }
     kernels = {name: f for name, f in kernels.items() if not f.attrs.get("tirx.is_host_func")}
     names = {name: f"int8cuda_tvm_{name}" for name in kernels}
     units = [*codegen.kernel_units(choices), codegen.support_unit(arch)]
     if kernels:
-        named = {names[name]: f.with_attr("global_symbol", names[name]) for name, f in kernels.items()}
+        named = {
+            names[name]: f.with_attr("global_symbol", names[name]) for name, f in kernels.items()
+        }
         units.append(Unit(cuda_source_with_host(tvm.IRModule(named), target), arch, ("tvm_ffi",)))
     external = codegen.external_modules(units, [*choices, *names.values()])
 
     module = module.clone()
     for name, function in module.functions_items():
-        module[name] = _capturing_symbols(function) if isinstance(function, relax.Function) else function
-    plan_memory = [T.ToNonDataflow(), T.RemovePurityChecking(), T.CallTIRRewrite(), T.StaticPlanBlockMemory()]
+        module[name] = (
+            _capturing_symbols(function) if isinstance(function, relax.Function) else function
+        )
+    plan_memory = [
+        T.ToNonDataflow(),
+        T.RemovePurityChecking(),
+        T.CallTIRRewrite(),
+        T.StaticPlanBlockMemory(),
+    ]
     with target, tvm.transform.PassContext(config={"relax.backend.use_cuda_graph": True}):
         module = tvm.transform.Sequential([*plan_memory, T.RewriteCUDAGraph()])(module)
         module = link_externally(module, names)
@@ -104,14 +119,20 @@ def build(module: Any, choices: dict[str, Choice], target: Any) -> Any:
 
 
 def pipeline(
-    backends: str | Sequence[str] | None = None, records: PathLike | None = None, float: str = "fp16"
+    backends: str | Sequence[str] | None = None,
+    records: PathLike | None = None,
+    float: str = "fp16",
 ) -> Any:
     @tvm.transform.module_pass(opt_level=0, name=NAME)
     def run(module: Any, context: Any) -> Any:
         target = tvm.target.Target.current(allow_none=True)
         if target is None or "gpu" not in target.keys:
-            raise Int8CudaError("the pipeline int8cuda needs a GPU target. Pass tvm_int8cuda.target().")
-        module = partition(module, Strategy(gpu_of(target), backends or backends_of(target), records), float)
+            raise Int8CudaError(
+                "the pipeline int8cuda needs a GPU target. Pass tvm_int8cuda.target()."
+            )
+        module = partition(
+            module, Strategy(gpu_of(target), backends or backends_of(target), records), float
+        )
         if gpu_of(target) == Gpu(0):
             return gpu_generic.get_default_pipeline(target)(module)
         return build(*schedule(module, target), target)

@@ -44,7 +44,9 @@ def with_mixed_dp4a(source: str) -> str:
         for a in _WORDS
         for b in _WORDS
     )
-    return overloads + source.replace("+ __dp4a(", "+ mixed_dp4a(") if "__dp4a(" in source else source
+    return (
+        overloads + source.replace("+ __dp4a(", "+ mixed_dp4a(") if "__dp4a(" in source else source
+    )
 
 
 def cuda_source_with_host(functions: Any, target: Any, is_entry: bool = False) -> str:

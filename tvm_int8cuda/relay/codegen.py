@@ -32,7 +32,9 @@ def function_for(choice: Choice, types: Sequence[Any], name: str) -> Any:
     attrs = tvm.ir.make_node("DictAttrs", choice=choice.dumps())
     result = _result_type(types, attrs)
     body = relay.Call(relay.op.get(_KERNEL), [relay.Tuple(inner)], attrs)
-    composite = relay.Function(inner, body, result).with_attr("Composite", f"{NAME}.{choice.problem.op}")
+    composite = relay.Function(inner, body, result).with_attr(
+        "Composite", f"{NAME}.{choice.problem.op}"
+    )
     marks = {"Compiler": NAME, "global_symbol": name, "Primitive": 1, "choice": choice.dumps()}
     return relay.Function(outer, relay.Call(composite, outer), result).with_attr(marks)
 

@@ -25,22 +25,46 @@ class Compiler:
             raise Int8CudaError("--max-shapes needs today's TVM. Under 0.19, give --shapes.")
         self._plan, self._target = plan, make_target(plan.strategy.gpu)
         # Numbered, as their names would reach generated code.
-        self._module = to_module(plan.graph, plan.strategy, [f"input{i}" for i in range(len(plan.graph.inputs))])
+        self._module = to_module(
+            plan.graph, plan.strategy, [f"input{i}" for i in range(len(plan.graph.inputs))]
+        )
 
     def report(self) -> dict[str, Any]:
         T = relay.transform  # noqa: N806
         with self._target, tvm.transform.PassContext(opt_level=3):
-            steps = [relay.qnn.transform.CanonicalizeOps(), T.SimplifyInference(), T.FoldConstant(), T.FuseOps()]
+            steps = [
+                relay.qnn.transform.CanonicalizeOps(),
+                T.SimplifyInference(),
+                T.FoldConstant(),
+                T.FuseOps(),
+            ]
             fused = tvm.transform.Sequential(steps)(self._module)
         calls: list[tuple[str, Choice | None]] = []
 
         def note(expr: Any) -> None:
             callee = expr.op if isinstance(expr, relay.Call) else None
-            marks = set(callee.attrs.keys()) if callee and isinstance(callee, relay.Function) else set()
+            marks = (
+                set(callee.attrs.keys()) if callee and isinstance(callee, relay.Function) else set()
+            )
             if callee and "Compiler" in marks:
-                calls.append((str(callee.attrs["global_symbol"]), Choice.loads(str(callee.attrs["choice"]))))
+                calls.append(
+                    (str(callee.attrs["global_symbol"]), Choice.loads(str(callee.attrs["choice"])))
+                )
             elif "Primitive" in marks and "relay.reshape_only" not in marks:
-                calls.append(("_".join(["fused", *map(str, relay.analysis.list_op_freqs(tvm.IRModule.from_expr(callee)))]), None))
+                calls.append(
+                    (
+                        "_".join(
+                            [
+                                "fused",
+                                *map(
+                                    str,
+                                    relay.analysis.list_op_freqs(tvm.IRModule.from_expr(callee)),
+                                ),
+                            ]
+                        ),
+                        None,
+                    )
+                )
 
         relay.analysis.post_order_visit(fused["main"].body, note)
         return make_report(self._plan, calls)

@@ -39,7 +39,11 @@ def build(choice: Choice) -> None:
 
     def write(path: Path) -> None:
         image = link_library(compile_units(units(choice))).read_bytes()
-        count = len(choice.problem.inputs) + bool(choice.kernels[0].pack) + len(dispatch.results(choice))
+        count = (
+            len(choice.problem.inputs)
+            + bool(choice.kernels[0].pack)
+            + len(dispatch.results(choice))
+        )
         stores = (
             f"  %slot{i} = getelementptr [{count} x i8*], [{count} x i8*]* %arguments, i32 0, i32 {i}\n"
             f"  store i8* %argument{i}, i8** %slot{i}"

@@ -38,7 +38,11 @@ def _gelu(x: Any, dtype: str, tanh: bool) -> Any:
     def c(value: float) -> Any:
         return _number(value, dtype)
 
-    curve = relay.tanh(c(0.7978845608) * (x + c(0.044715) * x * x * x)) if tanh else relay.erf(x * c(0.5**0.5))
+    curve = (
+        relay.tanh(c(0.7978845608) * (x + c(0.044715) * x * x * x))
+        if tanh
+        else relay.erf(x * c(0.5**0.5))
+    )
     return x * c(0.5) * (c(1) + curve)
 
 
@@ -99,10 +103,19 @@ class Emitter:
             "argmax": lambda: relay.cast(relay.argmax(x[0], attrs["axis"], keepdims=True), dtype),
             "softmax": lambda: relay.nn.softmax(x[0], attrs["axis"]),
             "layer_norm": lambda: relay.nn.layer_norm(*x, epsilon=attrs["epsilon"]),
-            "max_pool": lambda: relay.nn.max_pool2d(x[0], attrs["window"].size, layout="NHWC", **_window(node)),
-            "sum_pool": lambda: relay.nn.avg_pool2d(
-                x[0], attrs["window"].size, layout="NHWC", count_include_pad=True, **_window(node)
-            ) * _number(np.prod(attrs["window"].size), dtype),
+            "max_pool": lambda: relay.nn.max_pool2d(
+                x[0], attrs["window"].size, layout="NHWC", **_window(node)
+            ),
+            "sum_pool": lambda: (
+                relay.nn.avg_pool2d(
+                    x[0],
+                    attrs["window"].size,
+                    layout="NHWC",
+                    count_include_pad=True,
+                    **_window(node),
+                )
+                * _number(np.prod(attrs["window"].size), dtype)
+            ),
             **dict.fromkeys(("matmul", "int_matmul"), lambda: self._matmul(node)),
             **dict.fromkeys(("conv", "int_conv"), lambda: self._conv(node)),
         }
@@ -139,12 +152,18 @@ class Emitter:
         zeros = [shrink(zero) for zero in node.inputs[2:]]
         if not zeros or any(zero.size != 1 for zero in zeros):
             return None
-        return [*(self.value(ops.cast(ops.reshape(z, ()), "int32")) for z in zeros), _number(1), _number(1)]
+        return [
+            *(self.value(ops.cast(ops.reshape(z, ()), "int32")) for z in zeros),
+            _number(1),
+            _number(1),
+        ]
 
     def _widened(self, node: Node) -> list[Node]:
         if len(node.inputs) == 2:
             return list(node.inputs)
-        return [ops.subtract(*(ops.cast(node.inputs[j], "int32") for j in (i, i + 2))) for i in (0, 1)]
+        return [
+            ops.subtract(*(ops.cast(node.inputs[j], "int32") for j in (i, i + 2))) for i in (0, 1)
+        ]
 
     def _matmul(self, node: Node) -> Any:
         params, dense = self._qnn_params(node), node.inputs[1].rank == 2
@@ -154,19 +173,37 @@ class Emitter:
         b = ops.swap_last(b)
         if dense:
             operands = self.value(ops.reshape(a, (-1, a.shape[-1]))), self.value(b)
-            out = relay.qnn.op.dense(*operands, *params, units=b.shape[0]) if params else relay.nn.dense(*operands)
+            out = (
+                relay.qnn.op.dense(*operands, *params, units=b.shape[0])
+                if params
+                else relay.nn.dense(*operands)
+            )
         else:
             stacked = (ops.broadcast(x, (*node.shape[:-2], *x.shape[-2:])) for x in (a, b))
             batches = [self.value(ops.reshape(x, (-1, *x.shape[-2:]))) for x in stacked]
-            out = relay.qnn.op.batch_matmul(*batches, *params) if params else relay.nn.batch_matmul(*batches)
+            out = (
+                relay.qnn.op.batch_matmul(*batches, *params)
+                if params
+                else relay.nn.batch_matmul(*batches)
+            )
         return _reshape(out, node.shape)
 
     def _conv(self, node: Node) -> Any:
-        how = {**_window(node), "groups": node.attrs["groups"], "channels": node.shape[3], "kernel_size": node.attrs["window"].size}
+        how = {
+            **_window(node),
+            "groups": node.attrs["groups"],
+            "channels": node.shape[3],
+            "kernel_size": node.attrs["window"].size,
+        }
         params = self._qnn_params(node)
         if params and node.attrs["groups"] == 1:
-            x, w = self.value(node.inputs[0]), self.value(ops.transpose(node.inputs[1], (1, 2, 3, 0)))
-            return relay.qnn.op.conv2d(x, w, *params, data_layout="NHWC", kernel_layout="HWIO", **how)
+            x, w = (
+                self.value(node.inputs[0]),
+                self.value(ops.transpose(node.inputs[1], (1, 2, 3, 0))),
+            )
+            return relay.qnn.op.conv2d(
+                x, w, *params, data_layout="NHWC", kernel_layout="HWIO", **how
+            )
         x, w = (self.value(ops.to_nchw(each)) for each in self._widened(node))
         return relay.transpose(relay.nn.conv2d(x, w, **how), (0, 2, 3, 1))
 
@@ -180,10 +217,14 @@ class Emitter:
             types = [relay.TensorType(x.shape, x.dtype) for x in inputs]
             self._functions[key] = codegen.function_for(choice, types, name)
         call = relay.Call(self._functions[key], [self.value(x) for x in inputs])
-        return {name: relay.TupleGetItem(call, i) for i, name in enumerate(dispatch.results(choice))}
+        return {
+            name: relay.TupleGetItem(call, i) for i, name in enumerate(dispatch.results(choice))
+        }
 
 
-def to_module(graph: Graph, strategy: Strategy | None = None, names: list[str] | None = None) -> Any:
+def to_module(
+    graph: Graph, strategy: Strategy | None = None, names: list[str] | None = None
+) -> Any:
     """Its parameters have these names, or the graph's own."""
     emitter = Emitter(strategy, use_qnn=strategy is None)
     for name, node in zip(names or graph.inputs, graph.inputs.values(), strict=True):

@@ -36,7 +36,9 @@ def _quantize(x: list[Node], attrs: Any, out: Node) -> Node:
 def _dequantize(x: list[Node], attrs: Any, out: Node) -> Node:
     scale, zero = (ops.along(each, int(attrs.axis), x[0]) for each in x[1:3])
     if x[0].dtype == "int32":  # sums, whose conversion belongs in the product's epilogue
-        return ops.multiply(ops.cast(ops.add(x[0], ops.elementwise("negative", zero)), "float32"), scale)
+        return ops.multiply(
+            ops.cast(ops.add(x[0], ops.elementwise("negative", zero)), "float32"), scale
+        )
     return ops.dequantize(x[0], scale, zero_as(zero, x[0].dtype))
 
 
@@ -54,7 +56,9 @@ def _cast(x: list[Node], attrs: Any, out: Node) -> Node:
     if source.op == "quantize" and len(bounds) == 2 and out.dtype in ("int8", "uint8"):
         limits, low, high = np.iinfo(out.dtype), bounds["maximum"], bounds["minimum"]
         if limits.min <= low <= high <= limits.max and source is x[0].inputs[0].inputs[0]:
-            narrow = ops.quantize(*source.inputs[:2], zero_as(source.inputs[2], out.dtype))
+            narrow = ops.quantize(
+                source.inputs[0], source.inputs[1], zero_as(source.inputs[2], out.dtype)
+            )
             return _clip([narrow], SimpleNamespace(a_min=low, a_max=high), out)
     return ops.cast(x[0], out.dtype)
 
@@ -81,13 +85,18 @@ def _conv(x: list[Node], attrs: Any, out: Node) -> Node:
 
 # Each takes the operands, the attributes, and a placeholder of the result's type.
 _RULES: dict[str, Callable[[list[Node], Any, Node], Node]] = {
-    **dict.fromkeys(("reshape", "squeeze", "expand_dims", "nn.batch_flatten"), lambda x, attrs, out: ops.reshape(x[0], out.shape)),
+    **dict.fromkeys(
+        ("reshape", "squeeze", "expand_dims", "nn.batch_flatten"),
+        lambda x, attrs, out: ops.reshape(x[0], out.shape),
+    ),
     **dict.fromkeys(("nn.dense", "qnn.dense"), _dense),
     **dict.fromkeys(("nn.batch_matmul", "qnn.batch_matmul"), _batch_matmul),
     **dict.fromkeys(("nn.conv2d", "qnn.conv2d"), _conv),
     "qnn.quantize": _quantize,
     "qnn.dequantize": _dequantize,
-    "qnn.requantize": lambda x, attrs, out: _quantize([_dequantize(x, attrs, out), *x[3:]], attrs, out),
+    "qnn.requantize": lambda x, attrs, out: _quantize(
+        [_dequantize(x, attrs, out), *x[3:]], attrs, out
+    ),
     "nn.bias_add": lambda x, attrs, out: ops.add(x[0], ops.along(x[1], int(attrs.axis), x[0])),
     "nn.relu": lambda x, attrs, out: ops.elementwise("relu", x[0]),
     "nn.softmax": lambda x, attrs, out: ops.scan("softmax", x[0], int(attrs.axis)),
@@ -156,7 +165,11 @@ def lift(function: Any) -> Graph:
     stack = [function.body]
     while stack:
         expr = stack[-1]
-        operands = [expr.tuple_value] if isinstance(expr, relay.TupleGetItem) else getattr(expr, "args", None) or getattr(expr, "fields", ())
+        operands = (
+            [expr.tuple_value]
+            if isinstance(expr, relay.TupleGetItem)
+            else getattr(expr, "args", None) or getattr(expr, "fields", ())
+        )
         if waiting := [operand for operand in operands if operand not in nodes]:
             stack += waiting
         elif stack.pop() not in nodes:

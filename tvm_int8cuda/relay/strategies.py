@@ -44,12 +44,23 @@ def _reorder(x: Any, have: str, want: str) -> Any:
 def _conv2d(a: Any, b: Any, layout: str, kernel_layout: str, *window: Any) -> Lowered:
     a, b = _reorder(a, str(layout), "NHWC"), _reorder(b, str(kernel_layout), "OHWI")
     image, (filters, *size, _) = get_const_tuple(a.shape), get_const_tuple(b.shape)
-    problem = Conv2d(*image, filters, Window(tuple(size), *map(get_const_tuple, window)))  # type: ignore[call-arg]
+    problem = Conv2d(
+        image[0],
+        image[1],
+        image[2],
+        image[3],
+        filters,
+        Window(tuple(size), *map(get_const_tuple, window)),
+    )
     shape = (image[0], *problem.window.output(*image[1:3]), filters)
     return problem, a, b, shape, lambda out: _reorder(out, "NHWC", str(layout))
 
 
-_LOWER: dict[str, Callable[..., Lowered]] = {"dense": _dense, "batch_matmul": _batch_matmul, "conv2d": _conv2d}
+_LOWER: dict[str, Callable[..., Lowered]] = {
+    "dense": _dense,
+    "batch_matmul": _batch_matmul,
+    "conv2d": _conv2d,
+}
 
 
 def _lowered(op: str, a: Any, b: Any, *options: Any) -> Lowered:
@@ -65,12 +76,21 @@ def _compute(op: str, backend: str, cfg: Any, *arguments: Any) -> Any:
     configs = {str(config): config for config in every}
     cfg.define_knob("config", list(configs))
     cfg.add_flop(problem.operations)
-    choice = dataclasses.replace(default, variants=(Variant(0, configs[cfg["config"].val], "AutoTVM"),))
+    choice = dataclasses.replace(
+        default, variants=(Variant(0, configs[cfg["config"].val], "AutoTVM"),)
+    )
 
     def launch(inputs: list[Any], outputs: list[Any]) -> Any:
-        builder, pointers = tvm.tir.ir_builder.create(), [buffer.data for buffer in (*inputs, *outputs)]
+        builder, pointers = (
+            tvm.tir.ir_builder.create(),
+            [buffer.data for buffer in (*inputs, *outputs)],
+        )
         if choice.workspace:
-            pointers.append(builder.allocate("uint8", (choice.workspace,), name="workspace", scope="global").asobject().data)
+            pointers.append(
+                builder.allocate("uint8", (choice.workspace,), name="workspace", scope="global")
+                .asobject()
+                .data
+            )
         embedding.call(builder, choice, pointers)
         return builder.get()
 
@@ -106,7 +126,10 @@ _TEMPLATES = {(op, backend): _template(op, backend) for op in _LOWER for backend
 _SCHEDULED = {
     ("dense", "tensorcore"): (topi.cuda.dense_tensorcore, topi.cuda.schedule_dense_tensorcore),
     ("dense", "dp4a"): (topi.cuda.dense_int8, topi.cuda.schedule_dense_int8),
-    ("batch_matmul", "tensorcore"): (topi.cuda.batch_matmul_tensorcore, topi.cuda.schedule_batch_matmul_tensorcore),
+    ("batch_matmul", "tensorcore"): (
+        topi.cuda.batch_matmul_tensorcore,
+        topi.cuda.schedule_batch_matmul_tensorcore,
+    ),
     ("batch_matmul", "dp4a"): (topi.cuda.batch_matmul_int8, topi.cuda.schedule_batch_matmul_int8),
 }
 
@@ -125,7 +148,9 @@ def _options(op: str, attrs: Any) -> tuple[Any, ...] | None:
     return *layouts, get_const_tuple(attrs.strides), get_const_tuple(attrs.dilation), padding
 
 
-def _tvm_schedules(backend: str, problem: Product, options: tuple[Any, ...], strategy: Strategy) -> bool:
+def _tvm_schedules(
+    backend: str, problem: Product, options: tuple[Any, ...], strategy: Strategy
+) -> bool:
     if not isinstance(problem, Gemm) or problem.shared or options not in ((), (False, True)):
         return False
     _, m, n, k = problem.largest().sizes[:4]
@@ -140,7 +165,10 @@ def _implementations(op: str, attrs: Any, inputs: Any, target: Any) -> list[tupl
     fixed = all(isinstance(dim, tvm.tir.IntImm) for x in inputs for dim in x.shape)
     if options is None or not fixed or not {x.dtype for x in inputs} <= set(BYTES):
         return []
-    problem, strategy = _lowered(op, *inputs, *options)[0], Strategy(gpu_of(target), backends_of(target))
+    problem, strategy = (
+        _lowered(op, *inputs, *options)[0],
+        Strategy(gpu_of(target), backends_of(target)),
+    )
     refusals, found = strategy.refusals(problem), []
     for backend in strategy.allowed:
         if backend in _LIBRARIES and refusals[backend] is None:
@@ -148,7 +176,11 @@ def _implementations(op: str, attrs: Any, inputs: Any, target: Any) -> list[tupl
             found.append((backend, lambda _, x, __, t=template: [t(*x, *options)], schedule))
         elif (op, backend) in _SCHEDULED and _tvm_schedules(backend, problem, options, strategy):
             template, schedule = _SCHEDULED[op, backend]
-            wrapped = generic.wrap_compute_dense(template) if op == "dense" else generic.wrap_compute_batch_matmul(template, need_out_dtype=True)
+            wrapped = (
+                generic.wrap_compute_dense(template)
+                if op == "dense"
+                else generic.wrap_compute_batch_matmul(template, need_out_dtype=True)
+            )
             found.append((backend, wrapped, schedule))
     return found
 
@@ -160,12 +192,16 @@ def _register(op: str, stock: Any) -> None:
         if ours and op == "conv2d":
             offered = relay.op.OpStrategy()  # TVM's own raises on most int8 layouts
         else:
-            plain = tvm.target.Target({**target.export(), "keys": [key for key in target.keys if key != NAME]})
+            plain = tvm.target.Target(
+                {**target.export(), "keys": [key for key in target.keys if key != NAME]}
+            )
             with plain:
                 offered = stock(attrs, inputs, out_type, plain)
         for rank, (backend, compute, schedule) in enumerate(ours):
             name, priority = f"{op}_{backend}.{NAME}", _FIRST_PRIORITY - rank
-            offered.add_implementation(compute, generic.wrap_topi_schedule(schedule), name, priority)
+            offered.add_implementation(
+                compute, generic.wrap_topi_schedule(schedule), name, priority
+            )
         return offered
 
 

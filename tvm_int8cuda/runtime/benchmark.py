@@ -14,7 +14,8 @@ from .model import Model
 def latency(model: Model, inputs: Arrays, seconds: float = 0.5) -> float:
     """The median time of a call, with inputs and outputs on the GPU, and the GPU kept busy."""
     session = model._start()
-    call, times = session.bound(inputs), []
+    call = session.bound(inputs)
+    times: list[float] = []
     with explained():
         for _ in range(5):
             call()
@@ -44,7 +45,9 @@ def profile(model: Model, inputs: Arrays) -> list[dict[str, Any]]:
             entry = entries[name]
             key = entry["op"] + entry.get("problem", "")
             if key not in rows:
-                seconds = session.support("time_call")(session.device.index, function, list(arguments))
+                seconds = session.support("time_call")(
+                    session.device.index, function, list(arguments)
+                )
                 rows[key] = {**entry, "microseconds": seconds * 1e6, "count": 0}
             rows[key]["count"] += 1
         return VMInstrumentReturnKind.NO_OP
@@ -57,11 +60,15 @@ def profile(model: Model, inputs: Arrays) -> list[dict[str, Any]]:
     total = sum(row["microseconds"] * row["count"] for row in rows.values())
     full_size = all(inputs[n].shape == s.largest_shape for n, s in session.signature.inputs.items())
     return [
-        {key: row.get(key, "") for key in ("op", "backend", "problem", "config", "count", "microseconds")}
+        {
+            key: row.get(key, "")
+            for key in ("op", "backend", "problem", "config", "count", "microseconds")
+        }
         | {
             "share": row["microseconds"] * row["count"] / total,
             "tops": row.get("operations", 0) * full_size / row["microseconds"] / 1e6 or None,
-            "gigabytes_per_second": row.get("bytes", 0) * full_size / row["microseconds"] / 1e3 or None,
+            "gigabytes_per_second": row.get("bytes", 0) * full_size / row["microseconds"] / 1e3
+            or None,
         }
         for row in rows.values()
     ]

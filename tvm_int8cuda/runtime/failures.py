@@ -17,5 +17,7 @@ def explained() -> Iterator[None]:
                 "the GPU has no memory left. Free some, or compile for smaller shapes."
             ) from error
         if "driver version is insufficient" in str(error):
-            raise Int8CudaError("the NVIDIA driver is too old for CUDA 13. Update it to 580 or later.") from error
+            raise Int8CudaError(
+                "the NVIDIA driver is too old for CUDA 13. Update it to 580 or later."
+            ) from error
         raise Int8CudaError(f"the model failed on the GPU: {message}") from error

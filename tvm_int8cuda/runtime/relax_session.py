@@ -91,13 +91,17 @@ class RelaxSession:
         libraries = {name: _library_of(value) for name, value in inputs.items()}
         library = next(filter(None, libraries.values()), "")
         arrays = {
-            name: self._on_device(name, value, libraries[name]) if libraries[name] else self._on_host(name, value)
+            name: self._on_device(name, value, libraries[name])
+            if libraries[name]
+            else self._on_host(name, value)
             for name, value in inputs.items()
         }
         self.signature.sizes({name: array.shape for name, array in arrays.items()})
         with self._stream_of(library):
             if library and not all(libraries.values()):
-                self.device.sync(tvm_ffi.get_raw_stream(self.device))  # it may still read the staging
+                self.device.sync(
+                    tvm_ffi.get_raw_stream(self.device)
+                )  # it may still read the staging
             result = self._entry(*(self._tensor(name, arrays[name]) for name in self._names))
             if result is None:
                 self._raise_index_fault("an input of an earlier call")
@@ -127,21 +131,29 @@ class RelaxSession:
         return tvm_ffi.use_raw_stream(self.device, stream)
 
     def _on_host(self, name: str, value: Any) -> np.ndarray:
-        return self.signature.host_array(name, value.detach() if hasattr(value, "detach") else value)
+        return self.signature.host_array(
+            name, value.detach() if hasattr(value, "detach") else value
+        )
 
     def _on_device(self, name: str, value: Any, library: str) -> Any:
         dtype = self.signature.inputs[name].dtype
         if library == "dlpack":
-            value = tvm_ffi.from_dlpack(value if isinstance(value, tvm_ffi.Tensor) else value.__dlpack__(stream=1))
+            value = tvm_ffi.from_dlpack(
+                value if isinstance(value, tvm_ffi.Tensor) else value.__dlpack__(stream=1)
+            )
             if str(value.dtype) != dtype:
-                raise Int8CudaError(f"input {name!r} is {value.dtype}, but the model takes {dtype}. Convert it.")
+                raise Int8CudaError(
+                    f"input {name!r} is {value.dtype}, but the model takes {dtype}. Convert it."
+                )
             return value
         self.signature.check_dtype(name, str(value.dtype).removeprefix("torch."))
         if library == "torch":
             value = value.detach().to(getattr(sys.modules["torch"], dtype)).contiguous()
             return tvm_ffi.from_dlpack(value.clone() if value.data_ptr() % 16 else value)
         value = sys.modules["cupy"].asarray(value, dtype, order="C")
-        return tvm_ffi.from_dlpack((value.copy() if value.data.ptr % 16 else value).__dlpack__(stream=-1))
+        return tvm_ffi.from_dlpack(
+            (value.copy() if value.data.ptr % 16 else value).__dlpack__(stream=-1)
+        )
 
     def _tensor(self, name: str, array: Any) -> Any:
         """A host array is copied to memory that is kept for this input."""

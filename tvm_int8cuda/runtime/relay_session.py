@@ -22,15 +22,22 @@ class RelaySession:
             self._executor = GraphModule(self._module["default"](self.device))
 
     def call(self, inputs: dict[str, Any]) -> dict[str, Any]:
-        if any(getattr(value, "__dlpack_device__", lambda: (1,))()[0] != 1 for value in inputs.values()):
-            raise Int8CudaError("under TVM 0.19 a model takes NumPy arrays. Copy the inputs to the host.")
+        if any(
+            getattr(value, "__dlpack_device__", lambda: (1,))()[0] != 1 for value in inputs.values()
+        ):
+            raise Int8CudaError(
+                "under TVM 0.19 a model takes NumPy arrays. Copy the inputs to the host."
+            )
         arrays = self.signature.host_arrays(inputs)
         with explained(), self._lock:
             for i, array in enumerate(arrays.values()):
                 if self._executor.get_input_index(f"input{i}") >= 0:  # unused ones are dropped
                     self._executor.set_input(f"input{i}", array)
             self._executor.run()
-            return {name: self._executor.get_output(i).numpy() for i, name in enumerate(self.signature.outputs)}
+            return {
+                name: self._executor.get_output(i).numpy()
+                for i, name in enumerate(self.signature.outputs)
+            }
 
     def bound(self, inputs: dict[str, Any]) -> Callable[[], Any]:
         """A call on these inputs that copies nothing to or from the GPU, for timing."""

@@ -15,8 +15,14 @@ from tqdm import tqdm
 
 from ..errors import Int8CudaError
 from .cache import cached, digest, is_cached
-from .locate import find_cutlass, find_cxx, find_library, find_toolkit, missing_library
-from .locate import package_folder
+from .locate import (
+    find_cutlass,
+    find_cxx,
+    find_library,
+    find_toolkit,
+    missing_library,
+    package_folder,
+)
 
 PACKAGE = Path(__file__).resolve().parent.parent
 # No fast math: quantization needs correctly rounded division. Symbols are hidden so that two
@@ -113,7 +119,15 @@ def compile_unit(unit: Unit) -> Path:
         # The toolkit's own headers must win over any that lie beside a library's.
         extra = [f"-Xcompiler=-idirafter,{p}" for name in unit.libraries for p in _includes(name)]
         includes = [f"-I{PACKAGE}", f"-I{find_cutlass()}", *extra]
-        command = [toolkit.nvcc, "-ccbin", find_cxx(), *unit.flags, *includes, "-c", source.name]
+        command = [
+            str(toolkit.nvcc),
+            "-ccbin",
+            find_cxx(),
+            *unit.flags,
+            *includes,
+            "-c",
+            source.name,
+        ]
         run_tool([*command, "-o", built.name], built.parent)
 
     return cached(unit.name, build)
@@ -132,12 +146,14 @@ def compile_units(units: Sequence[Unit]) -> list[Path]:
 
 
 def _link(objects: Sequence[Path], suffix: str, before: list[str], after: list[str]) -> Path:
-    inputs = [*dict.fromkeys(objects), find_toolkit().runtime_archive]
+    inputs: list[Path] = [*dict.fromkeys(objects), find_toolkit().runtime_archive]
 
     def build(built: Path) -> None:
         run_tool([find_cxx(), *before, *inputs, *after, "-o", built], built.parent)
 
-    return cached(digest(*(path.name for path in objects), str(inputs[-1]), *before) + suffix, build)
+    return cached(
+        digest(*(path.name for path in objects), str(inputs[-1]), *before) + suffix, build
+    )
 
 
 def link_object(objects: Sequence[Path]) -> Path:

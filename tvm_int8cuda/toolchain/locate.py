@@ -105,7 +105,9 @@ _LIBRARIES = {
 def find_library(name: str) -> Library:
     header, soname = _LIBRARIES[name]
     roots = [*_wheel_roots(), *_system_roots(), Path("/usr")]
-    includes = (root / folder for root in roots for folder in ("include", "include/x86_64-linux-gnu"))
+    includes = (
+        root / folder for root in roots for folder in ("include", "include/x86_64-linux-gnu")
+    )
     return Library(
         soname,
         next((folder for folder in includes if (folder / header).exists()), None),

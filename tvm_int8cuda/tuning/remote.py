@@ -18,7 +18,9 @@ from .harness import Call
 
 
 def remote_unit(kernel: Kernel, gpu: Gpu) -> Unit:
-    return Unit(f'#include "tuning/remote.cuh"\nINT8CUDA_REMOTE({kernel.name})\n', gpu.arch, ("tvm_ffi",))
+    return Unit(
+        f'#include "tuning/remote.cuh"\nINT8CUDA_REMOTE({kernel.name})\n', gpu.arch, ("tvm_ffi",)
+    )
 
 
 @dataclass(frozen=True)
@@ -41,11 +43,14 @@ class Tracker:
         from tvm import rpc
 
         try:
-            socket.create_connection((self.host, self.port), 10).close()  # TVM would retry for a minute
+            socket.create_connection(
+                (self.host, self.port), 10
+            ).close()  # TVM would retry for a minute
             return rpc.connect_tracker(self.host, self.port)
         except (OSError, RuntimeError) as error:
             raise Int8CudaError(
-                f"no RPC tracker answers at {self.host}:{self.port}. Start one: python -m tvm.exec.rpc_tracker"
+                f"no RPC tracker answers at {self.host}:{self.port}. "
+                "Start one: python -m tvm.exec.rpc_tracker"
             ) from error
 
     def servers(self) -> int:
@@ -66,14 +71,22 @@ class Tracker:
         self.servers()
         gpu = self.session(60).cuda(0)
         if not gpu.exist:
-            raise Int8CudaError(f"the RPC server {self.key!r} has no NVIDIA GPU. Start it on a machine with one.")
+            raise Int8CudaError(
+                f"the RPC server {self.key!r} has no NVIDIA GPU. Start it on a machine with one."
+            )
         return Device(str(gpu.device_name), Gpu.named(str(gpu.compute_version)), "")
 
 
-def run(session: Any, library: Path, problem: Problem, kernel: Kernel, operands: Arrays) -> tuple[Arrays, float]:
+def run(
+    session: Any, library: Path, problem: Problem, kernel: Kernel, operands: Arrays
+) -> tuple[Arrays, float]:
     tvm, call = import_tvm(compiler=False), Call.of(problem, kernel, operands)
     session.upload(str(library))
-    arrays = [call.byte_counts, call.sizes, *(np.zeros(1, "uint8") if b is None else b for b in call.buffers)]
+    arrays = [
+        call.byte_counts,
+        call.sizes,
+        *(np.zeros(1, "uint8") if b is None else b for b in call.buffers),
+    ]
     tensors = [tvm.runtime.tensor(array, session.cpu()) for array in arrays]
     seconds = session.load_module(library.name)["measure"](kernel.workspace, *tensors)
     return {name: tensors[2 + problem.slots.index(name)].numpy() for name in call.outputs}, seconds

@@ -58,11 +58,16 @@ def tasks_of(plan: Plan) -> list[Task]:
         for up_to, typical in typical_sizes(choice.problem)[1]:
             config = next(variant.config for variant in choice.variants if up_to <= variant.up_to)
             by_backend = [
-                [Candidate(typical, backend, c) for c in backend.configs(choice.problem, choice.gpu, typical)]
+                [
+                    Candidate(typical, backend, c)
+                    for c in backend.configs(choice.problem, choice.gpu, typical)
+                ]
                 for backend in plan.strategy.candidates(choice.problem)
             ]
             rounds = [list(filter(None, row)) for row in itertools.zip_longest(*by_backend)]
-            tasks.append(Task(counts[choice.problem], Candidate(typical, choice.backend, config), rounds))
+            tasks.append(
+                Task(counts[choice.problem], Candidate(typical, choice.backend, config), rounds)
+            )
     return tasks
 
 
@@ -96,9 +101,14 @@ class Session:
     def pending(self, tasks: list[Task]) -> Iterator[Candidate]:
         """The defaults first, then round by round, so that any budget is shared out evenly."""
         depth = max((len(task.rounds) for task in tasks), default=0)
-        rest = (c for i in range(depth) for task in tasks for row in task.rounds[i : i + 1] for c in row)
+        rest = (
+            c for i in range(depth) for task in tasks for row in task.rounds[i : i + 1] for c in row
+        )
         for candidate in dict.fromkeys([*(task.default for task in tasks), *rest]):
-            known = any(r.status != "pinned" and candidate.is_in(r) for r in self.records.of(candidate.problem))
+            known = any(
+                r.status != "pinned" and candidate.is_in(r)
+                for r in self.records.of(candidate.problem)
+            )
             if not known and not self._is_hopeless(candidate):
                 yield candidate
 
@@ -112,7 +122,9 @@ class Session:
         cores = len(os.sched_getaffinity(0))
         pending, ahead = self.pending(tasks), deque[tuple[Candidate, Future[Any]]]()
         builders, stop = ThreadPoolExecutor(cores), threading.Event()
-        progress = tqdm(desc="measuring", total=len(list(self.pending(tasks))), leave=False, disable=None)
+        progress = tqdm(
+            desc="measuring", total=len(list(self.pending(tasks))), leave=False, disable=None
+        )
 
         def work(worker: Worker) -> None:
             while time.monotonic() < deadline and not stop.is_set():
@@ -174,7 +186,12 @@ def _whole_model(plans: list[Plan]) -> list[float]:
 
 
 def tune_model(
-    model: Any, options: Options, budget: float, rpc: str | None, rpc_key: str | None, arch: str | None = None
+    model: Any,
+    options: Options,
+    budget: float,
+    rpc: str | None,
+    rpc_key: str | None,
+    arch: str | None = None,
 ) -> dict[str, Any]:
     if not options.records:
         raise Int8CudaError("tuning needs a file for its records. Give --records FILE.")
@@ -183,9 +200,13 @@ def tune_model(
     deadline = time.monotonic() + budget
     check_writable(options.records)
     tracker = Tracker.parse(rpc, rpc_key) if rpc or rpc_key else None
-    device = tracker.device() if tracker else require_device("Tune on a machine with one, or use --rpc.")
+    device = (
+        tracker.device() if tracker else require_device("Tune on a machine with one, or use --rpc.")
+    )
     if arch and Gpu.named(arch) != device.gpu:
-        raise Int8CudaError(f"the GPU to tune on is {device.gpu.name}, not {arch}. Leave out --arch.")
+        raise Int8CudaError(
+            f"the GPU to tune on is {device.gpu.name}, not {arch}. Leave out --arch."
+        )
     plan = make_plan(model, device.gpu, dataclasses.replace(options, records=None))
     workers = [Worker(tracker) for _ in range(tracker.servers() if tracker else 1)]
     session, tasks = Session(options.records, device, workers, tracker is not None), tasks_of(plan)

@@ -38,7 +38,9 @@ class Worker:
 
     def measure(self, library: Path, problem: Problem, kernel: Kernel) -> Outcome:
         if self._process is None:
-            path = os.pathsep.join([str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH", "")])
+            path = os.pathsep.join(
+                [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH", "")]
+            )
             self._process = subprocess.Popen(
                 [sys.executable, "-c", f"from {__name__} import serve; serve()"],
                 stdin=subprocess.PIPE,
@@ -49,7 +51,13 @@ class Worker:
         try:
             # Starting up and computing the reference are not the candidate's time.
             self._ask(("prepare", problem), None)
-            job = library, problem, dataclasses.replace(kernel, generated=""), self._tracker, self._patience
+            job = (
+                library,
+                problem,
+                dataclasses.replace(kernel, generated=""),
+                self._tracker,
+                self._patience,
+            )
             outcome = self._ask(("measure", *job), self._patience)
         except TimeoutError:
             outcome = Outcome("hung", detail=f"no answer in {self._patience:g} s")
@@ -82,7 +90,9 @@ def _case(problem: Problem) -> tuple[Arrays, Arrays]:
     return operands, problem.evaluate(operands)
 
 
-def _measure(library: Path, problem: Problem, kernel: Kernel, tracker: Tracker | None, patience: float) -> Outcome:
+def _measure(
+    library: Path, problem: Problem, kernel: Kernel, tracker: Tracker | None, patience: float
+) -> Outcome:
     operands, expected = _case(problem)
     try:
         session = tracker and tracker.session(patience + 1)

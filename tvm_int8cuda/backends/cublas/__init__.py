@@ -6,8 +6,7 @@ from ... import dims
 from ...gpu import Gpu
 from ...problems import Epilogue, Gemm, Product
 from ...toolchain.locate import find_library, missing_library
-from ..base import Backend, Config, Kernel, alignment, config_struct, epilogue_type
-from ..base import workspace_bytes
+from ..base import Backend, Config, Kernel, alignment, config_struct, epilogue_type, workspace_bytes
 
 LIBRARY_WORKSPACE = 4 << 20
 # Per-channel scale and bias to int8, with or without ReLU, is all that cuBLASLt fuses for int8.

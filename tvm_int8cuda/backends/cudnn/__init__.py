@@ -11,8 +11,16 @@ from ...problems import Conv2d, Epilogue, Product
 from ...runtime.libraries import load_library
 from ...toolchain.build import Unit, compile_unit, link_library
 from ...toolchain.locate import find_library, missing_library
-from ..base import Backend, Config, Kernel, alignment, ceil_div, config_struct, epilogue_type
-from ..base import workspace_bytes
+from ..base import (
+    Backend,
+    Config,
+    Kernel,
+    alignment,
+    ceil_div,
+    config_struct,
+    epilogue_type,
+    workspace_bytes,
+)
 
 LIBRARY_WORKSPACE = 16 << 20
 MULTIPLE = 16  # of the channels and the filters that cuDNN's int8 tensor-core engines take
@@ -47,7 +55,8 @@ def _needs_staging(problem: Conv2d) -> bool:
 
 
 _PROBE = """#include "backends/cudnn/conv_cudnn.cuh"
-INT8CUDA_EXPORT Status probe(const int64_t* sizes, int multiple, int stage, int fused, int residual, int relu) {
+INT8CUDA_EXPORT Status probe(const int64_t* sizes, int multiple, int stage,
+                             int fused, int residual, int relu) {
   return int8cuda::probe_cudnn(sizes, multiple, stage, {bool(fused), bool(residual), bool(relu)});
 }
 """

@@ -5,8 +5,16 @@ from dataclasses import dataclass
 from ... import dims
 from ...gpu import Gpu
 from ...problems import Product
-from ..base import C_TYPES, Config, Kernel, alignment, ceil_div, config_struct, epilogue_type
-from ..base import workspace_bytes
+from ..base import (
+    C_TYPES,
+    Config,
+    Kernel,
+    alignment,
+    ceil_div,
+    config_struct,
+    epilogue_type,
+    workspace_bytes,
+)
 from .shared import as_convolution, epilogue_instructions, store_layout
 
 DEPTH = 64  # bytes of K in a stage
@@ -32,7 +40,12 @@ class Mma(Config):
 
     @property
     def shared_bytes(self) -> int:
-        return self.stages * (self.tile_m + self.tile_n) * DEPTH + 16 * self.tile_n + 8 * self.tile_m + 64
+        return (
+            self.stages * (self.tile_m + self.tile_n) * DEPTH
+            + 16 * self.tile_n
+            + 8 * self.tile_m
+            + 64
+        )
 
 
 def refusal(problem: Product, c: Mma, gpu: Gpu) -> str | None:
@@ -65,10 +78,14 @@ def estimate(problem: Product, c: Mma, gpu: Gpu) -> float:
     area, sides = c.tile_m * c.tile_n, c.tile_m + c.tile_n
     fragments = (c.tile_m * c.warps_n + c.tile_n * c.warps_m) * DEPTH / 128
     step = max(area * DEPTH / 2048, fragments) + sides * DEPTH / c.alignment / 8
-    step *= 1 + 0.3 * (area // (c.warps_m * c.warps_n) > 2048 and c.alignment < 16)  # few warps to hide loads
+    step *= 1 + 0.3 * (
+        area // (c.warps_m * c.warps_n) > 2048 and c.alignment < 16
+    )  # few warps to hide loads
     step *= 2 if c.alignment == 1 else 1
     finish = area * epilogue_instructions(problem) / 100
-    return rounds * (ceil_div(_depth(problem, c), DEPTH) * step + finish + 200) + 3000 * bool(c.padded_channels)
+    return rounds * (ceil_div(_depth(problem, c), DEPTH) * step + finish + 200) + 3000 * bool(
+        c.padded_channels
+    )
 
 
 def configs(problem: Product, gpu: Gpu, typical: Product) -> list[Mma]:
@@ -105,4 +122,10 @@ def kernel(problem: Product, c: Mma) -> Kernel:
     }
     shapes = problem.operand_shapes if c.padded_channels else ()
     workspace = workspace_bytes(dims.product(shape[:-1]) * c.padded_channels for shape in shapes)
-    return Kernel("cutlass/gemm_mma.cuh", "gemm_mma<Config>", config_struct(types, values), workspace, prepares=bool(workspace))
+    return Kernel(
+        "cutlass/gemm_mma.cuh",
+        "gemm_mma<Config>",
+        config_struct(types, values),
+        workspace,
+        prepares=bool(workspace),
+    )

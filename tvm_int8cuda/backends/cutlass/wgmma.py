@@ -113,7 +113,9 @@ def _with_stages(c: Wgmma, typical: Product, gpu: Gpu) -> Wgmma:
     # Stages that would stay empty leave room for the next kernel to start early.
     rounds = ceil_div(_tiles(typical, c), gpu.sm_count * c.occupancy)
     useful = _steps(typical) // c.split * rounds
-    return dataclasses.replace(c, stages=min(fit, 10, 3 if useful <= 3 else 6 if useful <= 6 else 10))
+    return dataclasses.replace(
+        c, stages=min(fit, 10, 3 if useful <= 3 else 6 if useful <= 6 else 10)
+    )
 
 
 def estimate(problem: Product, c: Wgmma, gpu: Gpu) -> float:
@@ -125,7 +127,9 @@ def estimate(problem: Product, c: Wgmma, gpu: Gpu) -> float:
     narrow = 14 * (c.rows_per_consumer == 64) + 34 * (c.tile_n == 16)
     main = steps * (max(multiply, load) + narrow) + 190 * max(steps / c.stages - 1, 0)
     vector = store_layout(problem, c.tile_n // c.multicast, whole_groups=True)["Vector"]
-    finish = 165 + c.tile_m * c.tile_n * (30 + 4 * epilogue_instructions(problem) + 55 / vector) / 1000
+    finish = (
+        165 + c.tile_m * c.tile_n * (30 + 4 * epilogue_instructions(problem) + 55 / vector) / 1000
+    )
     if c.ping_pong or c.occupancy > 1:
         total = main + finish + (rounds - 1) * max(main, finish)
     else:
@@ -142,7 +146,9 @@ def configs(problem: Product, gpu: Gpu, typical: Product) -> list[Wgmma]:
 
 def kernel(problem: Product, c: Wgmma) -> Kernel:
     conv = as_convolution(problem)
-    signs = "".join(dtype[0].replace("i", "s").upper() + "8" for dtype in (problem.a_dtype, problem.b_dtype))
+    signs = "".join(
+        dtype[0].replace("i", "s").upper() + "8" for dtype in (problem.a_dtype, problem.b_dtype)
+    )
     types = {
         "Atom": f"cute::SM90::GMMA::MMA_64x{c.tile_n}x32_S32{signs}_SS_TN",
         "Epilogue": epilogue_type(problem.epilogue),

@@ -52,7 +52,7 @@ class FusedAttention(Backend):
         ]
         drawn += [self._tiling(problem, gpu, keys, 1, 4, one_chunk=False) for keys in (128, 64)]
         legal = [c for c in drawn if c.shared_bytes(problem) <= gpu.shared_bytes]
-        return sorted(legal, key=lambda c: self._estimate(typical, c, gpu))
+        return [*sorted(legal, key=lambda c: self._estimate(typical, c, gpu))]
 
     @staticmethod
     def _tiling(

@@ -28,4 +28,6 @@ class FusedQuantize(Backend):
 
     def kernel(self, problem: FlatProblem, config: Stream, gpu: Gpu) -> Kernel:
         function = "find_range" if isinstance(problem, FindRange) else "dynamic_quantize"
-        return Kernel("fused/quantize.cuh", f"{function}<{C_TYPES[problem.dtype]}, {config.vector}>")
+        return Kernel(
+            "fused/quantize.cuh", f"{function}<{C_TYPES[problem.dtype]}, {config.vector}>"
+        )

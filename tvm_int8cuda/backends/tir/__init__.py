@@ -7,6 +7,7 @@ from abc import abstractmethod
 from dataclasses import dataclass
 from typing import Any
 
+from ...dims import largest
 from ...generation import import_tvm, is_relay_generation
 from ...gpu import Gpu
 from ...problems import Gemm, Product
@@ -56,7 +57,10 @@ class Dot4(Config):
 
 
 def padded(problem: Gemm, tile: tuple[int, int, int]) -> tuple[int, ...]:
-    return tuple(ceil_div(n, side) * side for n, side in zip(problem.extents[1:], tile, strict=True))  # type: ignore[arg-type]
+    return tuple(
+        ceil_div(n, side) * side
+        for n, side in zip(map(largest, problem.extents[1:]), tile, strict=True)
+    )
 
 
 def _work(problem: Gemm, tile: tuple[int, int, int]) -> int:
@@ -143,13 +147,16 @@ class TensorCore(TirBackend):
             and (c.stages == 1 or (problem.a_dtype == "int8" and problem.k % c.tile_k == 0))  # type: ignore[operator]
             and (c.stages == 1 or problem.k // c.tile_k >= c.stages)  # type: ignore[operator]
         ]
-        # Two blocks on an SM hide each other's epilogues.
-        return sorted(
-            legal,
-            key=lambda c: _estimate(problem, c.tile, gpu)
-            * (1.4 if c.stages == 1 else 1)
-            * (1.3 if 2 * c.shared_bytes > gpu.shared_bytes else 1),
-        )
+
+        def estimate(c: Wmma) -> float:
+            alone = 2 * c.shared_bytes > gpu.shared_bytes  # no second block hides its epilogue
+            return (
+                _estimate(problem, c.tile, gpu)
+                * (1.4 if c.stages == 1 else 1)
+                * (1.3 if alone else 1)
+            )
+
+        return [*sorted(legal, key=estimate)]
 
     def prim_func(self, problem: Gemm, config: Wmma, gpu: Gpu) -> Any:
         from .wmma import scheduled
@@ -165,7 +172,7 @@ class Dp4a(TirBackend):
             Dot4(*layout, depth)
             for layout, depth in itertools.product(((16, 8), (16, 4), (8, 4), (8, 1)), (32, 16))
         ]
-        return sorted(drawn, key=lambda c: _estimate(problem, c.tile, gpu))
+        return [*sorted(drawn, key=lambda c: _estimate(problem, c.tile, gpu))]
 
     def prim_func(self, problem: Gemm, config: Dot4, gpu: Gpu) -> Any:
         from .dp4a import scheduled

@@ -37,7 +37,9 @@ def _finish(problem: Gemm, t: dict[str, Any], total: Any, entry: Any, row: Any, 
     if e.b_zero:
         total -= b_zero * t["a_sums"][a_entry, row]
     if e.a_params:
-        total -= t["a_params"][1].astype("int32") * (t["b_sums"][b_entry, column] - problem.k * b_zero)
+        total -= t["a_params"][1].astype("int32") * (
+            t["b_sums"][b_entry, column] - problem.k * b_zero
+        )
     if e.out_dtype == "int32":
         return total
 

@@ -26,10 +26,14 @@ def _fragment_number(tile: Any) -> Any:
 
 
 def _tile(handle: Any, shape: tuple[int, int], dtype: str, scope: str, strides: Any = ()) -> Any:
-    return T.match_buffer(handle, shape, dtype, scope=scope, strides=strides, align=64, offset_factor=shape[1])
+    return T.match_buffer(
+        handle, shape, dtype, scope=scope, strides=strides, align=64, offset_factor=shape[1]
+    )
 
 
-def _copy(name: str, shape: Any, dtype: str, scopes: tuple[str, str], builtin: Callable[..., Any]) -> str:
+def _copy(
+    name: str, shape: Any, dtype: str, scopes: tuple[str, str], builtin: Callable[..., Any]
+) -> str:
     rows, columns = shape
 
     @T.prim_func(s_tir=True)
@@ -85,7 +89,9 @@ def _fill(m: int, n: int) -> str:
 
 def _multiply(m: int, n: int) -> str:
     def builtin(*tiles: Any) -> Any:
-        return T.tvm_mma_sync(*(part for tile in tiles for part in (tile.data, _fragment_number(tile))))
+        return T.tvm_mma_sync(
+            *(part for tile in tiles for part in (tile.data, _fragment_number(tile)))
+        )
 
     @T.prim_func(s_tir=True)
     def pattern(a: T.handle, b: T.handle, c: T.handle) -> None:
@@ -98,7 +104,9 @@ def _multiply(m: int, n: int) -> str:
             for i, j, k in T.grid(m, n, 16):
                 with T.sblock("multiply"):
                     y, x, r = T.axis.remap("SSR", [i, j, k])
-                    sums[y, x] = sums[y, x] + T.cast(left[y, r], "int32") * T.cast(right[x, r], "int32")
+                    sums[y, x] = sums[y, x] + T.cast(left[y, r], "int32") * T.cast(
+                        right[x, r], "int32"
+                    )
 
     @T.prim_func(s_tir=True)
     def replacement(a: T.handle, b: T.handle, c: T.handle) -> None:
@@ -119,12 +127,26 @@ def wmma(m: int, n: int) -> dict[str, str]:
 
     def load(layout: str) -> Callable[..., Any]:
         return lambda shared, tile: T.tvm_load_matrix_sync(
-            tile.data, m, n, 16, _fragment_number(tile), shared.access_ptr("r", ptr_type="int8"), shared.strides[0], layout
+            tile.data,
+            m,
+            n,
+            16,
+            _fragment_number(tile),
+            shared.access_ptr("r", ptr_type="int8"),
+            shared.strides[0],
+            layout,
         )
 
     def store(tile: Any, shared: Any) -> Any:
         return T.tvm_store_matrix_sync(
-            tile.data, m, n, 16, _fragment_number(tile), shared.access_ptr("w", ptr_type="int32"), shared.strides[0], "row_major"
+            tile.data,
+            m,
+            n,
+            16,
+            _fragment_number(tile),
+            shared.access_ptr("w", ptr_type="int32"),
+            shared.strides[0],
+            "row_major",
         )
 
     return {
@@ -165,7 +187,11 @@ def dp4a(a_dtype: str, b_dtype: str) -> str:
             T.reads(total[0], left[0:4], right[0:4])
             T.writes(total[0])
             total[0] = total[0] + T.call_pure_extern(
-                "int32", "__dp4a", left.vload([0], a_dtype + "x4"), right.vload([0], b_dtype + "x4"), 0
+                "int32",
+                "__dp4a",
+                left.vload([0], a_dtype + "x4"),
+                right.vload([0], b_dtype + "x4"),
+                0,
             )
 
     return _register(f"dp4a_{a_dtype}_{b_dtype}", pattern, replacement)

@@ -20,7 +20,9 @@ def _build(module: Any, target: Any, params: Any) -> Any:
     """Runs in MetaSchedule's builder processes."""
     function = module["main"].with_attr("global_symbol", "int8cuda_gemm")
     with tvm.transform.PassContext(config=WMMA_LOWERING):
-        source = cuda_source_with_host(tvm.IRModule({"int8cuda_gemm": function}), target, is_entry=True)
+        source = cuda_source_with_host(
+            tvm.IRModule({"int8cuda_gemm": function}), target, is_entry=True
+        )
     unit = Unit(source, Gpu.named(str(target.attrs["arch"])).arch, ("tvm_ffi",))
     return link_object(compile_units([unit]))
 
@@ -51,7 +53,9 @@ def search_space(m: int, n: int, k: int, batch: int, gpu: Gpu) -> dict[str, Any]
     return {
         "mod": wmma.unscheduled(problem, configs[0]).with_attr("global_symbol", "main"),
         "target": make_target(gpu),
-        "space": ms.space_generator.ScheduleFn(schedules, sch_rules=[], postprocs=[], mutator_probs={}),
+        "space": ms.space_generator.ScheduleFn(
+            schedules, sch_rules=[], postprocs=[], mutator_probs={}
+        ),
         "strategy": "replay-trace",
         "cost_model": "random",
         "builder": ms.builder.LocalBuilder(timeout_sec=120, f_build=_build, f_export=_export),

@@ -30,9 +30,13 @@ def apply(s: Schedule, problem: Gemm, c: Wmma) -> None:
     product, out = s.get_sblock("product"), s.get_sblock("out")
     entry, rows, columns, depth = s.get_loops(product)
     tile_m, warp_m, repeat_m, row = s.split(rows, [None, c.warps_m, c.repeats_m, c.fragment_m])
-    tile_n, warp_n, repeat_n, column = s.split(columns, [None, c.warps_n, c.repeats_n, c.fragment_n])
+    tile_n, warp_n, repeat_n, column = s.split(
+        columns, [None, c.warps_n, c.repeats_n, c.fragment_n]
+    )
     stage, step, at = s.split(depth, [None, c.tile_k // 16, 16])
-    s.reorder(entry, tile_m, tile_n, warp_m, warp_n, stage, step, repeat_m, repeat_n, row, column, at)
+    s.reorder(
+        entry, tile_m, tile_n, warp_m, warp_n, stage, step, repeat_m, repeat_n, row, column, at
+    )
     fragment = s.blockize(row)
     tile, warp = s.fuse(entry, tile_m, tile_n), s.fuse(warp_m, warp_n)
     s.bind(tile, "blockIdx.x")
