@@ -80,8 +80,8 @@ def product(dims: Iterable[Dim]) -> Dim:
 
 def divide(dividend: Dim, divisor: Dim) -> Dim | None:
     """The quotient, if it is exact for every value of the symbols."""
-    if dividend == divisor:
-        return 1
+    if divisor != 0 and dividend in (0, divisor):
+        return int(dividend != 0)
     (by_symbols, by_factor), *rest = _terms(divisor)
     if rest or by_factor == 0:
         return None

@@ -16,7 +16,7 @@ from .graph.interpreter import interpret
 from .graph.ir import Node
 from .graph.kernels import base
 from .plan import Plan
-from .problems import Arrays, Problem
+from .problems import Arrays, DynamicQuantize, Problem
 from .toolchain.build import compile_units
 from .tuning import harness
 
@@ -47,7 +47,9 @@ def onnxruntime_session(model: onnx.ModelProto, fuse_qdq: bool = False) -> Any:
     return ort.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
 
 
-def run_onnxruntime(model: onnx.ModelProto, inputs: Arrays, also: set[str], fuse_qdq: bool = False) -> Arrays:
+def run_onnxruntime(
+    model: onnx.ModelProto, inputs: Arrays, also: set[str], fuse_qdq: bool = False
+) -> Arrays:
     """The model's outputs, and the tensors named in `also`."""
     declared = len(model.graph.output)
     extra = sorted(also - {value.name for value in model.graph.output})
@@ -73,7 +75,8 @@ def cosine(a: np.ndarray, b: np.ndarray) -> float:
     return float(x @ y / (np.linalg.norm(x) * np.linalg.norm(y) or 1))
 
 
-def _closeness(have: np.ndarray, want: np.ndarray) -> tuple[str, bool]:
+def _closeness(have: np.ndarray, want: np.ndarray, ties_abound: bool = False) -> tuple[str, bool]:
+    """Elementwise operators on bytes can put most results on a tie, which either side may win."""
     x, y = (
         np.nan_to_num(np.clip(each.astype("float64"), -1e30, 1e30), nan=1e31)
         for each in (have, want)
@@ -81,7 +84,7 @@ def _closeness(have: np.ndarray, want: np.ndarray) -> tuple[str, bool]:
     error = np.abs(x - y)
     if want.dtype.name in ("int8", "uint8", "int16", "uint16"):
         moved, far = (int((error > steps).sum()) for steps in (0, 1))
-        agrees = moved <= max(0.15 * error.size, 2) and far <= 0.005 * error.size
+        agrees = (ties_abound or moved <= max(0.15 * error.size, 2)) and far <= 0.005 * error.size
         return f"{moved / error.size:.2%} differ, by at most {error.max():.0f}", agrees
     if want.dtype.kind != "f":
         return f"{int((error > 0).sum())} of {error.size} differ", not error.any()
@@ -114,7 +117,13 @@ def verify(model: onnx.ModelProto, plan: Plan, inputs: Arrays, on_gpu: bool) -> 
         want = node.origin.read(theirs).reshape(value.shape)
         problem = node.inputs[0].attrs["problem"] if node.op == "output" else None
         kernel = f"{plan.strategy.choose(problem).backend.name} {problem.op}" if problem else "tvm"
-        found.append(Comparison(node.origin.operator, kernel, *_closeness(value, want)))
+        if isinstance(problem, DynamicQuantize) and node.dtype == "uint8":
+            # Its zero point is rounded too. If that flips, all bytes move along and mean the same.
+            shift = np.clip(np.median(value.astype("int16") - want), -1, 1).round()
+            found.append(Comparison(node.origin.operator, kernel, *_closeness(value - shift, want)))
+            return value
+        closeness = _closeness(value, want, ties_abound=problem is None)
+        found.append(Comparison(node.origin.operator, kernel, *closeness))
         return want.astype(node.dtype)
 
     run_kernel = (
@@ -128,7 +137,5 @@ def verify(model: onnx.ModelProto, plan: Plan, inputs: Arrays, on_gpu: bool) -> 
         own = cosine(again[name], theirs[name])
         summary = f"cosine {similarity:.5f} (with itself: {own:.5f})"
         agrees = 1 - similarity <= max(WHOLE_MODEL_SLACK, 3 * (1 - own))
-        found.append(
-            Comparison(f"output {name!r}", "whole model", summary, agrees)
-        )
+        found.append(Comparison(f"output {name!r}", "whole model", summary, agrees))
     return found

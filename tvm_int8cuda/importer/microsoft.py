@@ -146,8 +146,24 @@ def _stored(op: Operator, value: Node, index: int, dtype: str) -> Node:
     return ops.quantize(value, op[index], zero_or_default(op, index + 1, dtype))
 
 
+def _add_scalar(op: Operator, x: int, scalar: int) -> Node:
+    """In onnxruntime's own order: adding a number can put every result on a tie."""
+
+    def steps(value: Node, index: int) -> Node:
+        return ops.multiply(ops.cast(value, "float32"), ops.divide(op[index + 1], op[6]))
+
+    zeros = [zero_or_default(op, index, op[0].dtype) for index in (x + 2, scalar + 2, 7)]
+    fixed = ops.subtract(
+        ops.cast(zeros[2], "float32"), ops.add(steps(zeros[0], x), steps(zeros[1], scalar))
+    )
+    total = ops.add(steps(op[x], x), ops.add(steps(op[scalar], scalar), fixed))
+    return ops.quantize(total, ops.const(1, "float32"), ops.const(0, op[0].dtype))
+
+
 @converts("QLinearAdd", "QLinearMul")
 def _qlinear_binary(op: Operator) -> Node:
+    if op.proto.op_type == "QLinearAdd" and 1 in (op[0].size, op[3].size):
+        return _add_scalar(op, *((0, 3) if op[3].size == 1 else (3, 0)))
     combine = ops.add if op.proto.op_type == "QLinearAdd" else ops.multiply
     return _stored(op, combine(_real(op, 0), _real(op, 3)), 6, op[0].dtype)
 

@@ -87,6 +87,13 @@ def _by_token(x: Node) -> Node:
     return ops.reshape(ops.transpose(x, (0, 2, 1, 3)), (batch, tokens, heads * size))
 
 
+def _stored_as(x: Node, dtype: str) -> Node:
+    """If x is a part of one projection, all of that is converted, which its GEMM can do."""
+    if x.op == "slice" and x.dtype != dtype:
+        return ops.make("slice", [ops.cast(x.inputs[0], dtype)], x.shape, dtype, **x.attrs)
+    return ops.cast(x, dtype)
+
+
 def _with_heads(x: Node, rank: int) -> Node:
     """Rank 4, given the rank of the scores."""
     x = ops.with_rank(x, rank)
@@ -129,7 +136,7 @@ def _fuse(graph: Graph, strategy: Strategy, half: bool, softmax: Node) -> None:
     if v.shape[3] != size or not (isinstance(heads, int) and isinstance(size, int)):
         raise UnfusableError("V's head size differs from Q's, or the heads are not fixed")
     dtype = "int8" if params else "float16"
-    operands = {n: ops.cast(_by_token(x), dtype) for n, x in zip("qkv", (q, k, v), strict=True)}
+    operands = {n: _stored_as(_by_token(x), dtype) for n, x in zip("qkv", (q, k, v), strict=True)}
     mask_shape = None
     if scores.masks:
         total = shrink(scores.masks[0])

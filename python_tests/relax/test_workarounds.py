@@ -1,0 +1,54 @@
+"""Each shows a fault of TVM's. When one of them fails, its workaround can go."""
+
+import inspect
+
+import pytest
+import tvm
+from tvm.backend.cuda import export_cuda_host
+
+from tvm_int8cuda.backends.tir import Dp4a, TensorCore, Wmma
+from tvm_int8cuda.gpu import Gpu
+from tvm_int8cuda.problems import Gemm
+from tvm_int8cuda.relax import workarounds
+from tvm_int8cuda.toolchain.build import ToolError, Unit, compile_unit
+
+TARGET = tvm.target.Target({"kind": "cuda", "arch": "sm_90"}, host="cuda_host")
+
+
+def function_of(backend, problem):
+    return backend.prim_func(problem, backend.configs(problem, Gpu(90), problem)[0], Gpu(90))
+
+
+def test_storage_rewrite_mixes_the_types_of_shared_buffers():
+    function = TensorCore().prim_func(
+        Gemm(256, 256, 512), Wmma(16, 16, 2, 2, 2, 2, 128, 2), Gpu(90)
+    )
+    with workarounds.source_only():
+        with tvm.transform.PassContext(config=workarounds.WMMA_LOWERING):
+            assert "mma_sync" in tvm.tirx.build(function, TARGET).imports[0].inspect_source("cuda")
+        with pytest.raises(tvm.error.InternalError, match="element type must match"):
+            tvm.tirx.build(function, TARGET)
+
+
+def test_mixed_dp4a_is_not_declared():
+    with workarounds.source_only():
+        built = tvm.tirx.build(function_of(Dp4a(), Gemm(8, 8, 16, a_dtype="uint8")), TARGET)
+    source = built.imports[0].inspect_source("cuda")
+    with pytest.raises(ToolError, match="__dp4a"):
+        compile_unit(Unit(source, 90))
+    assert compile_unit(Unit(workarounds.with_mixed_dp4a(source), 90)).exists()
+
+
+def test_the_host_source_defines_what_an_export_adds_again():
+    function = function_of(Dp4a(), Gemm(8, 8, 16)).with_attr("global_symbol", "f")
+    with workarounds.source_only():
+        stock = export_cuda_host(tvm.tirx.build(function, TARGET))
+    ours = workarounds.cuda_source_with_host(function, TARGET)
+    for symbol in ("__tvm_ffi__library_ctx =", "__tvm_ffi_main("):
+        assert symbol in stock
+        assert symbol not in ours
+
+
+def test_tvm_compiles_cuda_with_fast_math():
+    assert "--use_fast_math" in inspect.getsource(tvm.support.nvcc)
+    assert not any("fast" in flag for flag in Unit("", 90).flags)
