@@ -17,11 +17,12 @@ from .graph.ir import Node
 from .graph.kernels import base
 from .plan import Plan
 from .problems import Arrays, DynamicQuantize, Problem
+from .problems.base import BYTES
 from .toolchain.build import compile_units
 from .tuning import harness
 
 # Once every operator has matched, an output's cosine may fall short of 1 by this much, or by three
-# times what separates onnxruntime's own two ways to run the model.
+# times what flipping a few rounding steps costs this model.
 WHOLE_MODEL_SLACK = 0.1
 
 
@@ -33,7 +34,7 @@ class Comparison:
     agrees: bool
 
 
-def onnxruntime_session(model: onnx.ModelProto, fuse_qdq: bool = False) -> Any:
+def onnxruntime_session(model: onnx.ModelProto) -> Any:
     try:
         import onnxruntime as ort
     except ImportError as error:
@@ -42,20 +43,18 @@ def onnxruntime_session(model: onnx.ModelProto, fuse_qdq: bool = False) -> Any:
     options.log_severity_level = 4
     # On AVX2 its uint8 x int8 products saturate, unless this setting can take effect.
     options.add_session_config_entry("session.x64quantprecision", "1")
-    options.add_session_config_entry("session.disable_quant_qdq", "0" if fuse_qdq else "1")
+    options.add_session_config_entry("session.disable_quant_qdq", "1")
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
     return ort.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
 
 
-def run_onnxruntime(
-    model: onnx.ModelProto, inputs: Arrays, also: set[str], fuse_qdq: bool = False
-) -> Arrays:
+def run_onnxruntime(model: onnx.ModelProto, inputs: Arrays, also: set[str]) -> Arrays:
     """The model's outputs, and the tensors named in `also`."""
     declared = len(model.graph.output)
     extra = sorted(also - {value.name for value in model.graph.output})
     model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in extra)
     try:
-        session = onnxruntime_session(model, fuse_qdq)
+        session = onnxruntime_session(model)
         names = [value.name for value in model.graph.output]
         return dict(zip(names, session.run(names, inputs), strict=True))
     except Int8CudaError:
@@ -90,6 +89,13 @@ def _closeness(have: np.ndarray, want: np.ndarray, ties_abound: bool = False) ->
         return f"{int((error > 0).sum())} of {error.size} differ", not error.any()
     relative = float(np.linalg.norm(error) / (np.linalg.norm(y) or 1))
     return f"relative error {relative:.1e}", relative <= 0.02
+
+
+def _nudge(node: Node, value: np.ndarray) -> np.ndarray:
+    """Moves one in a hundred of a kernel's bytes by a step, as rounding another way would."""
+    if node.op != "output" or node.dtype not in BYTES:
+        return value
+    return value ^ (np.random.default_rng(0).random(value.shape) < 0.01)
 
 
 def _gpu_kernels(plan: Plan) -> Any:
@@ -131,11 +137,13 @@ def verify(model: onnx.ModelProto, plan: Plan, inputs: Arrays, on_gpu: bool) -> 
     )
     interpret(plan.graph, inputs, {}, run_kernel, observe)
     ours = compile_plan(plan)(inputs) if on_gpu else interpret(plan.graph, inputs, {})
-    again = run_onnxruntime(model, inputs, set(), fuse_qdq=True)
+    calm, nudged = (
+        interpret(plan.graph, inputs, {}, observe=each) for each in (lambda _, x: x, _nudge)
+    )
     for name, value in ours.items():
         similarity = cosine(value, theirs[name])
-        own = cosine(again[name], theirs[name])
-        summary = f"cosine {similarity:.5f} (with itself: {own:.5f})"
+        own = cosine(calm[name], nudged[name])
+        summary = f"cosine {similarity:.5f} (rounding alone: {own:.5f})"
         agrees = 1 - similarity <= max(WHOLE_MODEL_SLACK, 3 * (1 - own))
         found.append(Comparison(f"output {name!r}", "whole model", summary, agrees))
     return found
