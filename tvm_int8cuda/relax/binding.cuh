@@ -25,7 +25,8 @@ inline Status dispatch(Dispatcher* dispatcher, const TVMFFIAny* values, int coun
     char* data = static_cast<char*>(tensor->data) + tensor->byte_offset;
     if (reinterpret_cast<uintptr_t>(data) % 16) return "a tensor is not aligned to 16 bytes";
     for (int64_t axis = tensor->ndim - 1, step = 1; tensor->strides && axis >= 0; --axis) {
-      if (tensor->shape[axis] > 1 && tensor->strides[axis] != step) return "a tensor is not contiguous";
+      if (tensor->shape[axis] > 1 && tensor->strides[axis] != step)
+        return "a tensor is not contiguous";
       step *= tensor->shape[axis];
     }
     arguments[tensors++] = data, device = tensor->device.device_id;
@@ -39,9 +40,9 @@ inline Status dispatch(Dispatcher* dispatcher, const TVMFFIAny* values, int coun
 
 }  // namespace int8cuda
 
-#define INT8CUDA_BIND(name)                                                                    \
+#define INT8CUDA_BIND(name)                                                                     \
   INT8CUDA_EXPORT int __tvm_ffi_##name(void*, const TVMFFIAny* values, int count, TVMFFIAny*) { \
-    const Status status = int8cuda::dispatch(name, values, count);                             \
-    if (status) TVMFFIErrorSetRaisedFromCStr("RuntimeError", status);                          \
-    return status ? -1 : 0;                                                                    \
+    const Status status = int8cuda::dispatch(name, values, count);                              \
+    if (status) TVMFFIErrorSetRaisedFromCStr("RuntimeError", status);                           \
+    return status ? -1 : 0;                                                                     \
   }

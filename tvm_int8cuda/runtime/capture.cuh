@@ -13,7 +13,8 @@ template <class Enqueue>
 Status capture(Enqueue&& launch, Graph* result) {
   cudaStream_t stream;
   INT8CUDA_TRY(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
-  std::unique_ptr<CUstream_st, decltype(&cudaStreamDestroy)> stream_owner(stream, cudaStreamDestroy);
+  std::unique_ptr<CUstream_st, decltype(&cudaStreamDestroy)> stream_owner(stream,
+                                                                          cudaStreamDestroy);
   INT8CUDA_TRY(cudaStreamBeginCapture(stream, cudaStreamCaptureModeThreadLocal));
   const Status launched = launch(stream);
   cudaGraph_t graph = nullptr;

@@ -58,8 +58,9 @@ Status on_stream(int device, cudaStream_t stream, Work&& work) {
   return status;
 }
 
-// The graphs of one region of one model, by shape. It stands in for TVM's cache, which has no bound,
-// pays for a capture on shapes that never return, and fails if another thread uses CUDA meanwhile.
+// The graphs of one region of one model, by shape. It stands in for TVM's cache, which has no
+// bound, pays for a capture on shapes that never return, and fails if another thread uses CUDA
+// meanwhile.
 class GraphCache {
  public:
   static constexpr size_t kMostShapes = 64;
@@ -93,7 +94,8 @@ class GraphCache {
     }
     entries_.splice(entries_.begin(), entries_, entry);
     if (!entry->graph) {
-      check(capture([&](cudaStream_t side) { return on_stream(device_, side, run); }, &entry->graph));
+      check(
+          capture([&](cudaStream_t side) { return on_stream(device_, side, run); }, &entry->graph));
       entry->result = *result;
     }
     check(cudaGraphLaunch(entry->graph.get(), stream));
@@ -121,8 +123,10 @@ class GraphCache {
 };
 
 inline ffi::Function new_graph_cache() {
-  return ffi::Function::FromPacked([cache = std::make_shared<GraphCache>()](
-                                       ffi::PackedArgs args, ffi::Any* result) { (*cache)(args, result); });
+  return ffi::Function::FromPacked(
+      [cache = std::make_shared<GraphCache>()](ffi::PackedArgs args, ffi::Any* result) {
+        (*cache)(args, result);
+      });
 }
 
 // The fast way in. It gives None if an argument needs a closer look, or an index was out of range.
@@ -137,9 +141,10 @@ inline ffi::Function make_entry(ffi::Function main, int device, ffi::Array<ffi::
     for (int i = 0; i < args.size(); ++i) {
       const auto tensor = args[i].as<ffi::Tensor>();
       const ffi::Shape limits = largest[i];
-      if (!tensor || tensor->device().device_type != kDLCUDA || tensor->device().device_id != device ||
-          !tensor->IsContiguous() || tensor->byte_offset() ||
-          reinterpret_cast<uintptr_t>(tensor->data_ptr()) % 16 || tensor->ndim() != limits.size())
+      if (!tensor || tensor->device().device_type != kDLCUDA ||
+          tensor->device().device_id != device || !tensor->IsContiguous() ||
+          tensor->byte_offset() || reinterpret_cast<uintptr_t>(tensor->data_ptr()) % 16 ||
+          tensor->ndim() != limits.size())
         return;
       for (int axis = 0; axis < tensor->ndim(); ++axis)
         if (tensor->size(axis) < 1 || tensor->size(axis) > limits[axis]) return;
@@ -169,7 +174,8 @@ inline double time_call(int device, ffi::Function function, ffi::Array<ffi::Any>
   ffi::Any result;
   auto call = [&] { function.CallPacked(views.data(), views.size(), &result); };
   double seconds;
-  check(time_launches([&](cudaStream_t stream) { return on_stream(device, stream, call); }, &seconds));
+  check(time_launches([&](cudaStream_t stream) { return on_stream(device, stream, call); },
+                      &seconds));
   return seconds;
 }
 

@@ -52,14 +52,18 @@ INT8CUDA_EXPORT Status int8cuda_measure(Launcher* launcher, int64_t count, void*
   INT8CUDA_TRY(buffers.add(&workspace, workspace_bytes));
   for (int64_t i = 0; i < count; ++i) {
     if (bytes[i] != 0) INT8CUDA_TRY(buffers.add(&tensors[i], std::abs(bytes[i])));
-    if (bytes[i] > 0) INT8CUDA_TRY(cudaMemcpy(tensors[i], host[i], bytes[i], cudaMemcpyHostToDevice));
+    if (bytes[i] > 0)
+      INT8CUDA_TRY(cudaMemcpy(tensors[i], host[i], bytes[i], cudaMemcpyHostToDevice));
   }
-  auto launch = [&](cudaStream_t stream) { return launcher(tensors.data(), sizes, workspace, stream); };
+  auto launch = [&](cudaStream_t stream) {
+    return launcher(tensors.data(), sizes, workspace, stream);
+  };
   INT8CUDA_TRY(cudaDeviceSynchronize());
   INT8CUDA_TRY(launch(nullptr));
   INT8CUDA_TRY(cudaDeviceSynchronize());
   if (seconds) INT8CUDA_TRY(time_launches(launch, seconds));
   for (int64_t i = 0; i < count; ++i)
-    if (bytes[i] < 0) INT8CUDA_TRY(cudaMemcpy(host[i], tensors[i], -bytes[i], cudaMemcpyDeviceToHost));
+    if (bytes[i] < 0)
+      INT8CUDA_TRY(cudaMemcpy(host[i], tensors[i], -bytes[i], cudaMemcpyDeviceToHost));
   return buffers.check_fences();
 }

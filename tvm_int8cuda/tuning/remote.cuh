@@ -11,11 +11,13 @@ extern "C" Status int8cuda_measure(Launcher* launcher, int64_t count, void* cons
                                    int64_t workspace_bytes, double* seconds);
 
 // Takes the workspace's size, then host tensors: byte counts, sizes, and one for each slot.
-inline int measure_packed(Launcher* launcher, const TVMFFIAny* values, int count, TVMFFIAny* result) {
+inline int measure_packed(Launcher* launcher, const TVMFFIAny* values, int count,
+                          TVMFFIAny* result) {
   std::vector<void*> data;
   for (const TVMFFIAny* value = values + 1; value < values + count; ++value) {
     data.push_back((value->type_index == kTVMFFITensor ? TVMFFITensorGetDLTensorPtr(value->v_obj)
-                                                       : static_cast<DLTensor*>(value->v_ptr))->data);
+                                                       : static_cast<DLTensor*>(value->v_ptr))
+                       ->data);
   }
   const Status status = int8cuda_measure(launcher, count - 3, &data[2], (int64_t*)data[0],
                                          (int64_t*)data[1], values[0].v_int64, &result->v_float64);
@@ -24,9 +26,9 @@ inline int measure_packed(Launcher* launcher, const TVMFFIAny* values, int count
   return 0;
 }
 
-#define INT8CUDA_REMOTE(launcher)                                                           \
-  extern "C" Launcher launcher;                                                             \
-  INT8CUDA_EXPORT int __tvm_ffi_measure(void*, const TVMFFIAny* values, int count,          \
-                                        TVMFFIAny* result) {                                \
-    return measure_packed(launcher, values, count, result);                                 \
+#define INT8CUDA_REMOTE(launcher)                                                  \
+  extern "C" Launcher launcher;                                                    \
+  INT8CUDA_EXPORT int __tvm_ffi_measure(void*, const TVMFFIAny* values, int count, \
+                                        TVMFFIAny* result) {                       \
+    return measure_packed(launcher, values, count, result);                        \
   }

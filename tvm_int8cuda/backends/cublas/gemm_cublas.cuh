@@ -19,9 +19,9 @@ inline void* cublas_library() {
   return library;
 }
 
-#define CUBLAS(function, ...)                                                         \
-  if (cublasStatus_t error = INT8CUDA_CALL(cublas_library(), function)(__VA_ARGS__))  \
-  return composed(std::string(#function " failed: ") +                                \
+#define CUBLAS(function, ...)                                                        \
+  if (cublasStatus_t error = INT8CUDA_CALL(cublas_library(), function)(__VA_ARGS__)) \
+  return composed(std::string(#function " failed: ") +                               \
                   INT8CUDA_CALL(cublas_library(), cublasLtGetStatusString)(error))
 
 struct CublasOperand {
@@ -95,8 +95,9 @@ struct CublasPlan {
     CUBLAS(cublasLtMatmulPreferenceInit_internal, &preference, sizeof preference);
     CUBLAS(cublasLtMatmulPreferenceSetAttribute, &preference,
            CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, &workspace, sizeof workspace);
-    for (auto key : {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES,
-                     CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES}) {
+    for (auto key :
+         {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES,
+          CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES}) {
       CUBLAS(cublasLtMatmulPreferenceSetAttribute, &preference, key, &alignment, sizeof alignment);
     }
     cublasLtMatmulHeuristicResult_t results[C::kRank + 1];
@@ -131,7 +132,8 @@ struct CublasPlan {
 };
 
 template <class C>
-Status gemm_cublas(void* const* tensors, const int64_t* sizes, void* workspace, cudaStream_t stream) {
+Status gemm_cublas(void* const* tensors, const int64_t* sizes, void* workspace,
+                   cudaStream_t stream) {
   const Product p(tensors, sizes, false);
   CublasPlan<C> plan;
   INT8CUDA_TRY(plan.fetch(p));

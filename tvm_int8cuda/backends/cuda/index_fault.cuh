@@ -9,14 +9,16 @@ struct IndexFault {
   int64_t index;
 };
 
-// One for the whole library, in host memory that every GPU can write. Null if there is none to be had.
+// One for the whole library, in host memory that every GPU can write. Null if there is none to be
+// had.
 inline IndexFault* index_fault() {
   static IndexFault* fault = [] {
     IndexFault* made = nullptr;
     // The first launch may be inside the caller's graph capture, which forbids allocating.
     cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
     cudaThreadExchangeStreamCaptureMode(&mode);
-    if (cudaHostAlloc(&made, sizeof *made, cudaHostAllocPortable | cudaHostAllocMapped) == cudaSuccess)
+    if (cudaHostAlloc(&made, sizeof *made, cudaHostAllocPortable | cudaHostAllocMapped) ==
+        cudaSuccess)
       *made = {};
     cudaThreadExchangeStreamCaptureMode(&mode);
     return made;

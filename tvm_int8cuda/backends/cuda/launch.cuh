@@ -15,10 +15,10 @@ using Launcher = Status(void* const* tensors, const int64_t* sizes, void* worksp
   if (Status status = int8cuda::to_status(expression)) return status
 
 // `tensors` follows the problem's slots, with null for an absent operand.
-#define INT8CUDA_LAUNCHER(name, ...)                                                           \
-  INT8CUDA_EXPORT Status name(void* const* tensors, const int64_t* sizes, void* workspace,     \
-                         void* stream) {                                                       \
-    return __VA_ARGS__(tensors, sizes, workspace, static_cast<cudaStream_t>(stream));          \
+#define INT8CUDA_LAUNCHER(name, ...)                                                       \
+  INT8CUDA_EXPORT Status name(void* const* tensors, const int64_t* sizes, void* workspace, \
+                              void* stream) {                                              \
+    return __VA_ARGS__(tensors, sizes, workspace, static_cast<cudaStream_t>(stream));      \
   }
 
 namespace int8cuda {
@@ -37,13 +37,8 @@ __host__ __device__ constexpr T ceil_div(T a, T b) {
 // Before this, a kernel may read constants only, and write nothing to global memory.
 __device__ inline void await_inputs() {
 #if __CUDA_ARCH__ >= 900
-#if INT8CUDA_LATE_TRIGGER
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-  asm volatile("griddepcontrol.launch_dependents;");
-#else
   asm volatile("griddepcontrol.launch_dependents;");
   asm volatile("griddepcontrol.wait;" ::: "memory");
-#endif
 #endif
 }
 
@@ -68,8 +63,8 @@ struct Launch {
     int device, sms, per_sm;
     INT8CUDA_TRY(cudaGetDevice(&device));
     if ((*resident = known[device % kMaxDevices])) return nullptr;
-    INT8CUDA_TRY(cudaFuncSetAttribute(Kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                      kSharedBytes));
+    INT8CUDA_TRY(
+        cudaFuncSetAttribute(Kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes));
 #if INT8CUDA_ARCH >= 90
     // Two kernels overlap on an SM only if they split its L1 the same way.
     INT8CUDA_TRY(cudaFuncSetAttribute(Kernel, cudaFuncAttributePreferredSharedMemoryCarveout,

@@ -30,10 +30,10 @@ inline void* open_library(const std::string& soname, const std::string& wheel) {
 }
 
 // Calls a function of the library that the expression `library` opens.
-#define INT8CUDA_CALL(library, function)                                             \
-  ([] {                                                                              \
+#define INT8CUDA_CALL(library, function)                                                   \
+  ([] {                                                                                    \
     static auto* found = reinterpret_cast<decltype(function)*>(dlsym(library, #function)); \
-    return found;                                                                    \
+    return found;                                                                          \
   }())
 
 // A status with a text that is put together at run time.

@@ -18,9 +18,9 @@ __device__ inline void load_matrices(uint32_t (&to)[4], const uint8_t* row) {
 
 template <class A, class B>
 __device__ inline void mma_8x8x16(uint32_t& c0, uint32_t& c1, uint32_t a, uint32_t b) {
-#define INT8CUDA_MMA(types)                                                                  \
-  asm("mma.sync.aligned.m8n8k16.row.col.s32." types ".s32 {%0, %1}, {%2}, {%3}, {%0, %1};"   \
-      : "+r"(c0), "+r"(c1)                                                                   \
+#define INT8CUDA_MMA(types)                                                                \
+  asm("mma.sync.aligned.m8n8k16.row.col.s32." types ".s32 {%0, %1}, {%2}, {%3}, {%0, %1};" \
+      : "+r"(c0), "+r"(c1)                                                                 \
       : "r"(a), "r"(b))
   if constexpr (std::is_signed_v<A> && std::is_signed_v<B>) INT8CUDA_MMA("s8.s8");
   if constexpr (std::is_signed_v<A> && !std::is_signed_v<B>) INT8CUDA_MMA("s8.u8");
@@ -33,12 +33,12 @@ __device__ inline void mma_8x8x16(uint32_t& c0, uint32_t& c1, uint32_t a, uint32
 template <class A, class B>
 __device__ inline void mma(uint32_t* c, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
 #if __CUDA_ARCH__ >= 800
-  using Atom = std::conditional_t<
-      std::is_signed_v<A>,
-      std::conditional_t<std::is_signed_v<B>, cute::SM80_16x8x32_S32S8S8S32_TN,
-                         cute::SM80_16x8x32_S32S8U8S32_TN>,
-      std::conditional_t<std::is_signed_v<B>, cute::SM80_16x8x32_S32U8S8S32_TN,
-                         cute::SM80_16x8x32_S32U8U8S32_TN>>;
+  using Atom =
+      std::conditional_t<std::is_signed_v<A>,
+                         std::conditional_t<std::is_signed_v<B>, cute::SM80_16x8x32_S32S8S8S32_TN,
+                                            cute::SM80_16x8x32_S32S8U8S32_TN>,
+                         std::conditional_t<std::is_signed_v<B>, cute::SM80_16x8x32_S32U8S8S32_TN,
+                                            cute::SM80_16x8x32_S32U8U8S32_TN>>;
   Atom::fma(c[0], c[1], c[2], c[3], a[0], a[1], a[2], a[3], b0, b1, c[0], c[1], c[2], c[3]);
 #else
   mma_8x8x16<A, B>(c[0], c[1], a[0], b0), mma_8x8x16<A, B>(c[2], c[3], a[1], b0);
@@ -60,7 +60,8 @@ __device__ inline void mma(float* c, const uint32_t (&a)[4], uint32_t b0, uint32
 }
 
 template <int kBytes>
-using Bytes = std::conditional_t<kBytes == 16, uint4, std::conditional_t<kBytes == 8, uint2, uint32_t>>;
+using Bytes =
+    std::conditional_t<kBytes == 16, uint4, std::conditional_t<kBytes == 8, uint2, uint32_t>>;
 
 template <int kBytes>
 __device__ inline void fill_shared(uint8_t* to, uint32_t word) {
@@ -74,7 +75,8 @@ __device__ inline void copy_to_shared(uint8_t* to, const uint8_t* from, bool val
 #if __CUDA_ARCH__ >= 800
   uint32_t address = cute::cast_smem_ptr_to_uint(to), size = valid ? kBytes : 0;
   if constexpr (kBytes == 16) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(from), "r"(size)
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(from),
+                 "r"(size)
                  : "memory");
   } else {
     asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(address), "l"(from),

@@ -16,13 +16,14 @@ __device__ inline float round_to_even(float x) { return __fadd_rn(x, kRounder) -
 template <class T>
 __device__ inline uint32_t pack_bytes(float a, float b, float c, float d) {
   uint32_t word;
-#define INT8CUDA_PACK(type)                                                        \
-  asm("{ .reg .s32 a, b, c, d; .reg .b32 high;\n"                                  \
-      "cvt.rni.s32.f32 a, %1; cvt.rni.s32.f32 b, %2;\n"                            \
-      "cvt.rni.s32.f32 c, %3; cvt.rni.s32.f32 d, %4;\n"                            \
-      "cvt.pack.sat." type ".s32.b32 high, d, c, 0;\n"                             \
-      "cvt.pack.sat." type ".s32.b32 %0, b, a, high; }"                            \
-      : "=r"(word)                                                                 \
+#define INT8CUDA_PACK(type)                             \
+  asm("{ .reg .s32 a, b, c, d; .reg .b32 high;\n"       \
+      "cvt.rni.s32.f32 a, %1; cvt.rni.s32.f32 b, %2;\n" \
+      "cvt.rni.s32.f32 c, %3; cvt.rni.s32.f32 d, %4;\n" \
+      "cvt.pack.sat." type                              \
+      ".s32.b32 high, d, c, 0;\n"                       \
+      "cvt.pack.sat." type ".s32.b32 %0, b, a, high; }" \
+      : "=r"(word)                                      \
       : "f"(a), "f"(b), "f"(c), "f"(d))
   if constexpr (std::is_signed_v<T>) {
     INT8CUDA_PACK("s8");
@@ -103,8 +104,8 @@ struct Packed {
 #pragma unroll
     for (int i = 0; i < kWords; ++i) {
       if constexpr (sizeof(T) == 1) {
-        out.words[i] = pack_bytes<T>(v[4 * i], v[(4 * i + 1) % N], v[(4 * i + 2) % N],
-                                     v[(4 * i + 3) % N]);
+        out.words[i] =
+            pack_bytes<T>(v[4 * i], v[(4 * i + 1) % N], v[(4 * i + 2) % N], v[(4 * i + 3) % N]);
       } else if constexpr (sizeof(T) == 2) {
         out.words[i] = pack_halves(v[2 * i], v[(2 * i + 1) % N]);
       } else {

@@ -26,11 +26,26 @@ struct Product {
   Window window;
 
   Product(void* const* t, const int64_t* s, bool is_convolution)
-      : a((uint8_t*)t[0]), b((uint8_t*)t[1]), scale((float*)t[2]), bias((float*)t[3]),
-        offset((int*)t[4]), a_params((float*)t[5]), b_sums((int*)t[6]), b_zero((int*)t[7]),
-        a_sums((int*)t[8]), residual(t[9]), scalars((float*)t[10]), out(t[11]),
-        range((float2*)t[12]), batch(s[0]), m(s[1]), n(s[2]), k(s[3]), a_batched(s[4]),
-        b_batched(s[5]), window{} {
+      : a((uint8_t*)t[0]),
+        b((uint8_t*)t[1]),
+        scale((float*)t[2]),
+        bias((float*)t[3]),
+        offset((int*)t[4]),
+        a_params((float*)t[5]),
+        b_sums((int*)t[6]),
+        b_zero((int*)t[7]),
+        a_sums((int*)t[8]),
+        residual(t[9]),
+        scalars((float*)t[10]),
+        out(t[11]),
+        range((float2*)t[12]),
+        batch(s[0]),
+        m(s[1]),
+        n(s[2]),
+        k(s[3]),
+        a_batched(s[4]),
+        b_batched(s[5]),
+        window{} {
     if (!is_convolution) return;
     auto at = [&](int i) { return int(s[6 + i]); };
     window = {at(0), at(1),  at(2),  at(3),  at(4),  at(5),  at(6),  at(7), at(8),

@@ -59,7 +59,8 @@ inline Status probe_cudnn(const int64_t* sizes, int multiple, bool stage, const 
 }
 
 template <class C>
-Status conv_cudnn(void* const* tensors, const int64_t* sizes, void* workspace, cudaStream_t stream) {
+Status conv_cudnn(void* const* tensors, const int64_t* sizes, void* workspace,
+                  cudaStream_t stream) {
   const Product p(tensors, sizes, true);
   const int channels = ceil_div(p.window.channels, C::kMultiple) * C::kMultiple;
   const int filters = ceil_div(p.n, C::kMultiple) * C::kMultiple;
@@ -113,8 +114,8 @@ Status conv_cudnn(void* const* tensors, const int64_t* sizes, void* workspace, c
     if (error) return composed(std::string("cuDNN failed: ") + CUDNN(cudnnGetErrorString)(error));
   }
   if constexpr (C::kPass) {
-    return epilogue_pass<typename C::Epilogue, C::kVector>(p, (int*)out, filters,
-                                                           {C::kShift ? filter_sums : nullptr}, stream);
+    return epilogue_pass<typename C::Epilogue, C::kVector>(
+        p, (int*)out, filters, {C::kShift ? filter_sums : nullptr}, stream);
   }
   return nullptr;
 }

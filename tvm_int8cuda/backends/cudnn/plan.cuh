@@ -25,7 +25,15 @@ struct CudnnMode {
 };
 
 enum CudnnTensor : int64_t {
-  kImage, kFilter, kOut, kScale, kBias, kResidual, kResidualScale, kResidualZero, kFirstVirtual
+  kImage,
+  kFilter,
+  kOut,
+  kScale,
+  kBias,
+  kResidual,
+  kResidualScale,
+  kResidualZero,
+  kFirstVirtual
 };
 
 // Remembers its first failure, so that a description reads top to bottom and is checked once.
@@ -37,8 +45,10 @@ class Descriptor {
     held_.reset(made, CUDNN(cudnnBackendDestroyDescriptor));
   }
   template <class T>
-  Descriptor& set(cudnnBackendAttributeName_t key, cudnnBackendAttributeType_t type, const std::vector<T>& values) {
-    if (ok()) status_ = CUDNN(cudnnBackendSetAttribute)(get(), key, type, values.size(), values.data());
+  Descriptor& set(cudnnBackendAttributeName_t key, cudnnBackendAttributeType_t type,
+                  const std::vector<T>& values) {
+    if (ok())
+      status_ = CUDNN(cudnnBackendSetAttribute)(get(), key, type, values.size(), values.data());
     return *this;
   }
   template <class T>
@@ -102,13 +112,16 @@ class CudnnGraph {
     }
 
     const std::vector<int64_t> channel = {1, filters, 1, 1}, scalar = {1, 1, 1, 1};
-    value = pointwise(CUDNN_POINTWISE_MUL, {value, tensor(kScale, CUDNN_DATA_FLOAT, channel)}, false);
+    value =
+        pointwise(CUDNN_POINTWISE_MUL, {value, tensor(kScale, CUDNN_DATA_FLOAT, channel)}, false);
     value = pointwise(CUDNN_POINTWISE_ADD, {value, tensor(kBias, CUDNN_DATA_FLOAT, channel)},
                       !mode.residual && !mode.relu);
     if (mode.residual) {
       Descriptor other = tensor(kResidual, CUDNN_DATA_INT8, out_);
-      other = pointwise(CUDNN_POINTWISE_SUB, {other, tensor(kResidualZero, CUDNN_DATA_FLOAT, scalar)}, false);
-      other = pointwise(CUDNN_POINTWISE_MUL, {other, tensor(kResidualScale, CUDNN_DATA_FLOAT, scalar)}, false);
+      other = pointwise(CUDNN_POINTWISE_SUB,
+                        {other, tensor(kResidualZero, CUDNN_DATA_FLOAT, scalar)}, false);
+      other = pointwise(CUDNN_POINTWISE_MUL,
+                        {other, tensor(kResidualScale, CUDNN_DATA_FLOAT, scalar)}, false);
       value = pointwise(CUDNN_POINTWISE_ADD, {value, other}, !mode.relu);
     }
     if (mode.relu) pointwise(CUDNN_POINTWISE_RELU_FWD, {value}, true);
@@ -151,9 +164,9 @@ class CudnnGraph {
     for (int i = 0; i < 24; ++i)
       raw.push_back(found.emplace_back(CUDNN_BACKEND_ENGINECFG_DESCRIPTOR).get());
     int64_t count = 0;
-    if (!heuristics.ok() ||
-        CUDNN(cudnnBackendGetAttribute)(heuristics.get(), CUDNN_ATTR_ENGINEHEUR_RESULTS,
-                                        CUDNN_TYPE_BACKEND_DESCRIPTOR, raw.size(), &count, raw.data()))
+    if (!heuristics.ok() || CUDNN(cudnnBackendGetAttribute)(
+                                heuristics.get(), CUDNN_ATTR_ENGINEHEUR_RESULTS,
+                                CUDNN_TYPE_BACKEND_DESCRIPTOR, raw.size(), &count, raw.data()))
       return {};
     found.erase(found.begin() + std::min<int64_t>(count, found.size()), found.end());
     return found;
@@ -172,7 +185,8 @@ class CudnnGraph {
   }
 
   Descriptor pointwise(cudnnPointwiseMode_t mode, const std::vector<Descriptor>& inputs, bool last,
-                       cudnnDataType_t math = CUDNN_DATA_FLOAT, cudnnDataType_t stored = CUDNN_DATA_INT8) {
+                       cudnnDataType_t math = CUDNN_DATA_FLOAT,
+                       cudnnDataType_t stored = CUDNN_DATA_INT8) {
     Descriptor result = last ? tensor(kOut, stored, out_) : tensor(next_id_++, math, out_);
     Descriptor function(CUDNN_BACKEND_POINTWISE_DESCRIPTOR);
     function.set(CUDNN_ATTR_POINTWISE_MODE, CUDNN_TYPE_POINTWISE_MODE, mode)

@@ -93,7 +93,8 @@ struct Mma {
       const Patch patch = patches[row];
       if constexpr (kTaps == 1) {
         if (taps[0].inside(p.window, patch)) {
-          copy_to_shared<kPiece>(to + place(row, byte), p.a + (patch.offset + taps[0].offset), true);
+          copy_to_shared<kPiece>(to + place(row, byte), p.a + (patch.offset + taps[0].offset),
+                                 true);
         } else {
           fill_shared<kPiece>(to + place(row, byte), padding * 0x01010101u);
         }
@@ -101,7 +102,8 @@ struct Mma {
         uint32_t word = 0;
 #pragma unroll
         for (int i = 0; i < kTaps; ++i)
-          word |= (taps[i].inside(p.window, patch) ? p.a[patch.offset + taps[i].offset] : padding) << 8 * i;
+          word |= (taps[i].inside(p.window, patch) ? p.a[patch.offset + taps[i].offset] : padding)
+                  << 8 * i;
         fill_shared<4>(to + place(row, byte), word);
       }
     }

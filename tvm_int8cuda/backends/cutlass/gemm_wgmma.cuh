@@ -61,7 +61,8 @@ struct Wgmma {
 
   struct Cursor {
     int stage, phase;
-    __device__ explicit Cursor(int count) : stage(count % C::kStages), phase(count / C::kStages % 2) {}
+    __device__ explicit Cursor(int count)
+        : stage(count % C::kStages), phase(count / C::kStages % 2) {}
     __device__ void advance() {
       if (++stage == C::kStages) stage = 0, phase ^= 1;
     }
@@ -86,7 +87,8 @@ struct Wgmma {
       const int step = split_rank() * grid.steps;
       if constexpr (!C::kConvolution) return {step * kDepth};
       const int tap = step / grid.steps_per_tap, channel = step % grid.steps_per_tap * kDepth;
-      return {tap * p.window.channels + channel, channel, tap % p.window.columns, tap / p.window.columns};
+      return {tap * p.window.channels + channel, channel, tap % p.window.columns,
+              tap / p.window.columns};
     }
 
     __device__ void advance(Place& at) const {
@@ -101,15 +103,15 @@ struct Wgmma {
       if constexpr (!C::kConvolution) return {};
       const Window& w = p.window;
       const int line = tile.row / w.out_width;
-      return {tile.row % w.out_width * w.stride_x - w.left, line % w.out_height * w.stride_y - w.top,
-              line / w.out_height};
+      return {tile.row % w.out_width * w.stride_x - w.left,
+              line % w.out_height * w.stride_y - w.top, line / w.out_height};
     }
 
     __device__ void load_a(const Tile& tile, int3 corner, const Place& at, int stage) const {
       if constexpr (C::kConvolution) {
-        cute::SM90_TMA_LOAD_IM2COL_4D::copy(map_a, &shared.full[stage], shared.a[stage], at.channel,
-                                            corner.x, corner.y, corner.z, at.tap_x * p.window.dilation_x,
-                                            at.tap_y * p.window.dilation_y);
+        cute::SM90_TMA_LOAD_IM2COL_4D::copy(
+            map_a, &shared.full[stage], shared.a[stage], at.channel, corner.x, corner.y, corner.z,
+            at.tap_x * p.window.dilation_x, at.tap_y * p.window.dilation_y);
       } else {
         cute::SM90_TMA_LOAD_2D::copy(map_a, &shared.full[stage], kHint, shared.a[stage], at.depth,
                                      p.a_row(tile.entry) + tile.row);
@@ -131,8 +133,8 @@ struct Wgmma {
       } else if constexpr (C::kMulticast == 1) {
         cute::SM90_TMA_LOAD_5D::copy(map_b, full, kHint, to, depth, 0, 0, 0, group);
       } else {
-        cute::SM90_TMA_LOAD_MULTICAST_5D::copy(map_b, full, kEveryone, kHint, to, depth, 0, 0,
-                                               0, group);
+        cute::SM90_TMA_LOAD_MULTICAST_5D::copy(map_b, full, kEveryone, kHint, to, depth, 0, 0, 0,
+                                               group);
       }
     }
 
@@ -145,7 +147,8 @@ struct Wgmma {
       if constexpr (C::kConstantB) {
         Place at = first;
 #pragma unroll 1
-        for (; early < min(C::kStages, grid.steps); ++early, advance(at)) load_b(tile, at.depth, early);
+        for (; early < min(C::kStages, grid.steps); ++early, advance(at))
+          load_b(tile, at.depth, early);
         if constexpr (C::kRun > 2 && C::kMulticast == 1) {
           const int group = (p.b_row(tile.entry) + tile.column) / (4 * C::kRun);
 #pragma unroll 1
@@ -182,7 +185,8 @@ struct Wgmma {
 
   __device__ static uint64_t describe(const uint8_t* tile) {
     constexpr uint64_t kSwizzle128 = 1ull << 62, kEightRowsApart = uint64_t(8 * kDepth / 16) << 32;
-    return kSwizzle128 | kEightRowsApart | 1 << 16 | (cute::cast_smem_ptr_to_uint(tile) & 0x3FFFF) >> 4;
+    return kSwizzle128 | kEightRowsApart | 1 << 16 |
+           (cute::cast_smem_ptr_to_uint(tile) & 0x3FFFF) >> 4;
   }
 
   template <size_t... I>
@@ -218,9 +222,11 @@ struct Wgmma {
 #pragma unroll
       for (int v = 0; v < kPartialVectors; ++v) {
         asm volatile(
-            "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1, %2, %3, %4}, [%5];"
-            ::"r"(to + v * 128 * 16), "r"(flat[4 * v]), "r"(flat[4 * v + 1]), "r"(flat[4 * v + 2]),
-            "r"(flat[4 * v + 3]), "r"(barrier) : "memory");
+            "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1, %2, %3, %4}, [%5];" ::
+                "r"(to + v * 128 * 16),
+            "r"(flat[4 * v]), "r"(flat[4 * v + 1]), "r"(flat[4 * v + 2]), "r"(flat[4 * v + 3]),
+            "r"(barrier)
+            : "memory");
       }
       return false;
     }
@@ -266,8 +272,8 @@ struct Wgmma {
         for (int k = 0; k < C::kUsedDepth / 32; ++k)
 #pragma unroll
           for (int f = 0; f < kFragments; ++f)
-            multiply(a + (f * 64 * kDepth + k * 32) / 16, b + k * 32 / 16, sums[f], step > 0 || k > 0,
-                     std::make_index_sequence<C::kTileN / 2>());
+            multiply(a + (f * 64 * kDepth + k * 32) / 16, b + k * 32 / 16, sums[f],
+                     step > 0 || k > 0, std::make_index_sequence<C::kTileN / 2>());
         cute::warpgroup_commit_batch();
         cute::warpgroup_wait<1>();
         if (step > 0) release(shared, previous);
@@ -286,9 +292,8 @@ struct Wgmma {
       writer.write(epilogue, sums, shared.columns[group], 0);
     }
     if constexpr (E::kRange) {
-      epilogue.range.template publish<kConsumerThreads>(p.range, blockIdx.x / C::kSplit,
-                                                        gridDim.x / C::kSplit, shared.ranges,
-                                                        kRangeBarrier);
+      epilogue.range.template publish<kConsumerThreads>(
+          p.range, blockIdx.x / C::kSplit, gridDim.x / C::kSplit, shared.ranges, kRangeBarrier);
     }
   }
 

@@ -1,4 +1,5 @@
-// TMA descriptors for the Hopper GEMM's operands. Tiles are 128 bytes deep, with the 128-byte swizzle.
+// TMA descriptors for the Hopper GEMM's operands. Tiles are 128 bytes deep, with the 128-byte
+// swizzle.
 #pragma once
 #include <cuda.h>
 #include <dlfcn.h>
@@ -48,7 +49,8 @@ inline Status map_shuffled_rows(CUtensorMap* map, const void* data, cuuint64_t r
 
 // One filter tap's pixels, for `tile_rows` consecutive output positions.
 inline Status map_patches(CUtensorMap* map, const void* data, const Window& w, int tile_rows) {
-  static auto encode = driver_function<decltype(cuTensorMapEncodeIm2col)>("cuTensorMapEncodeIm2col");
+  static auto encode =
+      driver_function<decltype(cuTensorMapEncodeIm2col)>("cuTensorMapEncodeIm2col");
   if (!encode) return kNoTensorMaps;
   const cuuint64_t c = w.channels;
   const cuuint64_t extents[] = {c, cuuint64_t(w.width), cuuint64_t(w.height), cuuint64_t(w.images)};

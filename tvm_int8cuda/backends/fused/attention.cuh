@@ -1,9 +1,9 @@
 // softmax(Q·Kᵀ + mask)·V in one kernel, in int8 or fp16, on CUTLASS's mma.sync atoms.
 //
-// A quantized model rounds the probabilities after normalizing them, so a row's maximum and sum must
-// be known before the second product. Up to kChunk keys, the row's scores stay in the registers of
-// kKeyWarps warps, which exchange those two numbers. Longer rows take two passes over K: an online
-// softmax for the two numbers, then the products. Either way no score reaches memory.
+// A quantized model rounds the probabilities after normalizing them, so a row's maximum and sum
+// must be known before the second product. Up to kChunk keys, the row's scores stay in the
+// registers of kKeyWarps warps, which exchange those two numbers. Longer rows take two passes over
+// K: an online softmax for the two numbers, then the products. Either way no score reaches memory.
 #pragma once
 #include <cutlass/fast_math.h>
 
@@ -138,7 +138,8 @@ struct Attention {
 
   __device__ void score(Scores& s, const Queries& q, int row, int first_key) {
     const int first = key_warp * C::kKeys;
-    const uint8_t* keys = shared.k + (first + lane / 16 * 8 + lane % 8) * kPitch + lane / 8 % 2 * 16;
+    const uint8_t* keys =
+        shared.k + (first + lane / 16 * 8 + lane % 8) * kPitch + lane / 8 % 2 * 16;
 #pragma unroll
     for (int j = 0; j < C::kKeys / 8; j += 2) {
       Sum sums[2][4] = {};
@@ -189,7 +190,8 @@ struct Attention {
   }
 
   // The factor that turns exp(score - maximum) into a probability, in steps of its quantization.
-  __device__ void normalizers(float (&factor)[2], const float (&maximum)[2], const float (&total)[2]) {
+  __device__ void normalizers(float (&factor)[2], const float (&maximum)[2],
+                              const float (&total)[2]) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) factor[half] = quad_sum(total[half]);
     if constexpr (C::kKeyWarps > 1) {
@@ -304,7 +306,8 @@ struct Attention {
         for (int c = 0; c < kRuns; c += 2) {
           const uint32_t left = runs[c].words[0], right = runs[c + 1].words[0];
           const uint32_t traded = __shfl_xor_sync(~0u, odd ? left : right, 1);
-          const Packed<typename C::Out, 2 * kRun> pair = {odd ? traded : left, odd ? right : traded};
+          const Packed<typename C::Out, 2 * kRun> pair = {odd ? traded : left,
+                                                          odd ? right : traded};
           if (query < p.queries) pair.store(p.out, first + (4 * (c + odd) + (lane & 2)) * kRun);
         }
       } else if (query < p.queries) {
@@ -376,7 +379,8 @@ __global__ __launch_bounds__(Attention<C>::kThreads, C::kOccupancy) void attenti
     kernel.run_span(span * p.span_rows, min((span + 1) * p.span_rows, p.queries));
   }
   if constexpr (C::kRange)
-    kernel.range.template publish<K::kThreads>(p.range, blockIdx.x, gridDim.x, kernel.shared.ranges);
+    kernel.range.template publish<K::kThreads>(p.range, blockIdx.x, gridDim.x,
+                                               kernel.shared.ranges);
 }
 
 template <class C>
@@ -384,11 +388,24 @@ Status attention(void* const* t, const int64_t* s, void*, cudaStream_t stream) {
   using K = Attention<C>;
   using L = Launch<attention_kernel<C>, K::kThreads, sizeof(typename K::Shared)>;
   constexpr int kSize = sizeof(typename C::T);
-  AttentionOperands p{(uint8_t*)t[0] + s[7] * kSize, (uint8_t*)t[1] + s[8] * kSize,
-                      (uint8_t*)t[2] + s[9] * kSize, (float*)t[3], (float*)t[4], t[5], (float2*)t[6],
-                      int(s[0]), int(s[1]), int(s[2]), int(s[3]), int(s[4] * kSize),
-                      int(s[5] * kSize), int(s[6] * kSize), s[10], s[11]};
-  if (C::kOneChunk && p.keys > K::kChunk) return "more keys than this attention kernel was built for";
+  AttentionOperands p{(uint8_t*)t[0] + s[7] * kSize,
+                      (uint8_t*)t[1] + s[8] * kSize,
+                      (uint8_t*)t[2] + s[9] * kSize,
+                      (float*)t[3],
+                      (float*)t[4],
+                      t[5],
+                      (float2*)t[6],
+                      int(s[0]),
+                      int(s[1]),
+                      int(s[2]),
+                      int(s[3]),
+                      int(s[4] * kSize),
+                      int(s[5] * kSize),
+                      int(s[6] * kSize),
+                      s[10],
+                      s[11]};
+  if (C::kOneChunk && p.keys > K::kChunk)
+    return "more keys than this attention kernel was built for";
   int resident;
   INT8CUDA_TRY(L::prepare(&resident));
   const int64_t limit = block_limit(C::kRange), heads = int64_t(p.batch) * p.heads;

@@ -1,4 +1,5 @@
-// LayerNorm of a sum of tensors and table lookups, stored as floats, bytes or both. A warp takes a row.
+// LayerNorm of a sum of tensors and table lookups, stored as floats, bytes or both. A warp takes a
+// row.
 #pragma once
 #include <algorithm>
 #include <utility>
@@ -93,7 +94,8 @@ struct NormRow {
 };
 
 template <class C, class... Terms>
-__global__ __launch_bounds__(32 * C::kWarps) void norm_kernel(const __grid_constant__ NormOperands p) {
+__global__ __launch_bounds__(32 *
+                             C::kWarps) void norm_kernel(const __grid_constant__ NormOperands p) {
   using Row = NormRow<C>;
   using Floats = typename Row::Floats;
   constexpr int kTerms = sizeof...(Terms);
@@ -106,7 +108,8 @@ __global__ __launch_bounds__(32 * C::kWarps) void norm_kernel(const __grid_const
   const float epsilon = scalars[0], gain = scalars[1], zero = scalars[2];
   Floats gamma[Row::kChunks], beta[Row::kChunks];
   auto load_weights = [&](int c) {
-    gamma[c] = Floats::load(p.gamma, Row::column(c)), beta[c] = Floats::load(p.beta, Row::column(c));
+    gamma[c] = Floats::load(p.gamma, Row::column(c)),
+    beta[c] = Floats::load(p.beta, Row::column(c));
   };
 #pragma unroll
   for (int c = 0; c < Row::kChunks; ++c)
@@ -121,7 +124,9 @@ __global__ __launch_bounds__(32 * C::kWarps) void norm_kernel(const __grid_const
     Row row;
     t = 0;
     ((row.template add<typename Terms::Data>(p.terms[t].data, sources[t], scalars[3 + 2 * t],
-                                             scalars[4 + 2 * t]), ++t), ...);
+                                             scalars[4 + 2 * t]),
+      ++t),
+     ...);
     const float reciprocal = row.centre(epsilon);
 #pragma unroll
     for (int c = 0; c < Row::kChunks; ++c) {
@@ -149,8 +154,8 @@ __global__ __launch_bounds__(32 * C::kWarps) void norm_kernel(const __grid_const
 template <class C, class... Terms>
 Status norm(void* const* t, const int64_t* s, void*, cudaStream_t stream) {
   using L = Launch<norm_kernel<C, Terms...>, 32 * C::kWarps>;
-  NormOperands p{{}, (float*)t[8], (float*)t[9], (float*)t[10], t[11], t[12], (float2*)t[13],
-                 nullptr, int(s[0])};
+  NormOperands p{{},    (float*)t[8],   (float*)t[9], (float*)t[10], t[11],
+                 t[12], (float2*)t[13], nullptr,      int(s[0])};
   for (int i = 0; i < int(sizeof...(Terms)); ++i) {
     p.terms[i] = {t[2 * i], t[2 * i + 1], int(s[1 + 2 * i]), int(s[2 + 2 * i])};
     if (p.terms[i].ids && !(p.fault = index_fault())) return "out of pinned host memory";

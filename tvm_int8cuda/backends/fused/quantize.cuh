@@ -58,14 +58,16 @@ Status dynamic_quantize(void* const* t, const int64_t* sizes, void*, cudaStream_
   int resident;
   INT8CUDA_TRY(L::prepare(&resident));
   // Every block reads all the slots, so fewer and longer blocks are cheaper.
-  const int64_t blocks = std::min<int64_t>(ceil_div<int64_t>(vectors, kQuantizeThreads), resident / 2);
-  return L::run(blocks, stream, (const void*)t[0], (const float4*)t[1], t[2], (float*)t[3], vectors);
+  const int64_t blocks =
+      std::min<int64_t>(ceil_div<int64_t>(vectors, kQuantizeThreads), resident / 2);
+  return L::run(blocks, stream, (const void*)t[0], (const float4*)t[1], t[2], (float*)t[3],
+                vectors);
 }
 
 // For a tensor whose producer gathers no range.
 template <class T, int kVector>
 __global__ __launch_bounds__(kQuantizeThreads) void find_range_kernel(const void* x, float2* slots,
-                                                                     int64_t vectors) {
+                                                                      int64_t vectors) {
   __shared__ float2 scratch[kQuantizeThreads / 32];
   await_inputs();
   Range range;
