@@ -132,7 +132,11 @@ def _libraries_and_tir():
     yield case("tensorcore", Gemm(8, 64, 32), fragment_m=8)
     yield case("tensorcore", Gemm(64, 8, 32), fragment_n=8)
     yield case("tensorcore", Gemm(31, 29, 23))
-    yield case("tensorcore", Gemm(250, 384, 1024, epilogue=EPILOGUES[2]), stages=3, repeats_m=4)
+    for depth in (16, 32):
+        problem = Gemm(250, 384, 1024, epilogue=EPILOGUES[2])
+        yield case("tensorcore", problem, stages=3, repeats_m=4, fragment_k=depth)
+        shifted = Gemm(77, 96, 80, 2, "b", a_dtype="uint8", constant_b=True, epilogue=EVERYTHING)
+        yield case("tensorcore", shifted, fragment_k=depth)
 
 
 def _convolutions():

@@ -1,7 +1,7 @@
 """Times our int8 models and PyTorch fp16 in one run, and prints the table of docs/performance.md.
 
 MODELS holds bert-random.qdq.onnx, bert-random.dynamic.onnx, minilm.onnx and
-resnet50-random.qdq-all.onnx; see models/. Needs torch and torchvision with CUDA.
+resnet50-random.qdq-all.onnx; see models/. Needs onnxruntime, and torch and torchvision with CUDA.
 """
 
 import argparse
@@ -13,14 +13,16 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx
 import torch
 
 import tvm_int8cuda
 from scripts import peers
-from tvm_int8cuda.gpu import Gpu
+from tvm_int8cuda.gpu import choose_gpu
 from tvm_int8cuda.problems import Epilogue, Gemm
 from tvm_int8cuda.strategy import Strategy
 from tvm_int8cuda.tuning import harness
+from tvm_int8cuda.verification import cosine, run_onnxruntime
 
 BERT = ((1, 128), (8, 128), (32, 128), (128, 128), (1, 384), (8, 384), (32, 384))
 CASES: list[tuple[str, tuple[int, ...]]] = [
@@ -28,6 +30,7 @@ CASES: list[tuple[str, tuple[int, ...]]] = [
     *((name, (batch, 128)) for name in ("bert-random.dynamic", "minilm") for batch in (1, 32)),
     *(("resnet50-random.qdq-all", (batch, 3, 224, 224)) for batch in (1, 32)),
 ]
+CHECKED = [0, -1]  # the entries of a batch that are held against onnxruntime
 
 
 def peer_for(name: str, shape: tuple[int, ...]) -> list[Any]:
@@ -36,36 +39,39 @@ def peer_for(name: str, shape: tuple[int, ...]) -> list[Any]:
     return peers.encoder(*((384, 6) if name == "minilm" else (768, 12)), shape[0], shape[1])
 
 
-def prepare(models: Path, library: Path, name: str, shape: tuple[int, ...]) -> None:
-    """In a process of its own: compiles our model, and fills torch.compile's cache for the peer."""
-    shapes = {"pixel_values" if "resnet" in name else "input_ids": shape}
-    tvm_int8cuda.compile(models / f"{name}.onnx", shapes).save(library)
+def prepare(models: Path, library: Path, name: str, shape: tuple[int, ...]) -> np.ndarray:
+    """Compiles our model, fills torch.compile's cache for the peer, and gives the right answer."""
     peer_for(name, shape)
+    path = models / f"{name}.onnx"
+    if not library.exists():
+        shapes = {"pixel_values" if "resnet" in name else "input_ids": shape}
+        tvm_int8cuda.compile(path, shapes).save(library)
+    inputs = tvm_int8cuda.load(library)._signature.sample()
+    checked = {key: array[CHECKED] for key, array in inputs.items()}
+    (expected,) = run_onnxruntime(onnx.load(path), checked, set()).values()
+    return expected
 
 
 def ceiling() -> float:
     """The most TOPS that a large int8 GEMM reaches on random data, ours or cuBLAS's."""
-    problem, times = Gemm(8192, 8192, 8192, epilogue=Epilogue("int8")), []
-    gpu, operands = (
-        Gpu.named("".join(map(str, torch.cuda.get_device_capability()))),
-        problem.sample(np.random.default_rng(0)),
-    )
+    problem, gpu = Gemm(8192, 8192, 8192, epilogue=Epilogue("int8")), choose_gpu(None)
+    operands = problem.sample(np.random.default_rng(0))
     kernel = Strategy(gpu).choose(problem).kernels[0]
-    times.append(
-        harness.run(harness.build(kernel, gpu), problem, kernel, operands, timed=True)[1] * 1e6
-    )
+    _, seconds = harness.run(harness.build(kernel, gpu), problem, kernel, operands, timed=True)
     a, b = (torch.from_numpy(operands[name][0]).cuda() for name in "ab")
-    times.append(peers.microseconds(lambda: torch._int_mm(a, b.t()), 10))
-    return 2 * 8192**3 / min(times) / 1e6
+    theirs = peers.microseconds(lambda: torch._int_mm(a, b.t()), 10)
+    return 2 * 8192**3 / min(seconds * 1e6, theirs) / 1e6
 
 
-def measure(library: Path, name: str, shape: tuple[int, ...]) -> dict[str, Any]:
+def measure(
+    library: Path, name: str, shape: tuple[int, ...], expected: np.ndarray
+) -> dict[str, Any]:
     model = tvm_int8cuda.load(library)
-    inputs = {
-        key: torch.from_numpy(array).cuda() for key, array in model._signature.sample().items()
-    }
-    ours = peers.microseconds(lambda: model(**inputs))
+    sample = model._signature.sample()
+    inputs = {key: torch.from_numpy(array).cuda() for key, array in sample.items()}
     theirs = min(map(peers.microseconds, peer_for(name, shape)))
+    ours = peers.microseconds(lambda: model(**inputs))
+    (output,) = model(**inputs).values()
     operations = sum(kernel.get("operations", 0) for kernel in model.inspect()["kernels"])
     return {
         "model": name,
@@ -73,7 +79,21 @@ def measure(library: Path, name: str, shape: tuple[int, ...]) -> dict[str, Any]:
         "ours": ours,
         "peer": theirs,
         "tops": operations / ours / 1e6,
+        "cosine": cosine(output.cpu().numpy()[CHECKED], expected),
     }
+
+
+def table_row(row: dict[str, Any], peak: float) -> str:
+    cells = (
+        row["model"],
+        "x".join(map(str, row["shape"])),
+        f"{row['ours']:.0f}",
+        f"{row['peer']:.0f}",
+        f"{row['peer'] / row['ours']:.2f}",
+        f"{row['tops'] / peak:.0%}",
+        f"{row['cosine']:.4f}",
+    )
+    return f"| {' | '.join(cells)} |"
 
 
 def main() -> None:
@@ -90,29 +110,16 @@ def main() -> None:
             for name, shape in CASES
         ]
         with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
-            for future in [
-                pool.submit(prepare, args.models, *job) for job in jobs if not job[0].exists()
-            ]:
-                future.result()
-        peak, rows = ceiling(), []
-        print(
-            f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, int8 ceiling {peak:.0f} TOPS\n"
-        )
-        print(
-            "| Model | Shape | Ours, µs | fp16, µs | Speed-up | Of the ceiling |",
-            "| --- " * 6 + "|",
-            sep="\n",
-        )
-        for job in jobs:
-            rows.append(row := measure(*job))
-            figures = f"{row['ours']:.0f} | {row['peer']:.0f} | {row['peer'] / row['ours']:.2f} | "
-            figures += f"{row['tops'] / peak:.0%}"
-            print(
-                f"| {row['model']} | {'x'.join(map(str, row['shape'][:2]))} | {figures} |",
-                flush=True,
-            )
+            prepared = [pool.submit(prepare, args.models, *job) for job in jobs]
+        peak, card, rows = ceiling(), torch.cuda.get_device_name(), []
+        print(f"{card}, PyTorch {torch.__version__}, int8 ceiling {peak:.0f} TOPS\n")
+        print("| Model | Shape | Ours, µs | fp16, µs | Speed-up | Of the ceiling | Cosine |")
+        print("| --- " * 7 + "|")
+        for job, expected in zip(jobs, prepared, strict=True):
+            rows.append(measure(*job, expected.result()))
+            print(table_row(rows[-1], peak), flush=True)
     if args.json:
-        args.json.write_text(json.dumps({"device": torch.cuda.get_device_name(), "rows": rows}))
+        args.json.write_text(json.dumps({"device": card, "rows": rows}))
 
 
 if __name__ == "__main__":

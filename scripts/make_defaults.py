@@ -7,15 +7,13 @@ Copy the result to tvm_int8cuda/tuning/defaults/ARCH.jsonl.
 """
 
 import argparse
-import dataclasses
-import math
 from pathlib import Path
 
+import tvm_int8cuda
 from tvm_int8cuda.files import atomic_path
-from tvm_int8cuda.gpu import Gpu, require_device
+from tvm_int8cuda.gpu import choose_gpu
 from tvm_int8cuda.plan import Options, make_plan
-from tvm_int8cuda.tuning.tuner import Session, Task, tasks_of
-from tvm_int8cuda.tuning.worker import Worker
+from tvm_int8cuda.tuning.records import Records, read
 
 SHAPES = {
     "bert-random.qdq": ("1x128", "8x128", "32x128", "128x128", "1x384", "8x384", "32x384"),
@@ -24,33 +22,22 @@ SHAPES = {
 }
 
 
-def all_tasks(models: Path, gpu: Gpu) -> list[Task]:
-    tasks = {}
-    for name, shapes in SHAPES.items():
-        for shape in shapes:
-            options = Options(f"input_ids:{shape}", backends="cutlass")
-            for task in tasks_of(make_plan(models / f"{name}.onnx", gpu, options)):
-                # The estimate is good for large problems, and those are slow to check.
-                guesses = 4 if task.default.problem.traffic > 2e7 else 9
-                if task.count > 1 and len(task.rounds) > 1:
-                    tasks[task.default] = dataclasses.replace(task, rounds=task.rounds[:guesses])
-    return list(tasks.values())
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", type=Path)
     parser.add_argument("out", type=Path)
+    parser.add_argument("--budget", type=float, default=30, help="seconds for each shape")
     args = parser.parse_args()
-    device = require_device("Measuring needs one.")
-    tasks = all_tasks(args.models, device.gpu)
-    session = Session(args.out.with_suffix(".all.jsonl"), device, [Worker()], remote=False)
-    session.run(tasks, deadline=math.inf)
+    gpu, everything, problems = choose_gpu(None), args.out.with_suffix(".all.jsonl"), []
+    for name, sizes in SHAPES.items():
+        for shapes in (f"input_ids:{size}" for size in sizes):
+            model = args.models / f"{name}.onnx"
+            tvm_int8cuda.tune(model, everything, shapes, backends="cutlass", budget=args.budget)
+            problems += [c.problem for c in make_plan(model, gpu, Options(shapes)).choices]
+    records = Records(read(everything), gpu.name)
+    winners = (best for problem in dict.fromkeys(problems) for best in records.ranked(problem)[:1])
     with atomic_path(args.out) as temporary:
-        temporary.write_text(
-            "".join(session.records.ranked(t.default.problem)[0].line() for t in tasks)
-        )
-    print(dict(session.outcomes))
+        temporary.write_text("".join(record.line() for record in winners))
 
 
 if __name__ == "__main__":

@@ -154,7 +154,8 @@ def test_the_search_space_gives_schedules_that_metaschedule_can_replay_and_build
     assert len({schedule.mod.script() for schedule in schedules}) == len(schedules) > 1
     replayed = tvm.s_tir.Schedule(context.mod)
     schedules[0].trace.apply_to_schedule(replayed, remove_postproc=False)
-    assert "tvm_mma_sync" in replayed.mod.script()
+    assert "m16n8k32" in replayed.mod.script()
+    assert any("tvm_mma_sync" in schedule.mod.script() for schedule in schedules)
     (built,) = space["builder"].build([ms.builder.BuilderInput(replayed.mod, space["target"])])
     assert built.error_msg is None
     assert tvm.runtime.load_module(built.artifact_path).implements_function("main")

@@ -30,6 +30,7 @@ class Wmma(Config):
     repeats_n: int
     tile_k: int
     stages: int
+    fragment_k: int = 16  # 32 is mma.sync on 16 x 16 fragments, from sm_80 on
 
     @property
     def tile(self) -> tuple[int, int, int]:
@@ -134,10 +135,13 @@ class TensorCore(TirBackend):
             (2, 4, 4, 4), (4, 2, 4, 4),
         )  # fmt: skip
         pipelines = ((128, 2), (64, 3), (128, 3), (256, 2)) if gpu.arch >= 80 else ()
+        depths = (32, 16) if gpu.arch >= 80 and fragment == (16, 16) else (16,)
         drawn = [
-            Wmma(*fragment, *layout, *pipeline)
+            Wmma(*fragment, *layout, tile_k, stages, depth)
             for layout in layouts
-            for pipeline in (*pipelines, (64, 1), (16, 1))
+            for tile_k, stages in (*pipelines, (64, 1), (16, 1))
+            for depth in depths
+            if depth <= tile_k
         ]
         legal = [
             c
@@ -154,6 +158,7 @@ class TensorCore(TirBackend):
                 _estimate(problem, c.tile, gpu)
                 * (1.4 if c.stages == 1 else 1)
                 * (1.3 if alone else 1)
+                * (1.2 if c.fragment_k == 16 else 1)
             )
 
         return [*sorted(legal, key=estimate)]

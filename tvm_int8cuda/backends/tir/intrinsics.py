@@ -1,28 +1,22 @@
-"""Tensorization patterns for TVM's WMMA builtins and for dp4a.
+"""Tensorization patterns for tensor-core fragments and for dp4a.
 
 TVM's own collection has int8 fragments of 16 x 16 x 16 only, and takes half a minute to import.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from tvm.s_tir import TensorIntrin
 from tvm.script import tirx as T  # noqa: N812
 
 SHARED = "shared.dyn"
-ACCUMULATOR = "wmma.accumulator"
+Builtin = Callable[..., None]  # emits statements, given the tiles
 
 
 def _register(name: str, pattern: Any, replacement: Any) -> str:
     TensorIntrin.register(f"int8cuda_{name}", pattern, replacement, override=True)
     return f"int8cuda_{name}"
-
-
-def _fragment_number(tile: Any) -> Any:
-    """TVM numbers the fragments of a buffer row by row."""
-    (rows, columns), pitch, offset = tile.shape, tile.strides[0], tile.elem_offset
-    return offset // pitch // rows * (pitch // columns) + offset % pitch // columns
 
 
 def _tile(handle: Any, shape: tuple[int, int], dtype: str, scope: str, strides: Any = ()) -> Any:
@@ -31,9 +25,7 @@ def _tile(handle: Any, shape: tuple[int, int], dtype: str, scope: str, strides: 
     )
 
 
-def _copy(
-    name: str, shape: Any, dtype: str, scopes: tuple[str, str], builtin: Callable[..., Any]
-) -> str:
+def _copy(name: str, shape: Any, dtype: str, scopes: tuple[str, str], builtin: Builtin) -> str:
     rows, columns = shape
 
     @T.prim_func(s_tir=True)
@@ -55,7 +47,7 @@ def _copy(
         with T.sblock("root"):
             T.reads(source[0:rows, 0:columns])
             T.writes(target[0:rows, 0:columns])
-            T.evaluate(builtin(source, target))
+            builtin(source, target)
 
     return _register(name, pattern, replacement)
 
@@ -64,10 +56,12 @@ def _any_strides() -> list[Any]:
     return [T.int32(), T.int32()]
 
 
-def _fill(m: int, n: int) -> str:
+def _fill(name: str, shape: tuple[int, int], scope: str, builtin: Builtin) -> str:
+    m, n = shape
+
     @T.prim_func(s_tir=True)
     def pattern(c: T.handle) -> None:
-        sums = _tile(c, (m, n), "int32", ACCUMULATOR)
+        sums = _tile(c, shape, "int32", scope)
         with T.sblock("root"):
             T.reads()
             T.writes(sums[0:m, 0:n])
@@ -78,30 +72,27 @@ def _fill(m: int, n: int) -> str:
 
     @T.prim_func(s_tir=True)
     def replacement(c: T.handle) -> None:
-        sums = _tile(c, (m, n), "int32", ACCUMULATOR, _any_strides())
+        sums = _tile(c, shape, "int32", scope, _any_strides())
         with T.sblock("root"):
             T.reads()
             T.writes(sums[0:m, 0:n])
-            T.evaluate(T.tvm_fill_fragment(sums.data, m, n, 16, _fragment_number(sums), 0))
+            builtin(sums)
 
-    return _register(f"fill_{m}x{n}", pattern, replacement)
+    return _register(name, pattern, replacement)
 
 
-def _multiply(m: int, n: int) -> str:
-    def builtin(*tiles: Any) -> Any:
-        return T.tvm_mma_sync(
-            *(part for tile in tiles for part in (tile.data, _fragment_number(tile)))
-        )
+def _multiply(name: str, shape: tuple[int, ...], scopes: Sequence[str], builtin: Builtin) -> str:
+    m, n, depth = shape
 
     @T.prim_func(s_tir=True)
     def pattern(a: T.handle, b: T.handle, c: T.handle) -> None:
-        left = _tile(a, (m, 16), "int8", "wmma.matrix_a")
-        right = _tile(b, (n, 16), "int8", "wmma.matrix_b")
-        sums = _tile(c, (m, n), "int32", ACCUMULATOR)
+        left = _tile(a, (m, depth), "int8", scopes[0])
+        right = _tile(b, (n, depth), "int8", scopes[1])
+        sums = _tile(c, (m, n), "int32", scopes[2])
         with T.sblock("root"):
-            T.reads(sums[0:m, 0:n], left[0:m, 0:16], right[0:n, 0:16])
+            T.reads(sums[0:m, 0:n], left[0:m, 0:depth], right[0:n, 0:depth])
             T.writes(sums[0:m, 0:n])
-            for i, j, k in T.grid(m, n, 16):
+            for i, j, k in T.grid(m, n, depth):
                 with T.sblock("multiply"):
                     y, x, r = T.axis.remap("SSR", [i, j, k])
                     sums[y, x] = sums[y, x] + T.cast(left[y, r], "int32") * T.cast(
@@ -110,51 +101,28 @@ def _multiply(m: int, n: int) -> str:
 
     @T.prim_func(s_tir=True)
     def replacement(a: T.handle, b: T.handle, c: T.handle) -> None:
-        left = _tile(a, (m, 16), "int8", "wmma.matrix_a", _any_strides())
-        right = _tile(b, (n, 16), "int8", "wmma.matrix_b", _any_strides())
-        sums = _tile(c, (m, n), "int32", ACCUMULATOR, _any_strides())
+        left = _tile(a, (m, depth), "int8", scopes[0], _any_strides())
+        right = _tile(b, (n, depth), "int8", scopes[1], _any_strides())
+        sums = _tile(c, (m, n), "int32", scopes[2], _any_strides())
         with T.sblock("root"):
-            T.reads(sums[0:m, 0:n], left[0:m, 0:16], right[0:n, 0:16])
+            T.reads(sums[0:m, 0:n], left[0:m, 0:depth], right[0:n, 0:depth])
             T.writes(sums[0:m, 0:n])
-            T.evaluate(builtin(sums, left, right, sums))
+            builtin(left, right, sums)
 
-    return _register(f"multiply_{m}x{n}", pattern, replacement)
+    return _register(name, pattern, replacement)
 
 
-@functools.cache
-def wmma(m: int, n: int) -> dict[str, str]:
-    """By role, for fragments of m x n x 16."""
-
-    def load(layout: str) -> Callable[..., Any]:
-        return lambda shared, tile: T.tvm_load_matrix_sync(
-            tile.data,
-            m,
-            n,
-            16,
-            _fragment_number(tile),
-            shared.access_ptr("r", ptr_type="int8"),
-            shared.strides[0],
-            layout,
-        )
-
-    def store(tile: Any, shared: Any) -> Any:
-        return T.tvm_store_matrix_sync(
-            tile.data,
-            m,
-            n,
-            16,
-            _fragment_number(tile),
-            shared.access_ptr("w", ptr_type="int32"),
-            shared.strides[0],
-            "row_major",
-        )
-
+def register_fragment(
+    shape: tuple[int, int, int], scopes: Sequence[str], builtins: Mapping[str, Builtin]
+) -> dict[str, str]:
+    """The names of the intrinsics, by role. `scopes` are those of A, B and the sums."""
+    (m, n, k), name = shape, {role: "{}_{}x{}x{}".format(role, *shape) for role in builtins}
     return {
-        "a": _copy(f"a_{m}x{n}", (m, 16), "int8", (SHARED, "wmma.matrix_a"), load("row_major")),
-        "b": _copy(f"b_{m}x{n}", (n, 16), "int8", (SHARED, "wmma.matrix_b"), load("col_major")),
-        "store": _copy(f"store_{m}x{n}", (m, n), "int32", (ACCUMULATOR, SHARED), store),
-        "fill": _fill(m, n),
-        "multiply": _multiply(m, n),
+        "a": _copy(name["a"], (m, k), "int8", (SHARED, scopes[0]), builtins["a"]),
+        "b": _copy(name["b"], (n, k), "int8", (SHARED, scopes[1]), builtins["b"]),
+        "store": _copy(name["store"], (m, n), "int32", (scopes[2], SHARED), builtins["store"]),
+        "fill": _fill(name["fill"], (m, n), scopes[2], builtins["fill"]),
+        "multiply": _multiply(name["multiply"], shape, scopes, builtins["multiply"]),
     }
 
 

@@ -1,4 +1,4 @@
-"""The tensorcore backend's schedule, on TVM's int8 WMMA intrinsics."""
+"""The tensorcore backend's schedule, on TVM's int8 WMMA and MMA builtins."""
 
 from typing import Any
 
@@ -8,7 +8,8 @@ from ...problems import Gemm
 from ..base import alignment
 from . import Wmma, padded
 from .compute import describe, finished, load_width, share_out
-from .intrinsics import ACCUMULATOR, SHARED, wmma
+from .fragments import fragment_of
+from .intrinsics import SHARED
 
 
 def _by_fragments(s: Schedule, block: Any, shape: tuple[int, int], intrinsic: str) -> Any:
@@ -25,7 +26,8 @@ def _by_fragments(s: Schedule, block: Any, shape: tuple[int, int], intrinsic: st
 
 def apply(s: Schedule, problem: Gemm, c: Wmma) -> None:
     """Schedules what `describe` made."""
-    intrinsics = wmma(c.fragment_m, c.fragment_n)
+    kind = fragment_of(c.fragment_m, c.fragment_n, c.fragment_k)
+    intrinsics = kind.intrinsics
     warps = c.warps_m * c.warps_n
     product, out = s.get_sblock("product"), s.get_sblock("out")
     entry, rows, columns, depth = s.get_loops(product)
@@ -33,7 +35,7 @@ def apply(s: Schedule, problem: Gemm, c: Wmma) -> None:
     tile_n, warp_n, repeat_n, column = s.split(
         columns, [None, c.warps_n, c.repeats_n, c.fragment_n]
     )
-    stage, step, at = s.split(depth, [None, c.tile_k // 16, 16])
+    stage, step, at = s.split(depth, [None, c.tile_k // c.fragment_k, c.fragment_k])
     s.reorder(
         entry, tile_m, tile_n, warp_m, warp_n, stage, step, repeat_m, repeat_n, row, column, at
     )
@@ -49,12 +51,12 @@ def apply(s: Schedule, problem: Gemm, c: Wmma) -> None:
         shifted = name == "a" and problem.a_dtype == "uint8"
         share_out(s, shared, (warps, 32), load_width(problem, c.tile_k, shifted))
         s.storage_align(shared, 0, -2, 32, 16)  # an odd count of 16 bytes: no bank conflicts
-        registers = s.cache_read(fragment, index, f"wmma.matrix_{name}")
+        registers = s.cache_read(fragment, index, kind.scopes[index])
         s.compute_at(registers, step, preserve_unit_loops=True)
-        _by_fragments(s, registers, (height, 16), intrinsics[name])
+        _by_fragments(s, registers, (height, c.fragment_k), intrinsics[name])
 
     s.set_scope(fragment, 0, SHARED)
-    store = s.cache_write(fragment, 0, ACCUMULATOR)
+    store = s.cache_write(fragment, 0, kind.scopes[2])
     s.reverse_compute_at(store, warp, preserve_unit_loops=True)
     s.reverse_compute_at(out, tile, preserve_unit_loops=True)
     share_out(s, out, (warps, 32), alignment(problem.n, 4))
