@@ -2,7 +2,9 @@
 
 import itertools
 
+import numpy as np
 import pytest
+import tvm
 
 import tvm_int8cuda
 from python_tests.graph_generator import generate
@@ -46,6 +48,20 @@ def test_on_the_gpu(seed):
     model = tvm_int8cuda.compile(case.model, **case.options(seed))
     for _ in range(3):  # without a CUDA graph, capturing it, and replaying it
         case.check(model(case.feeds))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", [15, 31, 51])
+def test_a_later_call_leaves_outputs_behind_a_view_alone(seed):
+    case = generate(seed)
+    model = tvm_int8cuda.compile(case.model, **case.options(seed))
+    zeros = {name: np.zeros_like(array) for name, array in case.feeds.items()}
+    *kept, _ = (
+        model({name: tvm.runtime.tensor(array, tvm.cuda()) for name, array in feeds.items()})
+        for feeds in (case.feeds, case.feeds, case.feeds, zeros)
+    )
+    for outputs in kept:
+        case.check({name: tensor.numpy() for name, tensor in outputs.items()})
 
 
 @pytest.mark.gpu

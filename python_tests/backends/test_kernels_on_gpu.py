@@ -5,7 +5,7 @@ import pytest
 
 from python_tests.kernel_cases import CASES, case
 from tvm_int8cuda.gpu import devices
-from tvm_int8cuda.problems import DynamicQuantize, Epilogue, Gemm
+from tvm_int8cuda.problems import Conv2d, DynamicQuantize, Epilogue, Gemm, Window
 from tvm_int8cuda.problems.agreement import disagreement
 from tvm_int8cuda.problems.base import range_of
 from tvm_int8cuda.problems.epilogue import gelu
@@ -38,6 +38,22 @@ def test_extreme_values_are_exact(c):
         array[:, 1::2] = np.iinfo(array.dtype).max
     a, b = (operands[name].astype("float64") for name in "ab")
     np.testing.assert_array_equal(run(c, operands)["out"], a @ b.swapaxes(1, 2))
+
+
+@pytest.mark.parametrize(
+    "c",
+    [
+        *(case(name, Gemm(64, 64, 4608)) for name in ("cutlass", "cublas", "tensorcore", "dp4a")),
+        *(case(name, Conv2d(1, 7, 7, 512, 64, Window((3, 3)))) for name in ("cutlass", "cudnn")),
+    ],
+    ids=str,
+)
+def test_sums_that_fp32_cannot_hold_are_exact(c):
+    operands = c.problem.sample(np.random.default_rng(0))
+    operands = {name: array & 31 | 96 for name, array in operands.items()}
+    want = c.problem.evaluate(operands)["out"]
+    assert (want.astype("float32").astype("int32") != want).any()
+    np.testing.assert_array_equal(run(c, operands)["out"], want)
 
 
 def test_gelu_keeps_its_documented_bound():

@@ -4,12 +4,17 @@ import inspect
 
 import pytest
 import tvm
+from tvm import relax
 from tvm.backend.cuda import export_cuda_host
 
+from python_tests.graph_generator import generate
 from tvm_int8cuda.backends.tir import Dp4a, TensorCore, Wmma
 from tvm_int8cuda.gpu import Gpu
+from tvm_int8cuda.plan import Options, make_plan
 from tvm_int8cuda.problems import Gemm
-from tvm_int8cuda.relax import workarounds
+from tvm_int8cuda.relax import codegen, pipeline, workarounds
+from tvm_int8cuda.relax.emit import to_module
+from tvm_int8cuda.targets import make_target
 from tvm_int8cuda.toolchain.build import ToolError, Unit, compile_unit
 
 TARGET = tvm.target.Target({"kind": "cuda", "arch": "sm_90"}, host="cuda_host")
@@ -47,6 +52,26 @@ def test_the_host_source_defines_what_an_export_adds_again():
     for symbol in ("__tvm_ffi__library_ctx =", "__tvm_ffi_main("):
         assert symbol in stock
         assert symbol not in ours
+
+
+def outputs_are_the_callers_own(seed):
+    """Whether a generated graph, built for free sizes, returns only what each call allocates."""
+    case, target = generate(seed), make_target(Gpu(90))
+    plan = make_plan(case.model, Gpu(90), Options(**case.options(seed)))
+    module = pipeline.build(
+        *pipeline.schedule(to_module(plan.graph, plan.strategy), target), target
+    )
+    origins = [call.script() for call in workarounds.returned_calls(module["main"]).values()]
+    return any("alloc_storage" in text for text in origins) and not any(
+        "get_cached_alloc" in text or "run_graph" in text for text in origins
+    )
+
+
+def test_cuda_graphs_keep_the_storage_of_outputs_behind_a_view(monkeypatch):
+    monkeypatch.setattr(codegen, "external_modules", lambda *_: [])  # nothing here needs nvcc
+    assert all(map(outputs_are_the_callers_own, range(1, 72, 2)))
+    monkeypatch.setattr(pipeline, "rewrite_cuda_graph", relax.transform.RewriteCUDAGraph())
+    assert not any(map(outputs_are_the_callers_own, [15, 31, 51]))
 
 
 def test_tvm_compiles_cuda_with_fast_math():

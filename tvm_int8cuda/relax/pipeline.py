@@ -19,7 +19,7 @@ from . import codegen
 from .lift_scratch import lift_scratch
 from .link_externally import link_externally
 from .partition import partition
-from .workarounds import cuda_source_with_host
+from .workarounds import cuda_source_with_host, rewrite_cuda_graph
 
 T = relax.transform
 
@@ -79,6 +79,7 @@ def _capturing_symbols(function: Any) -> Any:
     return function.with_attr(
         {
             "relax.rewrite_cuda_graph.capture_symbolic_vars": bounded,
+            # Outputs take their largest size, or the pool would keep a buffer for every shape.
             "relax.memory_plan_dynamic_func_output": True,
         }
     )
@@ -112,7 +113,7 @@ def build(module: Any, choices: dict[str, Choice], target: Any) -> Any:
         T.StaticPlanBlockMemory(),
     ]
     with target, tvm.transform.PassContext(config={"relax.backend.use_cuda_graph": True}):
-        module = tvm.transform.Sequential([*plan_memory, T.RewriteCUDAGraph()])(module)
+        module = rewrite_cuda_graph(tvm.transform.Sequential(plan_memory)(module))
         module = link_externally(module, names)
         module = tvm.transform.Sequential(stock.finalize_passes(target)[2:])(module)
     return module.with_attr("external_mods", [*module.attrs.get("external_mods", []), *external])
