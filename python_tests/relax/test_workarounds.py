@@ -11,11 +11,11 @@ from python_tests.graph_generator import generate
 from tvm_int8cuda.backends.tir import Dp4a, TensorCore, Wmma
 from tvm_int8cuda.gpu import Gpu
 from tvm_int8cuda.plan import Options, make_plan
-from tvm_int8cuda.problems import Gemm
+from tvm_int8cuda.problems import Epilogue, Gemm
 from tvm_int8cuda.relax import codegen, pipeline, workarounds
 from tvm_int8cuda.relax.emit import to_module
 from tvm_int8cuda.targets import make_target
-from tvm_int8cuda.toolchain.build import ToolError, Unit, compile_unit
+from tvm_int8cuda.toolchain.build import ToolError, Unit, compile_unit, compile_units, link_object
 
 TARGET = tvm.target.Target({"kind": "cuda", "arch": "sm_90"}, host="cuda_host")
 
@@ -42,6 +42,18 @@ def test_mixed_dp4a_is_not_declared():
     with pytest.raises(ToolError, match="__dp4a"):
         compile_unit(Unit(source, 90))
     assert compile_unit(Unit(workarounds.with_mixed_dp4a(source), 90)).exists()
+
+
+def test_two_sources_define_the_same_helpers_for_fp16():
+    problems = [Gemm(8, 8, k, epilogue=Epilogue("float16")) for k in (16, 32)]
+    kernels = [Dp4a().kernel(p, Dp4a().configs(p, Gpu(90), p)[0], Gpu(90)) for p in problems]
+    assert link_object(compile_units([kernel.unit(Gpu(90)) for kernel in kernels])).exists()
+    with workarounds.source_only():
+        built = tvm.tirx.build(function_of(Dp4a(), problems[0]), TARGET)
+    source = built.imports[0].inspect_source("cuda")
+    stock = [Unit(source.replace("main_kernel", name), 90) for name in ("first", "second")]
+    with pytest.raises(ToolError, match="multiple definition"):
+        link_object(compile_units(stock))
 
 
 def test_the_host_source_defines_what_an_export_adds_again():

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import threading
 from collections.abc import Iterator
 from typing import Any
@@ -48,6 +49,11 @@ def with_mixed_dp4a(source: str) -> str:
     return (
         overloads + source.replace("+ __dp4a(", "+ mixed_dp4a(") if "__dp4a(" in source else source
     )
+
+
+def with_private_helpers(source: str) -> str:
+    """TVM's helpers for fp16 have external linkage, so two of its sources cannot share a library."""
+    return re.sub(r"^(?=(__host__ )?__device__ )", "static ", source, flags=re.MULTILINE)
 
 
 def returned_calls(function: Any) -> dict[Any, Any]:

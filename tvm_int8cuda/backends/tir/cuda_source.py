@@ -8,7 +8,7 @@ import tvm_ffi
 
 from ...gpu import Gpu
 from ...problems import Gemm
-from ...relax.workarounds import WMMA_LOWERING, source_only, with_mixed_dp4a
+from ...relax.workarounds import WMMA_LOWERING, source_only, with_mixed_dp4a, with_private_helpers
 from ...toolchain.cache import digest
 from ..base import Kernel
 
@@ -46,6 +46,6 @@ def as_kernel(function: Any, problem: Gemm, gpu: Gpu) -> Kernel:
     return Kernel(
         "tir/launch_generated.cuh",
         f"launch_generated<{name}, {', '.join(map(str, numbers))}>",
-        generated=with_mixed_dp4a(source.replace("main_kernel", name)),
+        generated=with_private_helpers(with_mixed_dp4a(source.replace("main_kernel", name))),
         pack=_column_sums if "packed" in buffers else None,
     )
