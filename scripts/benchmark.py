@@ -41,11 +41,11 @@ def peer_for(name: str, shape: tuple[int, ...]) -> list[Any]:
 
 def prepare(models: Path, library: Path, name: str, shape: tuple[int, ...]) -> np.ndarray:
     """Compiles our model, fills torch.compile's cache for the peer, and gives the right answer."""
-    peer_for(name, shape)
     path = models / f"{name}.onnx"
     if not library.exists():
         shapes = {"pixel_values" if "resnet" in name else "input_ids": shape}
         tvm_int8cuda.compile(path, shapes).save(library)
+    peer_for(name, shape)
     inputs = tvm_int8cuda.load(library)._signature.sample()
     checked = {key: array[CHECKED] for key, array in inputs.items()}
     (expected,) = run_onnxruntime(onnx.load(path), checked, set()).values()
