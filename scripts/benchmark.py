@@ -54,13 +54,18 @@ def prepare(models: Path, library: Path, name: str, shape: tuple[int, ...]) -> n
 
 def ceiling() -> float:
     """The most TOPS that a large int8 GEMM reaches on random data, ours or cuBLAS's."""
-    problem, gpu = Gemm(8192, 8192, 8192, epilogue=Epilogue("int8")), choose_gpu(None)
+    # The largest runs long enough for the card to lower its clock.
+    return max(best_tops(*sizes) for sizes in ((16384, 768, 3072), (4224, 4096, 4096), (8192,) * 3))
+
+
+def best_tops(m: int, n: int, k: int) -> float:
+    problem, gpu = Gemm(m, n, k, epilogue=Epilogue("int8")), choose_gpu(None)
     operands = problem.sample(np.random.default_rng(0))
     kernel = Strategy(gpu).choose(problem).kernels[0]
     _, seconds = harness.run(harness.build(kernel, gpu), problem, kernel, operands, timed=True)
     a, b = (torch.from_numpy(operands[name][0]).cuda() for name in "ab")
     theirs = peers.microseconds(lambda: torch._int_mm(a, b.t()), 10)
-    return 2 * 8192**3 / min(seconds * 1e6, theirs) / 1e6
+    return 2 * m * n * k / min(seconds * 1e6, theirs) / 1e6
 
 
 def measure(

@@ -12,6 +12,7 @@ from tvm import autotvm, relay
 from tvm.contrib.graph_executor import GraphModule
 
 import tvm_int8cuda
+from tvm_int8cuda.gpu import devices
 from tvm_int8cuda.plan import read_graph
 from tvm_int8cuda.signature import Signature
 from tvm_int8cuda.verification import cosine, run_onnxruntime
@@ -65,9 +66,7 @@ def main() -> None:
         inputs = Signature.of(read_graph(args.model, args.shapes)).sample()
         (expected,) = run_onnxruntime(onnx.load(args.model), inputs, set()).values()
         failures = [future.exception() for future in builds]
-        print(
-            f"{tvm.cuda().device_name}\n\n| Way | µs | Cosine to onnxruntime |\n| --- | --- | --- |"
-        )
+        print(f"{devices()[0].name}\n\n| Way | µs | Cosine to onnxruntime |\n| --- | --- | --- |")
         for (way, path), failure in zip(libraries.items(), failures, strict=True):
             if failure:
                 print(f"| {way} | did not build: {str(failure)[-300:]} | |")

@@ -6,16 +6,15 @@ from collections.abc import Callable
 from . import __version__
 from .errors import Int8CudaError
 from .generation import import_tvm, is_relay_generation
-from .gpu import devices, require_device
+from .gpu import devices, driver_cuda_version, require_device
 from .toolchain.cache import cache_folder
 from .toolchain.locate import find_cutlass, find_cxx, find_library, find_toolkit, missing_library
 
 
 def _gpus() -> str:
     require_device("You can still compile with --arch, and run with --device cpu.")
-    return "; ".join(
-        f"{d.name} ({d.gpu.name}, driver for CUDA {d.cuda_version})" for d in devices()
-    )
+    cuda = ".".join(map(str, driver_cuda_version() or "?"))
+    return "; ".join(f"{d.name} ({d.gpu.name}, driver for CUDA {cuda})" for d in devices())
 
 
 def _library(name: str) -> str:

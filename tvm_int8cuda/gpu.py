@@ -55,14 +55,27 @@ class Gpu:
 class Device:
     name: str
     gpu: Gpu
-    cuda_version: str  # the newest that its driver supports
+
+
+def _driver() -> ctypes.CDLL | None:
+    try:
+        return ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return None
+
+
+def driver_cuda_version() -> tuple[int, int] | None:
+    """The newest CUDA that the driver supports. It starts no CUDA, so the process may still fork."""
+    driver, version = _driver(), ctypes.c_int()
+    if driver is None or driver.cuDriverGetVersion(ctypes.byref(version)):
+        return None
+    return version.value // 1000, version.value % 1000 // 10
 
 
 @functools.cache
 def devices() -> tuple[Device, ...]:
-    try:
-        driver = ctypes.CDLL("libcuda.so.1")
-    except OSError:
+    driver = _driver()
+    if driver is None or driver.cuInit(0):
         return ()
 
     def ask(function: str, *arguments: int) -> int:
@@ -70,16 +83,12 @@ def devices() -> tuple[Device, ...]:
         getattr(driver, function)(ctypes.byref(answer), *arguments)
         return answer.value
 
-    if driver.cuInit(0):
-        return ()
-    version = ask("cuDriverGetVersion")
     found = []
     for index in range(ask("cuDeviceGetCount")):
         handle, name = ask("cuDeviceGet", index), ctypes.create_string_buffer(256)
         driver.cuDeviceGetName(name, len(name), handle)
         major, minor = (ask("cuDeviceGetAttribute", key, handle) for key in (75, 76))
-        cuda = f"{version // 1000}.{version % 1000 // 10}"
-        found.append(Device(name.value.decode(), Gpu(10 * major + minor), cuda))
+        found.append(Device(name.value.decode(), Gpu(10 * major + minor)))
     return tuple(found)
 
 

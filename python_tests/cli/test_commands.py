@@ -63,7 +63,7 @@ def refused(folder, capsys):
 
 
 def pretend_gpu(monkeypatch, *arches):
-    found = tuple(gpu.Device("a card", gpu.Gpu(arch), "13.0") for arch in arches)
+    found = tuple(gpu.Device("a card", gpu.Gpu(arch)) for arch in arches)
     monkeypatch.setattr(gpu, "devices", lambda: found)
 
 

@@ -72,12 +72,15 @@ def conv2d():
     return Case(x, build, np.einsum("npqrsc,ocrs->nopq", patches, w))
 
 
+def placeholders(call):
+    return [te.placeholder(x.checked_type.shape, x.checked_type.dtype) for x in call.args]
+
+
 def offered(case, target):
     call = case.module["main"].body
-    inputs = [te.placeholder(x.checked_type.shape, x.checked_type.dtype) for x in call.args]
     with target:
         found = relay.backend.te_compiler.get_valid_implementations(
-            call.op, call.attrs, inputs, call.checked_type, target
+            call.op, call.attrs, placeholders(call), call.checked_type, target
         )
     return [each.name for each in sorted(found, key=lambda each: -each.plevel)]
 
@@ -115,6 +118,23 @@ def test_strategies_come_in_the_shared_order_and_under_its_guards(case, backends
     names = offered(case, tvm_int8cuda.target(ARCH, backends=backends))
     assert names[: len(expected)] == expected
     assert not any(name.endswith("int8cuda") for name in names[len(expected) :])
+
+
+@pytest.mark.parametrize("sizes", [(32, 32, 32), (1, 2, 10), (33, 7, 12)])
+@pytest.mark.parametrize("b_dtype", ["int8", "uint8"])
+@pytest.mark.parametrize("a_dtype", ["int8", "uint8"])
+@pytest.mark.parametrize("op", ["dense", "batch_matmul"])
+def test_nothing_on_offer_raises(op, a_dtype, b_dtype, sizes):
+    """relay.build computes every implementation before it picks one."""
+    (m, n, k), batch, target = sizes, (2,) * (op != "dense"), tvm_int8cuda.target(ARCH)
+    w = relay.const(random_bytes((*batch, n, k), b_dtype))
+    x = random_bytes((*batch, m, k), a_dtype)
+    call = Case(x, lambda v: getattr(relay.nn, op)(v, w, out_dtype="int32"), x).module["main"].body
+    with target:
+        chosen, _ = relay.backend.te_compiler.select_implementation(
+            call.op, call.attrs, placeholders(call), call.checked_type, target
+        )
+    assert chosen.name == f"{op}_cutlass.int8cuda"
 
 
 def test_other_types_and_other_targets_are_untouched():

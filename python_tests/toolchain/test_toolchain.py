@@ -7,10 +7,12 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
 from python_tests.kernel_cases import CASES
+from tvm_int8cuda import gpu
 from tvm_int8cuda.toolchain import locate
 from tvm_int8cuda.toolchain.build import ToolError, Unit, compile_unit
 from tvm_int8cuda.toolchain.cache import cached
@@ -89,3 +91,12 @@ def test_kernels_compile_to_the_instructions_that_they_are_meant_to_use(words, i
     case = next(case for case in CASES if all(word in str(case) for word in words))
     code = machine_code(compile_unit(case.units(case.arch)[0]))
     assert [each for each in instructions if each not in code] == []
+
+
+def test_finding_the_toolkit_does_not_start_cuda(monkeypatch):
+    """A process that has started it cannot use it after a fork, and TVM's RPC servers fork."""
+    driver = mock.Mock(cuDriverGetVersion=lambda version: 0)
+    monkeypatch.setattr(gpu, "_driver", lambda: driver)
+    gpu.devices.cache_clear()
+    assert locate.find_toolkit.__wrapped__().nvcc.exists()
+    driver.cuInit.assert_not_called()

@@ -125,7 +125,7 @@ def session_for(path, times, monkeypatch):
     case = generate(8)
     plan = make_plan(case.model, Gpu(90), Options(**case.options(8), backends="cutlass,dp4a"))
     (task,) = tasks_of(plan)
-    return Session(path, Device("card", Gpu(90), ""), [Scripted(times)], remote=False), task
+    return Session(path, Device("card", Gpu(90)), [Scripted(times)], remote=False), task
 
 
 def test_an_interrupted_run_resumes_and_its_best_is_applied(tmp_path, monkeypatch):

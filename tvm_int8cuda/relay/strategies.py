@@ -189,8 +189,9 @@ def _register(op: str, stock: Any) -> None:
     @stock.register(NAME)
     def strategy(attrs: Any, inputs: Any, out_type: Any, target: Any) -> Any:
         ours = _implementations(op, attrs, inputs, target) if out_type.dtype == "int32" else []
-        if ours and op == "conv2d":
-            offered = relay.op.OpStrategy()  # TVM's own raises on most int8 layouts
+        if ours and (op == "conv2d" or inputs[0].dtype != inputs[1].dtype):
+            # TVM's own raise on most int8 layouts, and on signed with unsigned.
+            offered = relay.op.OpStrategy()
         else:
             plain = tvm.target.Target(
                 {**target.export(), "keys": [key for key in target.keys if key != NAME]}

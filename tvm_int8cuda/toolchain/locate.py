@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..errors import Int8CudaError
-from ..gpu import devices
+from ..gpu import driver_cuda_version
 
 OLDEST_CUDA = (12, 3)  # the first to keep programmatic dependent launch in a captured graph
 _LIBRARY_FOLDERS = ("lib64", "lib", "lib/x86_64-linux-gnu", "lib/aarch64-linux-gnu")
@@ -70,7 +70,7 @@ def find_toolkit() -> Toolkit:
             f"{f' in {named} (TVM_INT8CUDA_TOOLKIT)' if named else ''}. Set CUDA_HOME, or run: "
             'pip install "cuda-toolkit[nvcc,cudart,crt,nvvm,cccl]==13.0.*"'
         )
-    newest = int(devices()[0].cuda_version.split(".")[0]) if devices() else sys.maxsize
+    newest, _ = driver_cuda_version() or (sys.maxsize, 0)
     return next((toolkit for toolkit in found if toolkit.version[0] <= newest), found[0])
 
 

@@ -74,7 +74,7 @@ class Tracker:
             raise Int8CudaError(
                 f"the RPC server {self.key!r} has no NVIDIA GPU. Start it on a machine with one."
             )
-        return Device(str(gpu.device_name), Gpu.named(str(gpu.compute_version)), "")
+        return Device(str(gpu.device_name), Gpu.named(str(gpu.compute_version)))
 
 
 def run(

@@ -72,8 +72,9 @@ def load():
     if tvm.get_global_func("target.build.cuda", allow_missing=True):
         return  # a real CUDA build
     os.environ["PATH"] += os.pathsep + str(find_toolkit().nvcc.parent)
-    with contextlib.suppress(OSError):  # compiling needs no driver
-        ctypes.CDLL("libcuda.so.1", ctypes.RTLD_GLOBAL).cuInit(0)
+    # Compiling needs no driver. CUDA is not started here, as RPC servers fork for each session.
+    with contextlib.suppress(OSError):
+        ctypes.CDLL("libcuda.so.1", ctypes.RTLD_GLOBAL)
     runtime = TVM / "src/runtime/cuda"
     _load(
         [runtime / "cuda_device_api.cc", runtime / "cuda_module.cc", HERE / "codegen_glue.cc"],
