@@ -1,11 +1,13 @@
 """For TVM 0.19: runs an int8 BERT through relay.build in each way, and in stock TVM with cuBLAS."""
 
 import argparse
+import contextlib
 import multiprocessing
 import tempfile
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, wait
 from pathlib import Path
 
+import numpy as np
 import onnx
 import tvm
 from tvm import autotvm, relay
@@ -14,6 +16,7 @@ from tvm.contrib.graph_executor import GraphModule
 import tvm_int8cuda
 from tvm_int8cuda.gpu import devices
 from tvm_int8cuda.plan import read_graph
+from tvm_int8cuda.problems import Arrays
 from tvm_int8cuda.signature import Signature
 from tvm_int8cuda.verification import cosine, run_onnxruntime
 
@@ -26,6 +29,10 @@ def build(way: str, model: Path, shapes: str, trials: int, library: Path) -> Non
     log.touch()
     if way.startswith("stock"):
         target = tvm.target.Target(f"cuda -arch={target.arch} -libs=cublas", host="llvm")
+        if not tvm.get_global_func("tvm.contrib.cublas.matmul", allow_missing=True):
+            import cuda_addon  # of the tests' build of TVM
+
+            cuda_addon.load_cublas()
     elif way == "partitioned":
         module = tvm_int8cuda.partition_for_int8cuda(module, target)
     elif way == "tensorcore":
@@ -44,41 +51,40 @@ def build(way: str, model: Path, shapes: str, trials: int, library: Path) -> Non
         relay.build(module, target=target).export_library(str(library))
 
 
+def measure(library: Path, inputs: Arrays) -> tuple[float, np.ndarray]:
+    """Microseconds, and the output."""
+    executor = GraphModule(tvm.runtime.load_module(str(library))["default"](tvm.cuda()))
+    executor.run(**inputs)
+    return executor.benchmark(tvm.cuda(), number=10).median * 1e6, executor.get_output(0).numpy()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", type=Path)
     parser.add_argument("--shapes", default="input_ids:8x128")
     parser.add_argument("--trials", type=int, default=64, help="of AutoTVM, for each dense task")
     args = parser.parse_args()
-    if not tvm.get_global_func("tvm.contrib.cublas.matmul", allow_missing=True):
-        import cuda_addon  # of the tests' build of TVM
-
-        cuda_addon.load_cublas()
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        ProcessPoolExecutor(len(WAYS), multiprocessing.get_context("spawn")) as pool,
-    ):
-        libraries = {way: Path(folder, f"{i}.so") for i, way in enumerate(WAYS)}
-        builds = [
-            pool.submit(build, way, args.model, args.shapes, args.trials, path)
-            for way, path in libraries.items()
-        ]
+    with contextlib.ExitStack() as stack:
+        folder, jobs = stack.enter_context(tempfile.TemporaryDirectory()), []
+        for i, way in enumerate(WAYS):
+            # A process for each, so that one that fails on the GPU leaves the others' figures.
+            process = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+            library = Path(folder, f"{i}.so")
+            built = stack.enter_context(process).submit(
+                build, way, args.model, args.shapes, args.trials, library
+            )
+            jobs.append((way, process, library, built))
         inputs = Signature.of(read_graph(args.model, args.shapes)).sample()
         (expected,) = run_onnxruntime(onnx.load(args.model), inputs, set()).values()
-        failures = [future.exception() for future in builds]
-        print(f"{devices()[0].name}\n\n| Way | µs | Cosine to onnxruntime |\n| --- | --- | --- |")
-        for (way, path), failure in zip(libraries.items(), failures, strict=True):
-            if failure:
-                print(f"| {way} | did not build: {str(failure)[-300:]} | |")
+        wait([built for *_, built in jobs])
+        print(devices()[0].name, "\n\n| Way | µs | Cosine to onnxruntime |\n| --- | --- | --- |")
+        for way, process, library, built in jobs:
+            measured = process.submit(measure, library, inputs)
+            if failure := built.exception() or measured.exception():
+                print(f"| {way} | failed: {str(failure)[-300:]} | |", flush=True)
                 continue
-            executor = GraphModule(tvm.runtime.load_module(str(path))["default"](tvm.cuda()))
-            executor.run(**inputs)
-            microseconds = executor.benchmark(tvm.cuda(), number=20).median * 1e6
-            similarity = cosine(executor.get_output(0).numpy(), expected)
-            print(
-                f"| {way} | {microseconds:.0f} | {similarity:.4f} |",
-                flush=True,
-            )
+            microseconds, output = measured.result()
+            print(f"| {way} | {microseconds:.0f} | {cosine(output, expected):.4f} |", flush=True)
 
 
 if __name__ == "__main__":
