@@ -6,6 +6,7 @@ import multiprocessing
 import tempfile
 from concurrent.futures import ProcessPoolExecutor, wait
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
@@ -23,8 +24,17 @@ from tvm_int8cuda.verification import cosine, run_onnxruntime
 WAYS = ("stock -libs=cublas", "tensorcore", "cublas", "partitioned")
 
 
-def build(way: str, model: Path, shapes: str, trials: int, library: Path) -> None:
-    module, log = tvm_int8cuda.relay_from_onnx(model, shapes), library.with_suffix(".log")
+def tune(task: Any, trials: int, log: Path) -> None:
+    option = autotvm.measure_option(
+        autotvm.LocalBuilder(timeout=60), autotvm.LocalRunner(timeout=20)
+    )
+    callbacks = [autotvm.callback.log_to_file(str(log))]
+    autotvm.tuner.RandomTuner(task).tune(trials, option, callbacks=callbacks)
+
+
+def build(way: str, args: argparse.Namespace, library: Path) -> None:
+    module = tvm_int8cuda.relay_from_onnx(args.model, args.shapes)
+    log = args.log if args.log and way == "tensorcore" else library.with_suffix(".log")
     target = tvm_int8cuda.target(backends=way if way in ("tensorcore", "cublas") else None)
     log.touch()
     if way.startswith("stock"):
@@ -35,18 +45,10 @@ def build(way: str, model: Path, shapes: str, trials: int, library: Path) -> Non
             cuda_addon.load_cublas()
     elif way == "partitioned":
         module = tvm_int8cuda.partition_for_int8cuda(module, target)
-    elif way == "tensorcore":
-        option = autotvm.measure_option(
-            autotvm.LocalBuilder(timeout=60), autotvm.LocalRunner(timeout=20)
-        )
+    elif way == "tensorcore" and args.trials:
         for task in autotvm.task.extract_from_program(module, {}, target):
             if task.name == "dense_tensorcore.cuda":
-                autotvm.tuner.RandomTuner(task).tune(
-                    trials, option, callbacks=[autotvm.callback.log_to_file(str(log))]
-                )
-        print(
-            f"AutoTVM: {sum(not r.error_no for _, r in autotvm.record.load_from_file(str(log)))} valid trials"
-        )
+                tune(task, args.trials, log)
     with autotvm.apply_history_best(str(log)), tvm.transform.PassContext(opt_level=3):
         relay.build(module, target=target).export_library(str(library))
 
@@ -63,6 +65,7 @@ def main() -> None:
     parser.add_argument("model", type=Path)
     parser.add_argument("--shapes", default="input_ids:8x128")
     parser.add_argument("--trials", type=int, default=64, help="of AutoTVM, for each dense task")
+    parser.add_argument("--log", type=Path, help="an AutoTVM log to add to, and to build from")
     args = parser.parse_args()
     with contextlib.ExitStack() as stack:
         folder, jobs = stack.enter_context(tempfile.TemporaryDirectory()), []
@@ -70,9 +73,7 @@ def main() -> None:
             # A process for each, so that one that fails on the GPU leaves the others' figures.
             process = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
             library = Path(folder, f"{i}.so")
-            built = stack.enter_context(process).submit(
-                build, way, args.model, args.shapes, args.trials, library
-            )
+            built = stack.enter_context(process).submit(build, way, args, library)
             jobs.append((way, process, library, built))
         inputs = Signature.of(read_graph(args.model, args.shapes)).sample()
         (expected,) = run_onnxruntime(onnx.load(args.model), inputs, set()).values()

@@ -68,10 +68,11 @@ def test_a_wrong_crashing_or_hanging_candidate_is_reported_and_survived(tmp_path
 
 
 @pytest.fixture
-def tracker():
+def tracker(monkeypatch):
     from tvm import rpc
     from tvm.rpc.tracker import Tracker as Listener
 
+    monkeypatch.setenv("TVM_FFI_DISABLE_TORCH_C_DLPACK", "1")  # as docs/tuning.md says
     listener = Listener("127.0.0.1", 9290, 9390, silent=True)
     address = "127.0.0.1", listener.port
     servers = [

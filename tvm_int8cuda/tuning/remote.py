@@ -74,7 +74,14 @@ class Tracker:
             raise Int8CudaError(
                 f"the RPC server {self.key!r} has no NVIDIA GPU. Start it on a machine with one."
             )
-        return Device(str(gpu.device_name), Gpu.named(str(gpu.compute_version)))
+        try:
+            return Device(str(gpu.device_name), Gpu.named(str(gpu.compute_version)))
+        except RuntimeError as error:
+            # With PyTorch installed, importing TVM starts CUDA, which a forked session cannot use.
+            raise Int8CudaError(
+                f"the RPC server {self.key!r} cannot use its GPU. Start it with "
+                "TVM_FFI_DISABLE_TORCH_C_DLPACK=1 in its environment, or with --no-fork."
+            ) from error
 
 
 def run(

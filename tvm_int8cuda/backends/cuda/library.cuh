@@ -21,8 +21,11 @@ inline std::string folder_of(const char* symbol) {
 // Tries the loader's own paths, NVIDIA's wheel beside TVM's, then the toolkit.
 inline void* open_library(const std::string& soname, const std::string& wheel) {
   const char* home = getenv("CUDA_HOME");
+  // TVM's library lies in tvm/lib/ today, and in tvm/ in 0.19.
+  const std::string tvm = folder_of("TVMBackendAllocWorkspace");
+  const std::string in_wheel = "/nvidia/" + wheel + "/lib/" + soname;
   for (const std::string& path :
-       {soname, folder_of("TVMBackendAllocWorkspace") + "/../../nvidia/" + wheel + "/lib/" + soname,
+       {soname, tvm + "/../.." + in_wheel, tvm + "/.." + in_wheel,
         std::string(home ? home : "/usr/local/cuda") + "/lib64/" + soname}) {
     if (void* library = dlopen(path.c_str(), RTLD_NOW)) return library;
   }
