@@ -17,7 +17,7 @@ from .graph.ir import Node
 from .graph.kernels import base
 from .plan import Plan
 from .problems import Arrays, DynamicQuantize, Problem
-from .problems.base import BYTES
+from .problems.base import BYTES, range_of
 from .toolchain.build import compile_units
 from .tuning import harness
 
@@ -117,9 +117,18 @@ def verify(model: onnx.ModelProto, plan: Plan, inputs: Arrays, on_gpu: bool) -> 
     )
     found, watched = [], set(named)
 
+    def quantized_alike(node: Node, value: np.ndarray) -> np.ndarray:
+        """A dynamic quantizer's bytes and scale belong together, so both come from their floats."""
+        problem = node.inputs[0].attrs["problem"] if node.op == "output" else None
+        source = node.inputs[0].inputs[0] if isinstance(problem, DynamicQuantize) else None
+        if not (problem and source in watched and source and source.origin):
+            return value
+        floats = source.origin.read(theirs).ravel()
+        return problem.evaluate({"x": floats, "range": range_of(floats)})[node.attrs["name"]]
+
     def observe(node: Node, value: np.ndarray) -> np.ndarray:
         if node not in watched or not node.origin:
-            return value
+            return quantized_alike(node, value)
         want = node.origin.read(theirs).reshape(value.shape)
         problem = node.inputs[0].attrs["problem"] if node.op == "output" else None
         kernel = f"{plan.strategy.choose(problem).backend.name} {problem.op}" if problem else "tvm"
@@ -127,7 +136,7 @@ def verify(model: onnx.ModelProto, plan: Plan, inputs: Arrays, on_gpu: bool) -> 
             # Its zero point is rounded too. If that flips, all bytes move along and mean the same.
             shift = np.clip(np.median(value.astype("int16") - want), -1, 1).round()
             found.append(Comparison(node.origin.operator, kernel, *_closeness(value - shift, want)))
-            return value
+            return quantized_alike(node, value)
         closeness = _closeness(value, want, ties_abound=problem is None)
         found.append(Comparison(node.origin.operator, kernel, *closeness))
         return want.astype(node.dtype)

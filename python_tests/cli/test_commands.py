@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -116,6 +117,14 @@ def test_verify_passes_and_names_the_first_fault(monkeypatch, capsys, refused):
     )
     first = next(node.name for node in MODEL.graph.node if node.op_type == "QuantizeLinear")
     refused(arguments, "the first to disagree", repr(first))
+
+
+def test_verify_keeps_a_dynamic_quantizers_rounding_from_the_next_product(capsys):
+    onnx.save(encoder(dynamic=True)[0], "dynamic.onnx")
+    assert main(["verify", "dynamic.onnx", *SHAPES, "--device", "cpu"]) == 0
+    errors = re.findall(r"gemm +relative error (\S+)", capsys.readouterr().out)
+    assert len(errors) == 8
+    assert max(map(float, errors)) < 5e-4  # what storing fp16 costs
 
 
 @pytest.mark.parametrize(

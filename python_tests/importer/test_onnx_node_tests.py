@@ -11,13 +11,15 @@ from onnx.backend.test.case.node import collect_testcases
 import tvm_int8cuda
 from python_tests.llvm_runner import run_on_llvm
 from tvm_int8cuda import Int8CudaError
+from tvm_int8cuda.compiler import compile_plan
 from tvm_int8cuda.gpu import Gpu
 from tvm_int8cuda.graph.interpreter import interpret
 from tvm_int8cuda.importer import import_onnx
 from tvm_int8cuda.importer.operator import CONVERTERS
 from tvm_int8cuda.passes import canonicalize, fuse
-from tvm_int8cuda.plan import Options, make_plan
+from tvm_int8cuda.plan import Options, Plan, make_plan
 from tvm_int8cuda.relax.emit import to_module
+from tvm_int8cuda.signature import Signature
 from tvm_int8cuda.strategy import Strategy
 
 with warnings.catch_warnings():
@@ -110,30 +112,54 @@ def single_operator_cases():
                 yield case
 
 
-def test_every_other_operator_is_right_or_is_refused():
-    """All inputs but the first become constants, as shapes and axes must be."""
-    passed, emitted = set(), set()
+def op_of(case):
+    return case.model.graph.node[0].op_type
+
+
+def planned(case):
+    """With all inputs but the first as constants, as shapes and axes must be. None if refused."""
+    model, given, strategy = onnx.ModelProto(), feeds(case), Strategy(Gpu(90))
+    model.CopyFrom(case.model)
+    for name in list(given)[op_of(case) not in ("Range", "ConstantOfShape") :]:
+        model.graph.initializer.append(onnx.numpy_helper.from_array(given.pop(name), name))
+    try:
+        graph = import_onnx(model)
+    except Int8CudaError:
+        return None
+    canonicalize(graph)
+    fuse(graph, strategy, "fp32")
+    return Plan(graph, strategy, Signature.of(graph)), given
+
+
+def check_loosely(case, outputs):
+    try:
+        check(case, outputs, 5e-3 if "16" in case.name else 1e-4)
+    except AssertionError as error:
+        raise AssertionError(case.name) from error
+
+
+OPERATORS = sorted(set(map(op_of, single_operator_cases())))
+
+
+def taken_cases(op):
     for case in single_operator_cases():
-        model, given = onnx.ModelProto(), feeds(case)
-        model.CopyFrom(case.model)
-        op = model.graph.node[0].op_type
-        for name in list(given)[op not in ("Range", "ConstantOfShape") :]:
-            model.graph.initializer.append(onnx.numpy_helper.from_array(given.pop(name), name))
-        try:
-            graph = import_onnx(model)
-        except Int8CudaError:
-            continue
-        canonicalize(graph)
-        fuse(graph, Strategy(Gpu(90)), "fp32")
-        loose = 5e-3 if "16" in case.name else 1e-4
-        try:
-            check(case, interpret(graph, given, {}).values(), loose)
-            if op not in emitted and given:
-                check(
-                    case, run_on_llvm(to_module(graph, Strategy(Gpu(90))), *given.values()), loose
-                )
-                emitted.add(op)
-        except AssertionError as error:
-            raise AssertionError(case.name) from error
-        passed.add(op)
-    assert {case.model.graph.node[0].op_type for case in single_operator_cases()} <= passed
+        if op_of(case) == op and (found := planned(case)):
+            yield case, *found
+
+
+@pytest.mark.parametrize("op", OPERATORS)
+def test_every_other_operator_is_right_or_is_refused(op):
+    cases = list(taken_cases(op))
+    for case, plan, given in cases:
+        check_loosely(case, interpret(plan.graph, given, {}).values())
+    # Building takes time, so only the first is built, and those on bools, which TVM handles apart.
+    for case, plan, given in (cases[0], *(c for c in cases[1:] if "bool" in c[0].name)):
+        if given:
+            check_loosely(case, run_on_llvm(to_module(plan.graph, plan.strategy), *given.values()))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("op", OPERATORS)
+def test_every_other_operator_on_the_gpu(op):
+    case, plan, given = next(taken_cases(op))
+    check_loosely(case, compile_plan(plan)(given).values())

@@ -66,6 +66,11 @@ REDUCTIONS: dict[str, Callable[..., Any]] = {
 }
 
 
+def reduced_in(dtype: str) -> str:
+    """Sums are never accumulated in fp16, and TVM cannot reduce bools."""
+    return {"float16": "float32", "bool": "int8"}.get(dtype, dtype)
+
+
 def _softmax(x: np.ndarray, axis: int) -> np.ndarray:
     weights = np.exp(x - x.max(axis, keepdims=True))
     return weights / weights.sum(axis, keepdims=True)

@@ -16,7 +16,7 @@ from ..backends.tir import TirBackend
 from ..dims import Symbol
 from ..graph.ir import Graph, Node
 from ..graph.kernels import base
-from ..graph.meaning import REDUCTIONS
+from ..graph.meaning import REDUCTIONS, reduced_in
 from ..plugin import NAME
 from ..strategy import Choice, Strategy
 
@@ -180,7 +180,7 @@ class Emitter:
         if op == "equal" and node.inputs[0].dtype == "bool":  # TVM would compare them as floats
             x = [R.astype(each, "int8") for each in x]
         if op in REDUCTIONS:
-            wide = R.astype(x[0], "float32") if node.dtype == "float16" else x[0]
+            wide = R.astype(x[0], reduced_in(node.dtype))
             return R.astype(getattr(R, op)(wide, list(attrs["axes"]), keepdims=True), node.dtype)
         special: dict[str, Callable[[], Any]] = {
             "cast": lambda: R.astype(x[0], node.dtype),
@@ -211,13 +211,13 @@ class Emitter:
             ),
             "argmax": lambda: R.argmax(x[0], attrs["axis"], keepdims=True),
             "softmax": lambda: R.astype(
-                R.nn.softmax(R.astype(x[0], _wide(node)), attrs["axis"]), node.dtype
+                R.nn.softmax(R.astype(x[0], reduced_in(node.dtype)), attrs["axis"]), node.dtype
             ),
             "layer_norm": lambda: R.nn.layer_norm(*x, axes=-1, epsilon=attrs["epsilon"]),
-            "matmul": lambda: R.astype(R.matmul(*x, out_dtype=_wide(node)), node.dtype),
+            "matmul": lambda: R.astype(R.matmul(*x, out_dtype=reduced_in(node.dtype)), node.dtype),
             "int_matmul": lambda: R.matmul(_centred(x[0], x[2]), _centred(x[1], x[3])),
             "conv": lambda: R.astype(
-                _conv(*(R.astype(v, _wide(node)) for v in x), **attrs), node.dtype
+                _conv(*(R.astype(v, reduced_in(node.dtype)) for v in x), **attrs), node.dtype
             ),
             "int_conv": lambda: _conv(_centred(x[0], x[2]), _centred(x[1], x[3]), **attrs),
         }
@@ -303,11 +303,6 @@ class Emitter:
         return self.builder.emit(
             relax.call_tir(self.functions[problem], inputs, relax.TensorType(out.shape, out.dtype))
         )
-
-
-def _wide(node: Node) -> str:
-    """Sums are never accumulated in fp16."""
-    return "float32" if node.dtype == "float16" else node.dtype
 
 
 def to_module(graph: Graph, strategy: Strategy) -> Any:

@@ -10,7 +10,7 @@ from tvm import relay
 from ..backends import dispatch
 from ..graph import ops
 from ..graph.ir import Graph, Node
-from ..graph.meaning import REDUCTIONS
+from ..graph.meaning import REDUCTIONS, reduced_in
 from ..passes.match import shrink
 from ..strategy import Strategy
 from . import codegen
@@ -78,7 +78,10 @@ class Emitter:
     def _operator(self, node: Node, x: list[Any]) -> Any:
         op, attrs, dtype, shape = node.op, node.attrs, node.dtype, node.shape
         if op in REDUCTIONS:
-            return getattr(relay, op)(x[0], list(attrs["axes"]), keepdims=True)
+            wide = relay.cast(x[0], reduced_in(node.dtype))
+            return relay.cast(
+                getattr(relay, op)(wide, list(attrs["axes"]), keepdims=True), node.dtype
+            )
         special: dict[str, Callable[[], Any]] = {
             "const": lambda: relay.const(tvm.nd.array(np.asarray(node.value, order="C"))),
             "foreign": lambda: attrs["rebuild"](x),
