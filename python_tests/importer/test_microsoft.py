@@ -123,3 +123,14 @@ def test_agrees_with_onnxruntime(name, build):
     np.testing.assert_allclose(
         got.astype("float64"), want, 1e-4, 1 if want.dtype == "uint8" else 1e-4
     )
+
+
+def test_layers_share_the_mask_that_they_build_from_lengths():
+    b = Builder()
+    x, lengths = floats(b, 2, 20, 32), b.input(np.array([20, 7], "int32"))
+    for _ in range(3):
+        weights = b.normal(32, 96), b.normal(96)
+        x = b.Attention(x, *weights, lengths, num_heads=2, domain="com.microsoft")
+    graph = import_onnx(b.model(x))
+    canonicalize(graph)
+    assert len(list(graph.find("where"))) == 1

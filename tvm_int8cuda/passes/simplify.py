@@ -136,9 +136,9 @@ def _identity(node: Node) -> Node | None:
 def _merge_equal_nodes(graph: Graph) -> None:
     seen: dict[Hashable, Node] = {}
     for node in graph.find():
-        if node.op in ("input", "foreign", "kernel") or (
-            node.op == "const" and node.value.size > 8
-        ):
+        # Weights are not worth comparing. Positions are: each layer may build its mask from them.
+        is_weight = node.op == "const" and node.value.size > (4096 if node.dtype == "int64" else 8)
+        if is_weight or node.op in ("input", "foreign", "kernel"):
             continue
         attrs = repr(node.value.tolist()) if node.op == "const" else tuple(node.attrs.items())
         graph.replace(
