@@ -54,6 +54,7 @@ def test_what_editors_do_to_a_file_is_harmless(path):
     [
         (LINE.replace('"version": 1', '"version": 2'), "Upgrade"),
         (LINE + "[1]", "line 2"),
+        (LINE.strip() + ",", "line 1"),
         (LINE.replace("3.5", "null"), "line 1"),
     ],
 )

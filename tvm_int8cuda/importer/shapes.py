@@ -35,7 +35,7 @@ def parse_shapes(shapes: Shapes) -> dict[str, tuple[int, ...]]:
                 f"cannot read the shapes {rest!r}. Write them as input_ids:8x128,mask:8x128, "
                 'as "input_ids:[8,128] mask:[8,128]", or as batch=8,seq=128.'
             )
-        name = re.sub(r"""^(['"])(.*)\1$""", r"\2", match["name"])
+        name = re.sub(r"""^(['"])(.*)\1$""", r"\2", match["name"], flags=re.DOTALL)
         entries[name], rest = map(int, re.findall(r"-?\d+", match["sizes"])), rest[match.end() :]
     for name, sizes in entries.items():
         try:

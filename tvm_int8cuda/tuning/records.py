@@ -37,8 +37,8 @@ def _parse(text: str, where: str) -> Record | None:
     """None for a record that was cut off."""
     try:
         fields = json.loads(text)
-    except json.JSONDecodeError:
-        if text.startswith(_OPENING) or _OPENING.startswith(text):
+    except json.JSONDecodeError as error:
+        if error.msg != "Extra data" and (text.startswith(_OPENING) or _OPENING.startswith(text)):
             return None
         fields = None
     version = fields.pop("version", None) if isinstance(fields, dict) else None
