@@ -47,7 +47,7 @@ def build(way: str, args: argparse.Namespace, library: Path) -> None:
         module = tvm_int8cuda.partition_for_int8cuda(module, target)
     elif way == "tensorcore" and args.trials:
         for task in autotvm.task.extract_from_program(module, {}, target):
-            if task.name == "dense_tensorcore.cuda":
+            if task.name == "dense_tensorcore.int8cuda":
                 tune(task, args.trials, log)
     with autotvm.apply_history_best(str(log)), tvm.transform.PassContext(opt_level=3):
         relay.build(module, target=target).export_library(str(library))

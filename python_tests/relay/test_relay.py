@@ -116,8 +116,7 @@ def ours(op, *backends):
 )
 def test_strategies_come_in_the_shared_order_and_under_its_guards(case, backends, expected):
     names = offered(case, tvm_int8cuda.target(ARCH, backends=backends))
-    assert names[: len(expected)] == expected
-    assert not any(name.endswith("int8cuda") for name in names[len(expected) :])
+    assert names == expected
 
 
 @pytest.mark.parametrize("sizes", [(32, 32, 32), (1, 2, 10), (33, 7, 12)])
@@ -161,9 +160,7 @@ def embedded(path):
 def test_a_log_changes_the_backend_and_the_config_that_are_built(tmp_path):
     case, target = dense(), tvm_int8cuda.target(ARCH)
     tasks = tasks_of(case)
-    assert {"dense_cutlass.int8cuda", "dense_cublas.int8cuda", "dense_tensorcore.cuda"} <= set(
-        tasks
-    )
+    assert set(tasks) == {*ours("dense", "cutlass", "cublas", "tensorcore"), "dense_int8.cuda"}
     assert (
         tasks["dense_cutlass.int8cuda"]
         .config_space.get(0)["config"]
@@ -171,12 +168,52 @@ def test_a_log_changes_the_backend_and_the_config_that_are_built(tmp_path):
     )
     built = [embedded(exported(case.module, target, tmp_path))]
     for name, index in (("dense_cutlass.int8cuda", 1), ("dense_cublas.int8cuda", 0)):
-        measured = autotvm.MeasureInput(target, tasks[name], tasks[name].config_space.get(index))
-        line = autotvm.record.encode(measured, autotvm.MeasureResult((1e-6,), 0, 0, 0))
-        with autotvm.apply_history_best([autotvm.record.decode(line)]):
+        with as_best(tasks[name], tasks[name].config_space.get(index)):
             built.append(embedded(exported(case.module, target, tmp_path)))
     assert [len(kernels) for kernels in built] == [1, 1, 1]
     assert len(set.union(*built)) == 3
+
+
+def tensorcore_config(case, op, **knobs):
+    """The task, and its first config with these knobs."""
+    task = tasks_of(case)[f"{op}_tensorcore.int8cuda"]
+    space = task.config_space
+    point = [
+        [entity.val for entity in choices.entities].index(knobs[name]) if name in knobs else 0
+        for name, choices in space.space_map.items()
+    ]
+    return task, space.get(space.knob2point(point))
+
+
+def as_best(task, config):
+    measured = autotvm.MeasureInput(task.target, task, config)
+    line = autotvm.record.encode(measured, autotvm.MeasureResult((1e-6,), 0, 0, 0))
+    return autotvm.apply_history_best([autotvm.record.decode(line)])
+
+
+WIDE = {"block_row_warps": 2, "block_col_warps": 2, "chunk": 4, "offset": 16, "wmma_m": 16}
+
+
+@pytest.mark.parametrize("make", [dense, batch_matmul])
+def test_the_tensorcore_space_keeps_rows_aligned_and_tiles_inside(make):
+    case, op = make(), make.__name__
+    task, config = tensorcore_config(case, op, **WIDE)
+    assert [entity.val for entity in task.config_space.space_map["offset"].entities] == [0, 16]
+    with as_best(task, config):
+        source = relay.build(case.module, task.target).get_lib().imported_modules[0].get_source()
+    assert set(re.findall(r"load_matrix_sync\(.*, (\d+)\);", source)) == {"80"}
+
+    task, config = tensorcore_config(case, op, block_row_warps=4, warp_row_tiles=4, wmma_m=32)
+    with task.target:
+        task.instantiate(config)
+    assert config.errors == ["the tile does not divide the problem"]
+
+
+def test_tvms_own_tensorcore_space_still_misaligns_rows_of_bytes():
+    stock = tvm.target.Target(f"cuda -arch={ARCH}")
+    tasks = autotvm.task.extract_from_program(dense().module, {}, stock)
+    (space,) = (task.config_space for task in tasks if task.name == "dense_tensorcore.cuda")
+    assert [entity.val for entity in space.space_map["offset"].entities] == [0, 8]
 
 
 def qnn_chain(kind):
@@ -342,6 +379,16 @@ def test_autotvm_measures_with_its_stock_tuner_builder_and_runner(tmp_path):
         tuned = exported(case.module, tvm_int8cuda.target(), tmp_path)
     assert embedded(tuned) != embedded(default)
     np.testing.assert_array_equal(run(tuned, x=case.x)[0], case.want)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("make", [dense, batch_matmul])
+def test_a_padded_tensorcore_config_is_exact(make, tmp_path):
+    case = make()
+    task, config = tensorcore_config(case, make.__name__, **WIDE)
+    with as_best(task, config):
+        library = exported(case.module, task.target, tmp_path)
+    np.testing.assert_array_equal(run(library, x=case.x)[0], case.want)
 
 
 @pytest.mark.gpu

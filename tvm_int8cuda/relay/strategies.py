@@ -15,9 +15,9 @@ from ..problems import Conv2d, Gemm, Product, Window
 from ..problems.base import BYTES
 from ..strategy import Choice, Strategy, Variant
 from ..targets import backends_of, gpu_of
-from . import embedding
+from . import embedding, tensorcore
 
-_FIRST_PRIORITY = 90  # above all of TVM's own
+_FIRST_PRIORITY = 90
 _LIBRARIES = ("cutlass", "cublas", "cudnn")
 
 # The problem; its operands in our layout; and how to turn its result into the operator's.
@@ -124,12 +124,8 @@ def _template(op: str, backend: str) -> tuple[Any, Any]:
 _TEMPLATES = {(op, backend): _template(op, backend) for op in _LOWER for backend in _LIBRARIES}
 # TVM's own schedules serve as these two backends.
 _SCHEDULED = {
-    ("dense", "tensorcore"): (topi.cuda.dense_tensorcore, topi.cuda.schedule_dense_tensorcore),
+    **{(op, "tensorcore"): template for op, template in tensorcore.TEMPLATES.items()},
     ("dense", "dp4a"): (topi.cuda.dense_int8, topi.cuda.schedule_dense_int8),
-    ("batch_matmul", "tensorcore"): (
-        topi.cuda.batch_matmul_tensorcore,
-        topi.cuda.schedule_batch_matmul_tensorcore,
-    ),
     ("batch_matmul", "dp4a"): (topi.cuda.batch_matmul_int8, topi.cuda.schedule_batch_matmul_int8),
 }
 
@@ -189,15 +185,15 @@ def _register(op: str, stock: Any) -> None:
     @stock.register(NAME)
     def strategy(attrs: Any, inputs: Any, out_type: Any, target: Any) -> Any:
         ours = _implementations(op, attrs, inputs, target) if out_type.dtype == "int32" else []
-        if ours and (op == "conv2d" or inputs[0].dtype != inputs[1].dtype):
-            # TVM's own raise on most int8 layouts, and on signed with unsigned.
-            offered = relay.op.OpStrategy()
-        else:
+        if not ours:
             plain = tvm.target.Target(
                 {**target.export(), "keys": [key for key in target.keys if key != NAME]}
             )
             with plain:
-                offered = stock(attrs, inputs, out_type, plain)
+                return stock(attrs, inputs, out_type, plain)
+        # TVM's own are left out: they raise on most int8 layouts and on signed with unsigned, and
+        # tuning them runs kernels that fault.
+        offered = relay.op.OpStrategy()
         for rank, (backend, compute, schedule) in enumerate(ours):
             name, priority = f"{op}_{backend}.{NAME}", _FIRST_PRIORITY - rank
             offered.add_implementation(
