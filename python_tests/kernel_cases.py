@@ -81,7 +81,7 @@ def _wgmma():
     for m, n, k in ((1, 2, 16), (1, 1, 48), (131, 257, 208), (997, 101, 4112)):
         yield case("cutlass", Gemm(m, n, k), **small)
     for pairing in PAIRINGS:
-        yield case("cutlass", Gemm(128, 236, 1024, batch=16, **pairing), kind="wgmma")
+        yield case("cutlass", Gemm(1024, 236, 128, batch=16, **pairing), kind="wgmma")
     for shared in "ab":
         yield case(
             "cutlass", Gemm(67, 96, 160, batch=3, shared=shared, epilogue=EVERYTHING), **small
@@ -106,7 +106,7 @@ def _mma():
         for m, n, k in ((1, 2, 10), (131, 257, 211), (37, 101, 12), (3, 7, 1)):
             yield case("cutlass", Gemm(m, n, k), arch, tile_m=32, tile_n=32)
         for pairing in PAIRINGS:
-            yield case("cutlass", Gemm(128, 236, 1024, batch=16, **pairing), arch)
+            yield case("cutlass", Gemm(1024, 236, 128, batch=16, **pairing), arch)
     yield case("cutlass", Gemm(1, 2, 10))
     yield case("cutlass", Gemm(67, 38, 40, batch=3, shared="a", epilogue=EVERYTHING))
     for epilogue in EPILOGUES:
