@@ -98,6 +98,10 @@ def _nudge(node: Node, value: np.ndarray) -> np.ndarray:
     return value ^ (np.random.default_rng(0).random(value.shape) < 0.01)
 
 
+def _problem_behind(node: Node) -> Problem | None:
+    return node.inputs[0].attrs["problem"] if node.op == "output" else None
+
+
 def _gpu_kernels(plan: Plan) -> Any:
     gpu = plan.strategy.gpu
     compile_units([*(c.kernels[0].unit(gpu) for c in plan.choices), harness.harness_unit(gpu)])
@@ -119,9 +123,10 @@ def verify(model: onnx.ModelProto, plan: Plan, inputs: Arrays, on_gpu: bool) -> 
 
     def quantized_alike(node: Node, value: np.ndarray) -> np.ndarray:
         """A dynamic quantizer's bytes and scale belong together, so both come from their floats."""
-        problem = node.inputs[0].attrs["problem"] if node.op == "output" else None
-        source = node.inputs[0].inputs[0] if isinstance(problem, DynamicQuantize) else None
-        if not (problem and source in watched and source and source.origin):
+        if not isinstance(problem := _problem_behind(node), DynamicQuantize):
+            return value
+        source = node.inputs[0].inputs[0]
+        if source not in watched or not source.origin:
             return value
         floats = source.origin.read(theirs).ravel()
         return problem.evaluate({"x": floats, "range": range_of(floats)})[node.attrs["name"]]
@@ -130,7 +135,7 @@ def verify(model: onnx.ModelProto, plan: Plan, inputs: Arrays, on_gpu: bool) -> 
         if node not in watched or not node.origin:
             return quantized_alike(node, value)
         want = node.origin.read(theirs).reshape(value.shape)
-        problem = node.inputs[0].attrs["problem"] if node.op == "output" else None
+        problem = _problem_behind(node)
         kernel = f"{plan.strategy.choose(problem).backend.name} {problem.op}" if problem else "tvm"
         if isinstance(problem, DynamicQuantize) and node.dtype == "uint8":
             # Its zero point is rounded too. If that flips, all bytes move along and mean the same.

@@ -98,8 +98,8 @@ def _hard_sigmoid(op: Operator) -> Node:
 
 
 @converts("Swish")
-def _swish(op: Operator) -> Node:
-    gate = ops.elementwise("sigmoid", ops.multiply(op[0], op.attribute("alpha", 1.0)))
+def swish(op: Operator, default_alpha: float = 1.0) -> Node:
+    gate = ops.elementwise("sigmoid", ops.multiply(op[0], op.attribute("alpha", default_alpha)))
     return ops.multiply(op[0], gate)
 
 

@@ -7,7 +7,7 @@ from .. import dims
 from ..graph import ops
 from ..graph.ir import Node
 from . import layers
-from .arithmetic import leaky
+from .arithmetic import leaky, swish
 from .operator import MICROSOFT, Operator
 from .operator import converts as converts_in
 from .quantized import integer_matmul, per_row, rescaled, zero_or_default
@@ -27,8 +27,7 @@ def _gelu(op: Operator) -> Node:
 
 @converts("QuickGelu")
 def _quick_gelu(op: Operator) -> Node:
-    gate = ops.elementwise("sigmoid", ops.multiply(op[0], op.attribute("alpha", 1.702)))
-    return ops.multiply(op[0], gate)
+    return swish(op, default_alpha=1.702)
 
 
 @converts("FusedMatMul")

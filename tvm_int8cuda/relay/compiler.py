@@ -42,29 +42,14 @@ class Compiler:
         calls: list[tuple[str, Choice | None]] = []
 
         def note(expr: Any) -> None:
-            callee = expr.op if isinstance(expr, relay.Call) else None
-            marks = (
-                set(callee.attrs.keys()) if callee and isinstance(callee, relay.Function) else set()
-            )
-            if callee and "Compiler" in marks:
-                calls.append(
-                    (str(callee.attrs["global_symbol"]), Choice.loads(str(callee.attrs["choice"])))
-                )
+            if not (isinstance(expr, relay.Call) and isinstance(expr.op, relay.Function)):
+                return
+            marks = dict(expr.op.attrs)
+            if "Compiler" in marks:
+                calls.append((str(marks["global_symbol"]), Choice.loads(str(marks["choice"]))))
             elif "Primitive" in marks and "relay.reshape_only" not in marks:
-                calls.append(
-                    (
-                        "_".join(
-                            [
-                                "fused",
-                                *map(
-                                    str,
-                                    relay.analysis.list_op_freqs(tvm.IRModule.from_expr(callee)),
-                                ),
-                            ]
-                        ),
-                        None,
-                    )
-                )
+                operators = relay.analysis.list_op_freqs(tvm.IRModule.from_expr(expr.op))
+                calls.append(("_".join(["fused", *map(str, operators)]), None))
 
         relay.analysis.post_order_visit(fused["main"].body, note)
         return make_report(self._plan, calls)
