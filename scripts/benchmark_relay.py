@@ -47,7 +47,7 @@ def build(way: str, args: argparse.Namespace, library: Path) -> None:
         module = tvm_int8cuda.partition_for_int8cuda(module, target)
     elif way == "tensorcore" and args.trials:
         for task in autotvm.task.extract_from_program(module, {}, target):
-            if task.name == "dense_tensorcore.int8cuda":
+            if task.name.endswith("_tensorcore.int8cuda"):
                 tune(task, args.trials, log)
     with autotvm.apply_history_best(str(log)), tvm.transform.PassContext(opt_level=3):
         relay.build(module, target=target).export_library(str(library))
@@ -64,7 +64,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", type=Path)
     parser.add_argument("--shapes", default="input_ids:8x128")
-    parser.add_argument("--trials", type=int, default=64, help="of AutoTVM, for each dense task")
+    parser.add_argument("--trials", type=int, default=64, help="of AutoTVM, for each task")
     parser.add_argument("--log", type=Path, help="an AutoTVM log to add to, and to build from")
     args = parser.parse_args()
     with contextlib.ExitStack() as stack:

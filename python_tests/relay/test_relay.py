@@ -203,10 +203,25 @@ def test_the_tensorcore_space_keeps_rows_aligned_and_tiles_inside(make):
         source = relay.build(case.module, task.target).get_lib().imported_modules[0].get_source()
     assert set(re.findall(r"load_matrix_sync\(.*, (\d+)\);", source)) == {"80"}
 
-    task, config = tensorcore_config(case, op, block_row_warps=4, warp_row_tiles=4, wmma_m=32)
-    with task.target:
-        task.instantiate(config)
-    assert config.errors == ["the tile does not divide the problem"]
+    with pytest.raises(IndexError):
+        tensorcore_config(case, op, block_row_warps=4, block_col_warps=4, warp_row_tiles=4)
+
+
+def drawn_tensorcore_config(case, op, seed):
+    task = tasks_of(case)[f"{op}_tensorcore.int8cuda"]
+    space = task.config_space
+    valid = [i for i in range(space.range_length) if space.is_index_valid(i)]
+    return task, space.get(int(np.random.default_rng(seed).choice(valid)))
+
+
+@pytest.mark.parametrize("make", [dense, batch_matmul])
+def test_no_trial_is_spent_on_a_tensorcore_config_that_cannot_be_built(make):
+    case = make()
+    for seed in range(8):
+        task, config = drawn_tensorcore_config(case, make.__name__, seed)
+        with task.target:
+            (kernel,) = tvm.lower(*task.instantiate(config)).functions.values()
+        assert tvm.tir.analysis.verify_gpu_code(kernel, {"max_shared_memory_per_block": 48 * 1024})
 
 
 def test_tvms_own_tensorcore_space_still_misaligns_rows_of_bytes():
@@ -386,6 +401,17 @@ def test_autotvm_measures_with_its_stock_tuner_builder_and_runner(tmp_path):
 def test_a_padded_tensorcore_config_is_exact(make, tmp_path):
     case = make()
     task, config = tensorcore_config(case, make.__name__, **WIDE)
+    with as_best(task, config):
+        library = exported(case.module, task.target, tmp_path)
+    np.testing.assert_array_equal(run(library, x=case.x)[0], case.want)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("make", [dense, batch_matmul])
+def test_any_tensorcore_config_is_exact(make, seed, tmp_path):
+    case = make()
+    task, config = drawn_tensorcore_config(case, make.__name__, seed)
     with as_best(task, config):
         library = exported(case.module, task.target, tmp_path)
     np.testing.assert_array_equal(run(library, x=case.x)[0], case.want)

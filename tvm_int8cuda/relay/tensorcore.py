@@ -1,5 +1,6 @@
 """TVM 0.19's tensor-core schedules as AutoTVM tasks of ours, with a space that is safe for bytes."""
 
+import functools
 from typing import Any
 
 from tvm import autotvm, te, topi
@@ -11,17 +12,19 @@ from ..plugin import NAME
 # TVM pads a row in shared memory by 8 elements. WMMA needs multiples of 16 bytes, so with bytes such a
 # kernel faults, and takes AutoTVM's runner down with it.
 ROW_PADDINGS = [0, 16]
+STATIC_SHARED_BYTES = 48 * 1024
 
 
-def _guard(cfg: Any, outs: list[Any]) -> None:
-    """The schedule has no bounds checks inside a tile, and AutoTVM checks no results."""
-    _, a, b, *_ = autotvm.task.get_workload(outs)
-    (m, k), n = get_const_tuple(a[1][-2:]), b[1][-2]
-    height = cfg["wmma_m"].val
-    rows = height * cfg["warp_row_tiles"].val * cfg["block_row_warps"].val
-    columns = dict(FRAGMENTS)[height] * cfg["warp_col_tiles"].val * cfg["block_col_warps"].val
-    if m % rows or n % columns or k % (16 * cfg["chunk"].val):
-        cfg.raise_error("the tile does not divide the problem")
+def _is_sound(op: str, m: int, n: int, k: int, entities: dict[str, Any]) -> bool:
+    knobs = {name: entity.val for name, entity in entities.items()}
+    if op == "batch_matmul" and knobs["block_row_warps"] != knobs["block_col_warps"]:
+        return False  # TVM binds the two to one thread axis, and fails to lower
+    rows = knobs["wmma_m"] * knobs["warp_row_tiles"] * knobs["block_row_warps"]
+    columns = dict(FRAGMENTS)[knobs["wmma_m"]] * knobs["warp_col_tiles"] * knobs["block_col_warps"]
+    depth = 16 * knobs["chunk"]
+    shared = (rows + columns) * (depth + knobs["offset"]) + 4 * rows * (columns + knobs["offsetCS"])
+    # The schedule has no bounds checks inside a tile, and AutoTVM checks no results.
+    return shared <= STATIC_SHARED_BYTES and not (m % rows or n % columns or k % depth)
 
 
 def _template(op: str) -> tuple[Any, Any]:
@@ -35,7 +38,9 @@ def _template(op: str) -> tuple[Any, Any]:
             cfg = autotvm.ConfigSpace()  # or TVM would borrow a config that was tuned for fp16
         scheduled = stock_schedule(cfg, outs)
         cfg.define_knob("offset", ROW_PADDINGS)
-        _guard(cfg, outs)
+        _, a, b, *_ = autotvm.task.get_workload(outs)
+        (m, k), n = get_const_tuple(a[1][-2:]), int(b[1][-2])
+        cfg.multi_filter(functools.partial(_is_sound, op, m, n, k))
         return scheduled
 
     name = f"{op}_tensorcore.{NAME}"
