@@ -82,6 +82,17 @@ def _gelu(b, x):
     return b.Mul(b.Mul(x, curve), b.pick(0.5, 0.5, 0.49))  # the last only looks like GELU
 
 
+def _quantized_activation(b, y):
+    """Each operator between its own quantizers."""
+
+    def stored(x, scale):
+        return b.fake_quantize(x, scale, _zero(b))
+
+    x = stored(y, 0.0413)
+    gate = stored(b.pick(b.Sigmoid, b.Tanh, b.Erf)(x), 0.0151)
+    return stored(b.pick(gate, b.Mul(x, gate)), 0.0297)
+
+
 def _tail(b, y, shape):
     """Returns the outputs: the end of the chain, and sometimes a value from its middle."""
     outputs = []
@@ -96,6 +107,8 @@ def _tail(b, y, shape):
         lambda y: b.Add(b.input(b.normal(*shape), free=("batch",)), y),
         lambda y: b.Add(y, _activation(b, *shape)),
         lambda y: b.fake_quantize(y, b.pick(0.0051, 0.0413), _zero(b)),
+        lambda y: b.Add(b.fake_quantize(y, 0.0413, _zero(b)), b.normal(shape[-1])),
+        lambda y: _quantized_activation(b, y),
     )
     for _ in range(b.rng.integers(4)):
         outputs += [y] * b.pick(0, 0, 0, 1)
@@ -188,22 +201,31 @@ def attention(b, batch):
         b.pick(1, 5, 19),
         b.pick(2, 19),
     )
-    zero = b.pick(None, None, None, np.uint8(120))
+    dtype, shifted = b.pick(np.int8, np.uint8), b.pick(False, True)
+
+    def rounded(scores, step):
+        return b.pick(scores, b.fake_quantize(scores, step, _zero(b)))
 
     def heads_of(length, order):
         x = b.input(b.normal(batch, length, heads, size), free=("batch",))
+        zero = dtype(128 * (dtype == np.uint8) + shifted * b.rng.integers(-30, 30))
         return b.fake_quantize(b.Transpose(x, perm=order), 0.03, zero)
 
     scores = b.MatMul(heads_of(queries, [0, 2, 1, 3]), heads_of(keys, [0, 2, 3, 1]))
+    scores = rounded(scores, 0.1373)
     scores = b.pick(b.Mul(scores, size**-0.5), b.Div(scores, size**0.5))
+    scores = rounded(scores, b.pick(0.1373 / size**0.5, 0.0397))
     hidden = b.rng.random((batch, *b.pick((1, 1), (1, queries), (heads, queries)), keys)) < 0.3
     hidden[-1] = b.pick(hidden[-1], True)
-    hide, lowest = b.input(hidden, free=("batch",)), float(np.finfo("float32").min)
+    hide, rounds_masked = b.input(hidden, free=("batch",)), b.pick(False, True)
+    # onnx.reference quantizes through int32, where a huge value wraps and does not saturate.
+    lowest = -1000.0 if rounds_masked else float(np.finfo("float32").min)
     scores = b.pick(
         b.Add(scores, b.Where(hide, lowest, 0.0)),
         b.Where(hide, b.pick(lowest, -3.0), scores),
         b.Add(b.Add(scores, b.normal(heads, queries, keys)), b.Where(hide, lowest, 0.0)),
     )
+    scores = b.fake_quantize(scores, 0.0519, _zero(b)) if rounds_masked else scores
     weights = b.Softmax(scores, axis=b.pick(-1, -1, -1, 2))
     stored = b.fake_quantize(
         weights, *b.pick((0.00791, None), (0.00397, np.uint8(0)), (0.00397, np.int8(-128)))

@@ -13,6 +13,7 @@ from tvm_int8cuda.problems import (
     Epilogue,
     FindRange,
     Gemm,
+    MaxPool,
     Norm,
     Problem,
     Term,
@@ -38,6 +39,7 @@ EPILOGUES = [
     Epilogue("int8", steps=("gelu",)),
     Epilogue("float16", a_params=True, steps=("gelu_tanh",), range=True),
     Epilogue("float32", steps=("gelu", "residual"), residual_dtype="float16"),
+    Epilogue("int8", steps=("clip", "round", "scale", "bias"), out_zero=True, table=True),
 ]
 RELU = Epilogue("int8", steps=("relu",))
 SHORTCUT = Epilogue("int8", steps=("residual", "relu"), residual_dtype="int8")
@@ -89,7 +91,11 @@ def _wgmma():
     for epilogue in EPILOGUES:
         problem = Gemm(2600, 1088, 400, a_dtype="uint8", constant_b=True, epilogue=epilogue)
         yield case("cutlass", problem, tile_m=128, tile_n=128, ping_pong=True, multicast=2)
-    yield case("cutlass", Gemm(67, 37, 160, epilogue=EVERYTHING), **small)
+    for epilogue in (EVERYTHING, Epilogue("uint8", table=True)):
+        yield case("cutlass", Gemm(67, 37, 160, epilogue=epilogue), **small)
+    shallow = Gemm(9000, 512, 64, constant_b=True, epilogue=SHORTCUT)
+    yield case("cutlass", shallow, tile_m=128, tile_n=128, ping_pong=True, multicast=2)
+    yield case("cutlass", shallow, tile_m=256, tile_n=96, multicast=1)
     big = Gemm(4200, 1152, 1536, constant_b=True, epilogue=EPILOGUES[3])
     yield case("cutlass", big, tile_m=64, tile_n=192, ping_pong=True, multicast=1)
     yield case("cutlass", big, tile_m=128, tile_n=256, multicast=2)
@@ -167,13 +173,36 @@ def _convolutions():
     yield case("cutlass", problems[1], padded_channels=4, tile_m=64, tile_n=32)
     yield case("cutlass", problems[2], 75)
     yield case("cutlass", Conv2d(1, 7, 7, 512, 64, same, constant_b=True), tile_n=32, split=4)
+    yield case("cutlass", dataclasses.replace(problems[5], images=1), tile_n=16, split=3)
+    yield case("cudnn", dataclasses.replace(problems[4], epilogue=EPILOGUES[-1]))
+
+
+def _few_channels():
+    stem = Window((7, 7), (2, 2), padding=(3, 3, 3, 3))
+    large = Conv2d(5, 224, 224, 3, 64, stem, constant_b=True, epilogue=RELU)
+    for fragments in (1, 2):
+        yield case("cutlass", large, kind="direct", fragments=fragments)
+    for epilogue in EPILOGUES:
+        problem = Conv2d(2, 19, 23, 3, 80, stem, a_dtype="uint8", epilogue=epilogue)
+        yield case("cutlass", problem, kind="direct")
+    odd = Window((2, 5), (3, 1), (2, 3), (1, 0, 2, 4))
+    for channels, filters, pairing in zip((1, 2, 4, 3), (1, 19, 32, 130), PAIRINGS, strict=True):
+        problem = Conv2d(3, 17, 21, channels, filters, odd, pad_value=77, **pairing)
+        yield case("cutlass", problem, 75, kind="direct")
+    yield case("cutlass", Conv2d(1, 8, 8, 4, 16, Window((8, 8))), 80, kind="direct")
+
+
+def _pools():
+    yield case(None, MaxPool(3, 112, 112, 64, "int8", Window((3, 3), (2, 2), padding=(1,) * 4)))
+    yield case(None, MaxPool(2, 9, 11, 12, "uint8", Window((2, 3), (1, 2), (3, 1), (1, 0, 2, 1))))
+    yield case(None, MaxPool(1, 5, 1, 8, "int8", Window((1, 1), padding=(1, 1, 0, 0))), 75)
 
 
 def _attention():
     def problem(batch, length, size, dtype, out, mask=None, queries=None, **more):
         width = 3 * size
         layout = (3 * width,) * 3, (0, width, 2 * width)
-        probabilities = "uint8" if dtype == "int8" else "float16"
+        probabilities = "float16" if dtype == "float16" else "uint8"
         shape = batch, 3, queries or length, length, size
         return Attention(*shape, dtype, probabilities, out, *layout, mask, **more)
 
@@ -187,6 +216,29 @@ def _attention():
     yield case(None, problem(3, 200, 64, "float16", "float16", (3, 1, 1), empty_rows_zero=True))
     signed = dataclasses.replace(problem(3, 128, 64, "int8", "int8"), probability_dtype="int8")
     yield case(None, signed, 80, key_warps=2)
+    for dtype, length, mask, rounding in (
+        ("int8", 128, (3, 1, 1), {}),
+        ("uint8", 17, None, {"roundings": 1}),
+        ("int8", 197, None, {"roundings": 2}),
+        ("uint8", 384, (3, 1, 1), {"roundings": 1, "rounds_masked": True}),
+        ("int8", 700, (1, 3, 700), {"roundings": 1, "rounds_masked": True}),
+        ("int8", 50, (3, 1, 1), {"rounds_masked": True}),
+    ):
+        yield case(None, problem(3, length, 64, dtype, dtype, mask, zero_points=True, **rounding))
+    hopper = {"kind": "attention_wgmma"}
+    for length in (1, 17, 128, 197, 300, 384):
+        yield case(None, problem(3, length, 64, "int8", "int8", (3, 1, 1)), **hopper)
+    for hard in (
+        signed,
+        problem(200, 130, 64, "int8", "float16", (1, 1, 130), range=True),
+        problem(2, 50, 64, "int8", "uint8", (2, 3, 333), 333, out_zero=True),
+        problem(3, 90, 64, "int8", "float32", (3, 1, 1), empty_rows_zero=True),
+        problem(2, 197, 64, "int8", "int8", zero_points=True, roundings=1),
+        problem(3, 100, 64, "uint8", "uint8", (3, 1, 1), zero_points=True, rounds_masked=True),
+    ):
+        yield case(None, hard, **hopper)
+    yield case(None, problem(2, 70, 128, "uint8", "float32", zero_points=True), 75)
+    yield case(None, problem(2, 70, 32, "int8", "int8", (2, 1, 1), roundings=1))
 
 
 def _norms_and_quantizers():
@@ -214,6 +266,8 @@ CASES = [
     *_mma(),
     *_libraries_and_tir(),
     *_convolutions(),
+    *_few_channels(),
+    *_pools(),
     *_attention(),
     *_norms_and_quantizers(),
 ]

@@ -28,8 +28,11 @@ def test_on_the_reference(seed):
 def test_they_reach_every_kernel_and_also_stay_out_of_them():
     plans = [plan_of(seed)[1] for seed in range(200)]
     assert {c.problem.op for plan in plans for c in plan.choices} == {
-        *("gemm", "conv2d", "attention", "norm", "quantize", "range")
+        *("gemm", "conv2d", "attention", "norm", "quantize", "range", "max_pool")
     }
+    described = " ".join(str(c.problem) for plan in plans for c in plan.choices)
+    for form in ("> bias >", "> table >", "zero_points", "rounded rounded", "masked rounded"):
+        assert form in described
     left = {node.op for plan in plans for node in plan.graph.nodes()}
     assert {"softmax", "int_conv", "matmul", "erf"} <= left
 
@@ -42,7 +45,7 @@ def test_as_relax_on_llvm(seed):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("seed", range(27))
+@pytest.mark.parametrize("seed", [*range(27), 40, 47, 76, 91])
 def test_on_the_gpu(seed):
     case = generate(seed)
     model = tvm_int8cuda.compile(case.model, **case.options(seed))

@@ -88,7 +88,7 @@ def test_hopper_guards(change, reason):
 
 
 def test_no_tile_side_exceeds_128_at_alignment_1_and_the_guard_does_not_leak():
-    configs = BACKENDS["cutlass"].configs(CONV, HOPPER, CONV)
+    configs = mma.configs(CONV, HOPPER, CONV)
     sides = {
         width: max(max(c.tile_m, c.tile_n) for c in configs if c.alignment == width)
         for width in (1, 4)
@@ -107,7 +107,7 @@ def test_a_free_size_gets_a_config_for_each_range_of_its_values():
     *short, long = choice.variants
     assert (long.up_to, long.config.one_chunk) == (700, False)
     assert short
-    assert all(v.config.keys * v.config.key_warps >= v.up_to for v in short)
+    assert all(v.config.keys * getattr(v.config, "key_warps", 1) >= v.up_to for v in short)
 
 
 def test_every_shipped_default_is_a_config_that_is_still_offered():

@@ -14,6 +14,7 @@ from .backends.cudnn import Cudnn
 from .backends.cutlass import Cutlass
 from .backends.fused.attention import FusedAttention
 from .backends.fused.norm import FusedNorm
+from .backends.fused.pool import FusedPool
 from .backends.fused.quantize import FusedQuantize
 from .backends.tir import Dp4a, TensorCore
 from .dims import Dim
@@ -29,6 +30,7 @@ BACKENDS: dict[str, Backend] = {
 }
 _FUSED: dict[str, Backend] = {
     "attention": FusedAttention(),
+    "max_pool": FusedPool(),
     "norm": FusedNorm(),
     "quantize": FusedQuantize(),
     "range": FusedQuantize(),

@@ -83,4 +83,4 @@ def test_a_residual_network_changes_layout_once_and_stays_in_bytes():
     x = b.fake_quantize(b.Relu(b.fake_quantize(b.Add(conv(x, 16), x), 0.07)), 0.04)
     plan = make_plan(b.model(b.Flatten(b.GlobalAveragePool(x))), Gpu(90), Options())
     assert launches(plan)[:5] == ["quantize", "transpose", "conv2d", "max_pool", "conv2d"]
-    assert {choice.problem.epilogue.out_dtype for choice in plan.choices} == {"int8"}
+    assert {choice.problem.outputs["out"].dtype for choice in plan.choices} == {"int8"}

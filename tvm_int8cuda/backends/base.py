@@ -100,7 +100,7 @@ def config_struct(types: Mapping[str, str], values: Mapping[str, int | bool]) ->
 
 
 def epilogue_type(e: Epilogue) -> str:
-    flags = (e.offset or e.a_params, e.b_zero, e.out_zero, e.range)
+    flags = (e.offset or e.a_params, e.b_zero, e.out_zero, e.range, e.table)
     arguments = [
         C_TYPES[e.out_dtype],
         C_TYPES[e.residual_dtype or "float32"],
@@ -108,6 +108,11 @@ def epilogue_type(e: Epilogue) -> str:
         *(f"Step::{step}" for step in e.steps),
     ]
     return f"int8cuda::Epilogue<{', '.join(arguments)}>"
+
+
+def wgmma_atom(columns: int, a_dtype: str, b_dtype: str, a_in_registers: bool = False) -> str:
+    signs = "".join("S8" if dtype == "int8" else "U8" for dtype in (a_dtype, b_dtype))
+    return f"cute::SM90::GMMA::MMA_64x{columns}x32_S32{signs}_{'R' if a_in_registers else 'S'}S_TN"
 
 
 def workspace_bytes(pieces: Iterable[Dim]) -> int:

@@ -12,6 +12,7 @@ from .fuse_products import fuse_products
 from .fuse_quantizers import fuse_dynamic_quantizers, fuse_static_quantizers
 from .merge_projections import merge_projections
 from .narrow_floats import narrow_floats
+from .offload_pools import offload_pools
 from .simplify import simplify
 
 FLOATS = ("fp16", "fp32")
@@ -35,6 +36,7 @@ def fuse(graph: Graph, strategy: Strategy, floats: str = "fp16") -> None:
     fuse_norms(graph, strategy)
     fuse_static_quantizers(graph)
     fuse_products(graph, strategy)
+    offload_pools(graph, strategy)
     # These three change kernels, so they need all of them in place.
     fuse_dynamic_quantizers(graph, strategy)
     merge_projections(graph, strategy)

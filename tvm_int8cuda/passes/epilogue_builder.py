@@ -1,13 +1,15 @@
 """Follows a product's result through the graph, and folds what it meets into an epilogue."""
 
 import copy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from ..graph import ops
 from ..graph.ir import Graph, Node
 from ..graph.kernels import base
+from ..problems.base import BYTES
+from .byte_tables import furthest_table
 from .match import FLOAT_TYPES, either_order, other_operand, static_params, stored_form
 
 _MOST_STEPS = 12
@@ -33,6 +35,7 @@ class Tail:
     steps: list[Step] = field(default_factory=list)
     residual: Node | None = None
     out_zero: int = 0
+    table: np.ndarray | None = None  # the value is the entry at what is stored as uint8
 
     @property
     def is_affine(self) -> bool:
@@ -47,13 +50,17 @@ class Tail:
                     self.steps.insert(at + 1, Step("scale", factor))
                 return
             step.x *= factor
-            if step.name == "clip":
+            if step.name == "bias":
+                self.bias = self.bias * factor
+            elif step.name == "clip":
                 step.y *= factor
             elif step.name == "scale" and abs(step.x - 1) < 1e-12:
                 del self.steps[at]
             if step.name in ("scale", "gelu", "gelu_tanh"):
                 return
-        self.scale, self.bias = self.scale * factor, self.bias * factor
+        self.scale = self.scale * factor
+        if not any(step.name == "bias" for step in self.steps):
+            self.bias = self.bias * factor
 
     def quantize(self, scale: float, zero: int, dtype: str) -> None:
         self.multiply(1 / scale)
@@ -102,8 +109,12 @@ def _scale_by(tail: Tail, factor: Node) -> bool:
 
 def _add(tail: Tail, other: Node) -> bool:
     vector = _per_column(tail, other)
-    if vector is not None and tail.is_affine:
+    if vector is not None and (tail.is_affine or tail.steps[-1].name == "bias"):
         tail.bias = tail.bias + vector
+        return True
+    if vector is not None and not tail.bias.any():
+        tail.steps = [*(step for step in tail.steps if step.name != "bias"), Step("bias")]
+        tail.bias = vector
         return True
     if tail.residual or other.shape != tail.node.shape:
         return False
@@ -173,11 +184,23 @@ def _absorb(tail: Tail, user: Node) -> bool:
     return True
 
 
+def _ending_in_table(graph: Graph, chain: list[Tail]) -> Tail | None:
+    """From the first bytes in the chain from which a table reaches further than the steps do."""
+    reached = {tail.node for tail in chain}
+    for tail in chain:
+        found = furthest_table(graph, tail.node) if tail.node.dtype in BYTES else None
+        if found and found[0] not in reached:
+            zero = tail.out_zero - np.iinfo(tail.node.dtype).min
+            return replace(tail, node=found[0], table=found[1], out_zero=zero)
+    return None
+
+
 def longest_tail(graph: Graph, product: Node, columns: int) -> Tail:
     """Only a chain in which each value has one reader is taken, so nothing is computed twice."""
     best = tail = Tail(
         product, columns, np.zeros(columns, "int64"), np.ones(columns), np.zeros(columns)
     )
+    chain = [tail]
     while user := graph.only_user(tail.node):
         tail = copy.copy(tail)
         tail.steps = copy.deepcopy(tail.steps)
@@ -186,7 +209,8 @@ def longest_tail(graph: Graph, product: Node, columns: int) -> Tail:
         if user.op in ("reshape", "cast") and tail.node.dtype in FLOAT_TYPES and not user.origin:
             user.origin = tail.node.origin  # the same values, so `verify` can still find them
         tail.node = user
+        chain.append(tail)
         # Bytes that are only dequantized are best stored as bytes.
         if not (base(user).op == "dequantize" and graph.users(user)[0].op != "result"):
             best = tail
-    return best
+    return _ending_in_table(graph, chain) or best

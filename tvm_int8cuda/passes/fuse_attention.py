@@ -1,7 +1,5 @@
 """Turns two products around a softmax into one attention kernel."""
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from ..graph import ops
@@ -10,53 +8,10 @@ from ..graph.kernels import KernelCall
 from ..problems import Attention
 from ..problems.attention import FLOAT_PROBABILITY_GAIN
 from ..strategy import Strategy
+from .attention_scores import PRODUCTS, UnfusableError, find_scores
 from .find_integer_products import describe
-from .match import FLOAT_TYPES, either_order, is_zero, peel_views, scaled, shrink, static_params
+from .match import FLOAT_TYPES, is_zero, peel_views, scaled, shrink, static_params
 from .simplify import simplify
-
-_PRODUCTS = ("matmul", "int_matmul")
-_ABSORBING = -1e30  # adding a score to this leaves it as it is, so adding equals filling
-
-
-class UnfusableError(Exception):
-    """It is attention, but in a form that the kernel does not compute."""
-
-
-@dataclass(frozen=True)
-class Scores:
-    """product * scale + the sum of the masks."""
-
-    product: Node
-    scale: float = 1.0
-    masks: tuple[Node, ...] = ()
-
-
-def _scores(graph: Graph, node: Node) -> Scores | None:
-    if graph.only_user(node) is None:
-        return None
-    if node.op in _PRODUCTS:
-        return Scores(node)
-    if node.op == "cast" and node.dtype in FLOAT_TYPES:
-        return _scores(graph, node.inputs[0])
-    if node.op == "dequantize":
-        inner = (
-            _scores(graph, node.inputs[0].inputs[0]) if node.inputs[0].op == "quantize" else None
-        )
-        if inner:
-            raise UnfusableError("the scores are quantized on their way to the softmax")
-    if (found := scaled(node)) and (inner := _scores(graph, found[0])):
-        masks = tuple(ops.multiply(mask, found[1]) for mask in inner.masks)
-        return Scores(inner.product, inner.scale * found[1], masks)
-    options = either_order(node) if node.op == "add" else []
-    for kept in (1, 2) if node.op == "where" else ():
-        fill = node.inputs[3 - kept]
-        if fill.scalar is not None and fill.scalar <= _ABSORBING:
-            branches = (0.0, fill) if kept == 1 else (fill, 0.0)
-            options.append((node.inputs[kept], ops.elementwise("where", node.inputs[0], *branches)))
-    for scores, mask in options:
-        if scores.shape == node.shape and (inner := _scores(graph, scores)):
-            return Scores(inner.product, inner.scale, (*inner.masks, ops.cast(mask, "float32")))
-    return None
 
 
 def _past_nan_guard(graph: Graph, softmax: Node) -> Node:
@@ -69,10 +24,14 @@ def _past_nan_guard(graph: Graph, softmax: Node) -> Node:
     return softmax
 
 
-def _signed(values: Node, zero: Node) -> Node:
-    if values.dtype != "int8" or not is_zero(zero):
-        raise UnfusableError("Q, K and V are not all int8 with a zero point of 0")
-    return values
+def _zero_points(first: Node, second: Node) -> list[int]:
+    """Of Q, K and V."""
+    zeros = [x.scalar for x in (*first.inputs[2:], second.inputs[3])]
+    if None in zeros:
+        raise UnfusableError("Q, K or V has more than one zero point, or one that is not constant")
+    if len({x.dtype for x in (*first.inputs[:2], second.inputs[1])}) > 1:
+        raise UnfusableError("Q, K and V mix int8 and uint8")
+    return zeros
 
 
 def _unscaled(node: Node) -> tuple[Node, float]:
@@ -101,7 +60,7 @@ def _with_heads(x: Node, rank: int) -> Node:
 
 
 def _fuse(graph: Graph, strategy: Strategy, half: bool, softmax: Node) -> None:
-    scores = _scores(graph, softmax.inputs[0])
+    scores = find_scores(graph, softmax.inputs[0])
     weights = _past_nan_guard(graph, softmax)
     empty_rows_zero = weights is not softmax
     while (user := graph.only_user(weights)) and user.op == "cast" and user.dtype in FLOAT_TYPES:
@@ -109,20 +68,23 @@ def _fuse(graph: Graph, strategy: Strategy, half: bool, softmax: Node) -> None:
     params = static_params(user) if user and user.op == "quantize" else None
     if user and params:
         weights, user = user, graph.only_user(user)
-    if not (scores and user and user.op in _PRODUCTS and user.inputs[0] is weights):
+    if not (scores and user and user.op in PRODUCTS and user.inputs[0] is weights):
         return
     first, second = scores.product, user
     if first.op != second.op:
         raise UnfusableError("only one of its two products is quantized")
 
     scale, gain, weight_dtype = scores.scale, FLOAT_PROBABILITY_GAIN, "float16"
+    zeros: list[int] = []
     if params:
-        q, k = (_signed(first.inputs[i], first.inputs[i + 2]) for i in (0, 1))
-        v = _signed(second.inputs[1], second.inputs[3])
+        q, k, v = *first.inputs[:2], second.inputs[1]
+        zeros = _zero_points(first, second)
         lowest = np.iinfo(weights.dtype).min
         if params[1] not in (0, lowest) or second.inputs[2].scalar != params[1]:
             raise UnfusableError("the probabilities have a zero point inside their range")
         gain, weight_dtype = 1 / params[0], "uint8" if params[1] == lowest else "int8"
+    elif scores.roundings or scores.masked_rounding:
+        raise UnfusableError("its scores are quantized, but its products are not")
     elif half or softmax.dtype == "float16":
         (q, q_scale), (k, k_scale) = map(_unscaled, first.inputs)
         v, scale = second.inputs[1], scale * q_scale * k_scale
@@ -135,7 +97,7 @@ def _fuse(graph: Graph, strategy: Strategy, half: bool, softmax: Node) -> None:
     batch, heads, queries, size = q.shape
     if v.shape[3] != size or not (isinstance(heads, int) and isinstance(size, int)):
         raise UnfusableError("V's head size differs from Q's, or the heads are not fixed")
-    dtype = "int8" if params else "float16"
+    dtype = q.dtype if params else "float16"
     operands = {n: _stored_as(_by_token(x), dtype) for n, x in zip("qkv", (q, k, v), strict=True)}
     mask_shape = None
     if scores.masks:
@@ -154,12 +116,16 @@ def _fuse(graph: Graph, strategy: Strategy, half: bool, softmax: Node) -> None:
         result, out_scale = to_float, 1.0
         if (after := graph.only_user(to_float)) and (found := scaled(after)):
             result, out_scale = after, found[1]
-    operands["scalars"] = ops.const([scale, gain, out_scale, 0], "float32")
+    scalars = [scale, gain, out_scale, 0, *zeros * any(zeros), *scores.rounding_scalars]
+    operands["scalars"] = ops.const(scalars, "float32")
     problem = Attention(
         *(batch, heads, queries, k.shape[2], size, dtype, weight_dtype, result.dtype),
         widths=(heads * size,) * 3,
         mask=mask_shape,  # type: ignore[arg-type]
         empty_rows_zero=empty_rows_zero,
+        zero_points=any(zeros),
+        roundings=len(scores.roundings),
+        rounds_masked=scores.masked_rounding is not None,
     )
     if not strategy.takes(problem):
         raise UnfusableError(strategy.why_not(problem))

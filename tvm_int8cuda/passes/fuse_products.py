@@ -84,6 +84,8 @@ def _call(strategy: Strategy, node: Node, tail: Tail) -> KernelCall | str:
         offset = offset - a_zero.scalar * centred_sums
     if tail.residual:
         operands["residual"] = tail.residual
+    if tail.table is not None:
+        operands["table"] = ops.const(tail.table)
     scalars = [number for step in tail.steps for number in (step.x, step.y)]
     operands["scalars"] = ops.const([*scalars, tail.out_zero], "float32")
     for name, vector, dtype in (
@@ -101,6 +103,7 @@ def _call(strategy: Strategy, node: Node, tail: Tail) -> KernelCall | str:
         steps=tuple(step.name for step in tail.steps),
         residual_dtype=tail.residual.dtype if tail.residual else None,
         out_zero=tail.out_zero != 0,
+        table=tail.table is not None,
     )
     problem = replace(
         problem, a_dtype=a.dtype, b_dtype=b.dtype, constant_b=b.is_constant, epilogue=epilogue

@@ -26,7 +26,7 @@ def fuse_static_quantizers(graph: Graph) -> None:
                 problem, out_dtype=kept, quantized_dtype=quantize.dtype, out_zero=zero != 0
             )
         elif isinstance(problem, Attention) and alone:
-            name, scalars[2:] = "out", (scalars[2] / scale, zero)
+            name, scalars[2:4] = "out", (scalars[2] / scale, zero)
             problem = replace(problem, out_dtype=quantize.dtype, out_zero=zero != 0)
         else:
             continue

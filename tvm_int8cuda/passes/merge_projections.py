@@ -21,7 +21,8 @@ def _mergeable(graph: Graph, x: Node, attention: Node, width: int) -> KernelCall
     gemm = call.problem
     if not (isinstance(gemm, Gemm) and gemm.constant_b and gemm.batch == 1 and gemm.n == width):
         return None
-    plain = not (gemm.epilogue.steps or gemm.epilogue.out_zero or gemm.epilogue.range)
+    e = gemm.epilogue
+    plain = not (e.steps or e.out_zero or e.range or e.table)
     return (
         call
         if plain and all(call.operands.get(n, call.operands["b"]).is_constant for n in _PER_COLUMN)
@@ -79,8 +80,7 @@ def merge_projections(graph: Graph, strategy: Strategy) -> None:
                 key = part.problem, base(part.operands["a"]), part.operands.get("a_params")
                 alike.setdefault(key, {})[name] = part
         for parts in alike.values():
-            merged = _merged(list(parts.values()))
-            if len(parts) > 1 and strategy.takes(merged.problem):
+            if len(parts) > 1 and strategy.takes((merged := _merged([*parts.values()])).problem):
                 out = merged.outputs()["out"]
                 out.adopt(_side_by_side([operands[name].origin for name in parts], width))
                 for at, name in enumerate(parts):

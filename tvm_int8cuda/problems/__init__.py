@@ -4,6 +4,7 @@ from .attention import Attention
 from .base import RANGE, Arrays, Problem, Spec
 from .epilogue import Epilogue
 from .norm import Norm, Term
+from .pool import MaxPool
 from .product import Conv2d, Gemm, Product, Window
 from .quantize import DynamicQuantize, FindRange
 
@@ -16,6 +17,7 @@ __all__ = [
     "Epilogue",
     "FindRange",
     "Gemm",
+    "MaxPool",
     "Norm",
     "Problem",
     "Product",

@@ -4,6 +4,7 @@ import numpy as np
 
 from .attention import Attention
 from .base import BYTES, Arrays, Problem
+from .pool import MaxPool
 from .product import Product
 from .quantize import DynamicQuantize
 
@@ -31,7 +32,7 @@ def _compare(problem: Problem, have: np.ndarray, want: np.ndarray, is_range: boo
     rounds_inside |= isinstance(problem, Product) and "round" in problem.epilogue.steps
 
     usual: np.ndarray | float
-    if want.dtype == "int32" or isinstance(problem, DynamicQuantize):
+    if want.dtype == "int32" or isinstance(problem, DynamicQuantize | MaxPool):
         usual, worst, share = 0, 0.0, 0.0
     elif want.dtype in BYTES:
         usual, worst, share = 0, 1.0 + rounds_inside, 0.02

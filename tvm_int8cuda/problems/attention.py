@@ -14,10 +14,14 @@ FLOAT_PROBABILITY_GAIN = 4096.0
 
 @dataclass(frozen=True)
 class Attention(Problem):
-    """With scalars = (score_scale, probability_gain, out_scale, out_zero):
+    """With scalars = (score_scale, probability_gain, out_scale, out_zero, ...):
 
     p = store(softmax(q·kᵀ * score_scale + mask) * probability_gain)
     out = store(p·v * out_scale)
+
+    The rest of the scalars are the zero points of q, k and v, if they have any; then (gain, low,
+    high) for each rounding x = rint(clip(x * gain, low, high)); then the size of one step of the
+    rounding after the mask.
     """
 
     op = "attention"
@@ -28,7 +32,7 @@ class Attention(Problem):
     queries: Dim
     keys: Dim
     head_size: int
-    dtype: str  # of q, k and v: int8 or float16
+    dtype: str  # of q, k and v: bytes or float16
     probability_dtype: str
     out_dtype: str
     # Each of q, k and v is some columns of a tensor, which they may share.
@@ -38,6 +42,9 @@ class Attention(Problem):
     empty_rows_zero: bool = False  # a row masked with -inf throughout gives 0, not NaN
     out_zero: bool = False
     range: bool = False
+    zero_points: bool = False
+    roundings: int = 0  # of q·kᵀ, before score_scale
+    rounds_masked: bool = False  # one more follows the mask
 
     @property
     def inputs(self) -> dict[str, Spec]:
@@ -48,7 +55,8 @@ class Attention(Problem):
         }
         if self.mask:
             specs["mask"] = Spec((*self.mask, self.keys), "float32")
-        return specs | {"scalars": Spec((4,), "float32")}
+        count = 4 + 3 * (self.zero_points + self.roundings) + 4 * self.rounds_masked
+        return specs | {"scalars": Spec((count,), "float32")}
 
     @property
     def outputs(self) -> dict[str, Spec]:
@@ -74,15 +82,25 @@ class Attention(Problem):
         )
 
     def evaluate(self, operands: Arrays) -> Arrays:
-        score_scale, gain, out_scale, out_zero = operands["scalars"]
+        score_scale, gain, out_scale, out_zero, *more = operands["scalars"]
+        rest = iter(more)
+
+        def rounded(x: np.ndarray) -> np.ndarray:
+            with np.errstate(over="ignore"):
+                return np.rint(np.clip(x * next(rest), next(rest), next(rest)))
 
         def heads_of(name: str, offset: int) -> np.ndarray:
             columns = operands[name][..., offset : offset + self.heads * self.head_size]
             split = columns.reshape(*columns.shape[:2], self.heads, self.head_size)
-            return split.swapaxes(1, 2).astype("float32")
+            return split.swapaxes(1, 2).astype("float32") - (next(rest) if self.zero_points else 0)
 
         q, k, v = map(heads_of, "qkv", self.offsets)
-        scores = q @ k.swapaxes(2, 3) * score_scale + operands.get("mask", np.float32(0))
+        scores = q @ k.swapaxes(2, 3)
+        for _ in range(self.roundings):
+            scores = rounded(scores)
+        scores = scores * score_scale + operands.get("mask", np.float32(0))
+        if self.rounds_masked:
+            scores = rounded(scores) * next(rest)
         with np.errstate(invalid="ignore", over="ignore"):
             weights = np.exp(scores - scores.max(-1, keepdims=True))
         weights = weights / weights.sum(-1, keepdims=True)
@@ -105,9 +123,20 @@ class Attention(Problem):
         out_scale = (60 if self.out_dtype in BYTES else 1) / spread / gain
         score_scale = 2 / spread**2 / self.head_size**0.5
         zero = middle(self.out_dtype) - 7
-        return drawn | {"scalars": np.array([score_scale, gain, out_scale, zero], "float32")}
+        more = [middle(self.dtype) + x for x in (9.0, -14.0, 5.0)] * self.zero_points
+        for i in range(self.roundings):
+            step = 0.0513 + 0.0214 * i
+            more, score_scale = [*more, score_scale / step, -141, 83], step
+        more += [1 / 0.0931, -170, 51, 0.0931] * self.rounds_masked
+        return drawn | {"scalars": np.array([score_scale, gain, out_scale, zero, *more], "float32")}
 
     def __str__(self) -> str:
         extents = self.batch, self.heads, self.queries, self.keys, self.head_size
         out = self.out_dtype + "+range" * self.range
-        return f"{' x '.join(map(str, extents))} {self.dtype}{' masked' * bool(self.mask)} > {out}"
+        flags = [
+            *["zero_points"] * self.zero_points,
+            *["rounded"] * self.roundings,
+            *["masked"] * bool(self.mask),
+            *["rounded"] * self.rounds_masked,
+        ]
+        return " ".join([" x ".join(map(str, extents)), self.dtype, *flags, ">", out])

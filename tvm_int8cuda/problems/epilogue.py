@@ -18,15 +18,16 @@ def gelu_tanh(x: np.ndarray) -> np.ndarray:
     return x * 0.5 * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x * x * x)))
 
 
-# Step i takes x = scalars[2i] and y = scalars[2i + 1].
+# Step i takes x = scalars[2i], y = scalars[2i + 1], and the operand with the step's name, if any.
 STEPS: dict[str, Callable[..., np.ndarray]] = {
-    "scale": lambda v, x, y, residual: v * x,
-    "relu": lambda v, x, y, residual: np.maximum(v, 0),
-    "clip": lambda v, x, y, residual: np.clip(v, x, y),
-    "round": lambda v, x, y, residual: np.rint(v),
-    "gelu": lambda v, x, y, residual: gelu(v) * x,
-    "gelu_tanh": lambda v, x, y, residual: gelu_tanh(v) * x,
-    "residual": lambda v, x, y, residual: v + (residual.astype("float32") - y) * x,
+    "scale": lambda v, x, y, _: v * x,
+    "relu": lambda v, x, y, _: np.maximum(v, 0),
+    "clip": lambda v, x, y, _: np.clip(v, x, y),
+    "round": lambda v, x, y, _: np.rint(v),
+    "gelu": lambda v, x, y, _: gelu(v) * x,
+    "gelu_tanh": lambda v, x, y, _: gelu_tanh(v) * x,
+    "bias": lambda v, x, y, bias: v + bias,
+    "residual": lambda v, x, y, residual: v + (residual.reshape(v.shape).astype("float32") - y) * x,
 }
 
 
@@ -37,7 +38,7 @@ class Epilogue:
     sum = product + offset[n] - b_zero[n] * a_sums[m] - a_zero * (b_sums[n] - K * b_zero[n])
     out = store(steps(sum * a_scale * scale[n] + bias[n]))
 
-    An int32 output is `sum` itself.
+    An int32 output is `sum` itself. With a step "bias", the bias is added there instead.
     """
 
     out_dtype: str = "int32"
@@ -48,6 +49,7 @@ class Epilogue:
     residual_dtype: str | None = None
     out_zero: bool = False  # bytes have a zero point, the last of the scalars
     range: bool = False  # also gather the output's minimum and maximum
+    table: bool = False  # store uint8, and write what the operand "table" has at that index
 
     @property
     def scalar_count(self) -> int:
@@ -55,7 +57,8 @@ class Epilogue:
 
     def __str__(self) -> str:
         flags = [name for name in ("offset", "a_params", "b_zero") if getattr(self, name)]
-        return " > ".join([*flags, *self.steps, self.out_dtype + "+range" * self.range])
+        last = [*["table"] * self.table, self.out_dtype + "+range" * self.range]
+        return " > ".join([*flags, *self.steps, *last])
 
     def apply(self, sums: np.ndarray, k: int, operands: Arrays) -> Arrays:
         """`sums` is int64, [batch, m, n]."""
@@ -73,9 +76,15 @@ class Epilogue:
         if self.out_dtype == "int32":
             return {"out": sums}
 
-        values = sums.astype("float32") * (operands["scale"] * a_scale) + operands["bias"]
-        residual = operands["residual"].reshape(sums.shape) if self.residual_dtype else None
+        values = sums.astype("float32") * (operands["scale"] * a_scale)
+        if "bias" not in self.steps:
+            values += operands["bias"]
         for i, step in enumerate(self.steps):
-            values = STEPS[step](values, *operands["scalars"][2 * i : 2 * i + 2], residual)
-        out = store(values, self.out_dtype, operands["scalars"][-1] if self.out_zero else 0)
+            x, y = operands["scalars"][2 * i : 2 * i + 2]
+            with np.errstate(over="ignore"):  # a huge mask may be the residual
+                values = STEPS[step](values, x, y, operands.get(step))
+        zero = operands["scalars"][-1] if self.out_zero else 0
+        if self.table:
+            return {"out": operands["table"][store(values, "uint8", zero)]}
+        out = store(values, self.out_dtype, zero)
         return {"out": out} | ({"range": range_of(values)} if self.range else {})

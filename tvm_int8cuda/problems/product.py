@@ -53,7 +53,7 @@ class Product(Problem):
 
     slots = (
         *("a", "b", "scale", "bias", "offset", "a_params", "b_sums", "b_zero", "a_sums"),
-        *("residual", "scalars", "out", "range", "packed"),
+        *("residual", "scalars", "out", "range", "table", "packed"),
     )
 
     a_dtype: str = "int8"
@@ -97,6 +97,8 @@ class Product(Problem):
             specs["residual"] = Spec(self.extents[:3], e.residual_dtype)
         if e.scalar_count:
             specs["scalars"] = Spec((e.scalar_count,), "float32")
+        if e.table:
+            specs["table"] = Spec((256,), e.out_dtype)
         return specs
 
     @property
@@ -145,7 +147,10 @@ class Product(Problem):
             else (gain, 0),
         }
         pairs = [x for step in e.steps for x in arguments.get(step, (gain, 0))]
-        drawn["scalars"] = np.array([*pairs, middle(e.out_dtype) - 7], "float32")
+        stored = "uint8" if e.table else e.out_dtype
+        drawn["scalars"] = np.array([*pairs, middle(stored) - 7], "float32")
+        if e.table:  # neighbours differ by one step, which is as far as an output may be off
+            drawn["table"] = (rng.choice((-1, 1), 256).cumsum() + 64).astype(e.out_dtype)
         return {name: drawn[name] for name in self.inputs}
 
 
@@ -213,6 +218,11 @@ class Conv2d(Product):
             *w.output(self.height, self.width),
             *(*w.size, *w.stride, *w.dilation, *w.padding, self.pad_value),
         )
+
+    @property
+    def padded_pixels(self) -> Dim:
+        top, left, bottom, right = self.window.padding
+        return self.images * (self.height + top + bottom) * (self.width + left + right)
 
     @property
     def is_pointwise(self) -> bool:

@@ -5,13 +5,24 @@ import json
 from typing import Any
 
 from ..dims import Polynomial, Symbol
-from . import Attention, Conv2d, DynamicQuantize, Epilogue, FindRange, Gemm, Norm, Term, Window
+from . import (
+    Attention,
+    Conv2d,
+    DynamicQuantize,
+    Epilogue,
+    FindRange,
+    Gemm,
+    MaxPool,
+    Norm,
+    Term,
+    Window,
+)
 from .base import Problem
 
 _CLASSES = {
     cls.__name__: cls
     for cls in (
-        *(Attention, Conv2d, DynamicQuantize, FindRange, Gemm, Norm),
+        *(Attention, Conv2d, DynamicQuantize, FindRange, Gemm, MaxPool, Norm),
         *(Epilogue, Term, Window, Polynomial, Symbol),
     )
 }

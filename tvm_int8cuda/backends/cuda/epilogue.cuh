@@ -8,7 +8,7 @@
 
 namespace int8cuda {
 
-enum class Step { scale, relu, clip, round, gelu, gelu_tanh, residual };
+enum class Step { scale, relu, clip, round, gelu, gelu_tanh, bias, residual };
 
 __device__ inline float tanh_approx(float x) {
   asm("tanh.approx.f32 %0, %0;" : "+f"(x));
@@ -75,12 +75,13 @@ __device__ inline void prefetch_column(const Product& p, int column) {
 }
 
 template <class OutT, class ResidualT, bool kOffset, bool kRowTerm, bool kOutZero, bool kWithRange,
-          Step... kSteps>
+          bool kTable, Step... kSteps>
 struct Epilogue {
   using Out = OutT;
   using Residual = ResidualT;
   static constexpr bool kRange = kWithRange;
   static constexpr bool kResidual = ((kSteps == Step::residual) || ...);
+  static constexpr bool kLateBias = ((kSteps == Step::bias) || ...);
   static constexpr int kScalars = 2 * sizeof...(kSteps) + 1;
 
   float scalars[kScalars];
@@ -98,7 +99,8 @@ struct Epilogue {
   }
 
   template <Step kStep, int N>
-  __device__ static void step(float (&v)[N], float x, float y, const Packed<Residual, N>& other) {
+  __device__ static void step(float (&v)[N], float x, float y, const Columns<N>& columns,
+                              const Packed<Residual, N>& other) {
     constexpr bool kPrecise = std::is_same_v<Out, float>;
 #pragma unroll
     for (int i = 0; i < N; ++i) {
@@ -108,8 +110,24 @@ struct Epilogue {
       if constexpr (kStep == Step::round) v[i] = round_to_even(v[i]);
       if constexpr (kStep == Step::gelu) v[i] = gelu<kPrecise>(v[i], x);
       if constexpr (kStep == Step::gelu_tanh) v[i] = gelu_tanh<kPrecise>(v[i], x);
+      if constexpr (kStep == Step::bias) v[i] += columns.bias[i];
       if constexpr (kStep == Step::residual) v[i] = fmaf(other.get(i, y), x, v[i]);
     }
+  }
+
+  // The table is two cache lines, so L1 serves it as fast as shared memory would.
+  template <int N>
+  __device__ static Packed<Out, N> looked_up(const uint8_t* table, const float (&v)[N],
+                                             float zero) {
+    Packed<Out, N> out = {};
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      const float clipped = fminf(fmaxf(v[i], -zero), 255 - zero);
+      const uint32_t index =
+          __float_as_uint(__fadd_rn(clipped, kRounder)) - __float_as_uint(kRounder - zero);
+      out.words[i / 4] += uint32_t(__ldg(table + index)) << i % 4 * 8;
+    }
+    return out;
   }
 
   // Finishes N neighbours in a row, and stores them at `index` if they are `inside` the output.
@@ -125,14 +143,18 @@ struct Epilogue {
       if constexpr (kRowTerm) sum -= unsigned(columns.zero[i]) * a_sum;
       if constexpr (std::is_same_v<Out, int32_t>) {
         out.words[i] = sum;
+      } else if constexpr (kLateBias) {
+        v[i] = float(int(sum)) * columns.scale[i];
       } else {
         v[i] = fmaf(float(int(sum)), columns.scale[i], columns.bias[i]);
       }
     }
     if constexpr (!std::is_same_v<Out, int32_t>) {
       [[maybe_unused]] int at = 0;
-      ((step<kSteps>(v, scalars[at], scalars[at + 1], other), at += 2), ...);
-      if constexpr (kOutZero) {
+      ((step<kSteps>(v, scalars[at], scalars[at + 1], columns, other), at += 2), ...);
+      if constexpr (kTable) {
+        out = looked_up(p.table, v, kOutZero ? scalars[kScalars - 1] : 0.0f);
+      } else if constexpr (kOutZero) {
         out = Packed<Out, N>::from(v, scalars[kScalars - 1]);
       } else {
         out = Packed<Out, N>::from(v);

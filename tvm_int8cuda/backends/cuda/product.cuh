@@ -22,6 +22,7 @@ struct Product {
   const float* scalars;
   void* out;
   float2* range;
+  const uint8_t* table;
   int batch, m, n, k, a_batched, b_batched;
   Window window;
 
@@ -39,6 +40,7 @@ struct Product {
         scalars((float*)t[10]),
         out(t[11]),
         range((float2*)t[12]),
+        table((uint8_t*)t[13]),
         batch(s[0]),
         m(s[1]),
         n(s[2]),

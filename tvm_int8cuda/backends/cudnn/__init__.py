@@ -110,15 +110,13 @@ class Cudnn(Backend):
         return [Engine(rank, fused) for fused in offered for rank in range(3)]
 
     def kernel(self, problem: Conv2d, config: Engine, gpu: Gpu) -> Kernel:
-        top, left, bottom, right = problem.window.padding
         shift, widen = problem.a_dtype == "uint8", _needs_widening(problem)
         stage = _needs_staging(problem)
         needs_pass = not config.fused and (shift or widen or problem.epilogue != Epilogue())
-        pixels = problem.images * (problem.height + top + bottom) * (problem.width + left + right)
         pieces = [
             LIBRARY_WORKSPACE,
             4 * problem.extents[1] * _widened(problem.filters) * needs_pass,
-            pixels * _widened(problem.channels) * stage,
+            problem.padded_pixels * _widened(problem.channels) * stage,
         ]
         values = {
             "Rank": config.rank,

@@ -7,34 +7,10 @@
 
 #include "../cuda/epilogue_pass.cuh"
 #include "../cuda/repack.cuh"
+#include "../cuda/stage_image.cuh"
 #include "plan.cuh"
 
 namespace int8cuda {
-
-template <bool kShift>
-__global__ void stage_image_kernel(const __grid_constant__ Product p, uint32_t* staged, int words,
-                                   int64_t total) {
-  await_inputs();
-  const Window& w = p.window;
-  const int64_t at = int64_t(blockIdx.x) * blockDim.x + threadIdx.x;
-  if (at >= total) return;
-  const int width = w.width + w.left + w.right, height = w.height + w.top + w.bottom;
-  const int pixel = at / words, first = at % words * 4;
-  const int x = pixel % width - w.left, y = pixel / width % height - w.top;
-  const bool inside = unsigned(x) < w.width && unsigned(y) < w.height;
-  const uint8_t* from = p.a + ((pixel / width / height * w.height + y) * w.width + x) * w.channels;
-  uint32_t word = 0;
-#pragma unroll
-  for (int i = 0; i < 4; ++i)
-    word |= (inside && first + i < w.channels ? from[first + i] : p.padding()) << 8 * i;
-  staged[at] = kShift ? word ^ 0x80808080u : word;
-}
-
-inline Window staged_window(Window w, int channels) {
-  w.height += w.top + w.bottom, w.width += w.left + w.right, w.channels = channels;
-  w.top = w.left = w.bottom = w.right = 0;
-  return w;
-}
 
 // One for each device, shared by all kernels. Hold the mutex while using it or any plan.
 inline std::mutex cudnn_mutex;
@@ -47,7 +23,7 @@ inline Status cudnn_handle(int device, cudnnHandle_t* handle) {
 
 // Whether cuDNN has an engine on this GPU. It only plans, so one build serves every problem.
 inline Status probe_cudnn(const int64_t* sizes, int multiple, bool stage, const CudnnMode& mode) {
-  void* const no_tensors[13] = {};
+  void* const no_tensors[14] = {};
   const Product p(no_tensors, sizes, true);
   const int channels = ceil_div(p.window.channels, multiple) * multiple;
   std::lock_guard<std::mutex> lock(cudnn_mutex);
@@ -66,7 +42,7 @@ Status conv_cudnn(void* const* tensors, const int64_t* sizes, void* workspace,
   const int filters = ceil_div(p.n, C::kMultiple) * C::kMultiple;
   const Window w = C::kStage ? staged_window(p.window, channels) : p.window;
   // The packed operand holds the filters' sums, then the widened filters if they differ.
-  const int* filter_sums = static_cast<const int*>(tensors[13]);
+  const int* filter_sums = static_cast<const int*>(tensors[14]);
   const void* filter = C::kWiden ? (const void*)(filter_sums + filters) : p.b;
 
   Carver carver(workspace);
@@ -74,10 +50,8 @@ Status conv_cudnn(void* const* tensors, const int64_t* sizes, void* workspace,
   void* out = C::kPass ? carver.take<int>(int64_t(p.m) * filters) : p.out;
   const void* image = p.a;
   if constexpr (C::kStage) {
-    const int64_t words = int64_t(w.images) * w.height * w.width * channels / 4;
-    uint32_t* staged = carver.take<uint32_t>(words);
-    using L = Launch<stage_image_kernel<C::kShift>, 256>;
-    INT8CUDA_TRY(L::run(ceil_div<int64_t>(words, 256), stream, p, staged, channels / 4, words));
+    uint32_t* staged = carver.take<uint32_t>(int64_t(w.images) * w.height * w.width * channels / 4);
+    INT8CUDA_TRY(stage_image<C::kShift>(p, staged, channels, stream));
     image = staged;
   }
 

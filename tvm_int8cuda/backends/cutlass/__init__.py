@@ -3,7 +3,7 @@
 from ...gpu import Gpu
 from ...problems import Conv2d, Product
 from ..base import Backend, Config, Kernel
-from . import mma, wgmma
+from . import direct, mma, wgmma
 
 
 class Cutlass(Backend):
@@ -17,10 +17,16 @@ class Cutlass(Backend):
         return None
 
     def configs(self, problem: Product, gpu: Gpu, typical: Product) -> list[Config]:
-        return [*wgmma.configs(problem, gpu, typical), *mma.configs(problem, gpu, typical)]
+        return [
+            *direct.configs(problem),
+            *wgmma.configs(problem, gpu, typical),
+            *mma.configs(problem, gpu, typical),
+        ]
 
     def kernel(self, problem: Product, config: Config, gpu: Gpu) -> Kernel:
         if isinstance(config, wgmma.Wgmma):
             return wgmma.kernel(problem, config)
+        if isinstance(config, direct.Direct):
+            return direct.kernel(problem, config)
         assert isinstance(config, mma.Mma)
         return mma.kernel(problem, config)

@@ -7,8 +7,8 @@
 #include <algorithm>
 #include <cute/arch/cluster_sm90.hpp>
 #include <cute/arch/copy_sm90_tma.hpp>
-#include <cute/arch/mma_sm90_gmma.hpp>
 
+#include "../cuda/wgmma.cuh"
 #include "fragment_writer.cuh"
 #include "tensor_maps.cuh"
 
@@ -29,6 +29,7 @@ struct Wgmma {
   static constexpr bool kMoveRegisters = C::kConsumers == 2 && C::kOccupancy == 1;
   static constexpr int kThreads = kConsumerThreads + (kMoveRegisters ? 128 : 32);
   static constexpr int kCluster = C::kMulticast * C::kSplit;
+  static constexpr int kDepth = C::kDepth;
   static constexpr int kStageBytes = (C::kTileM + C::kTileN) * kDepth;
   static constexpr int kPartialVectors = kFragments * C::kTileN / 8;
   static constexpr int kColumnBarrier = 1, kTurnBarrier = 3, kRangeBarrier = 5;
@@ -183,12 +184,6 @@ struct Wgmma {
 
   using Sums = uint32_t[kFragments][C::kTileN / 2];
 
-  __device__ static uint64_t describe(const uint8_t* tile) {
-    constexpr uint64_t kSwizzle128 = 1ull << 62, kEightRowsApart = uint64_t(8 * kDepth / 16) << 32;
-    return kSwizzle128 | kEightRowsApart | 1 << 16 |
-           (cute::cast_smem_ptr_to_uint(tile) & 0x3FFFF) >> 4;
-  }
-
   template <size_t... I>
   __device__ static void multiply(uint64_t a, uint64_t b, uint32_t* sums, bool accumulate,
                                   std::index_sequence<I...>) {
@@ -265,11 +260,11 @@ struct Wgmma {
 #pragma unroll 1
       for (int step = 0; step < grid.steps; ++step, cursor.advance()) {
         FullBarrier::wait(&shared.full[cursor.stage], cursor.phase);
-        uint64_t a = describe(shared.a[cursor.stage] + first_row * kDepth);
-        uint64_t b = describe(shared.b[cursor.stage]);
+        uint64_t a = describe_tile<kDepth>(shared.a[cursor.stage] + first_row * kDepth);
+        uint64_t b = describe_tile<kDepth>(shared.b[cursor.stage]);
         cute::warpgroup_arrive();
 #pragma unroll
-        for (int k = 0; k < C::kUsedDepth / 32; ++k)
+        for (int k = 0; k < kDepth / 32; ++k)
 #pragma unroll
           for (int f = 0; f < kFragments; ++f)
             multiply(a + (f * 64 * kDepth + k * 32) / 16, b + k * 32 / 16, sums[f],
@@ -355,7 +350,7 @@ Status gemm_wgmma(void* const* tensors, const int64_t* sizes, void*, cudaStream_
   grid.tiles_m = ceil_div(p.m, C::kTileM * C::kMulticast);
   grid.tiles_n = ceil_div(p.n, C::kTileN);
   grid.tiles = p.batch * grid.tiles_m * grid.tiles_n;
-  grid.steps_per_tap = ceil_div(C::kConvolution ? p.window.channels : p.k, kDepth);
+  grid.steps_per_tap = ceil_div(C::kConvolution ? p.window.channels : p.k, C::kDepth);
   grid.steps = grid.steps_per_tap * (C::kConvolution ? p.window.rows * p.window.columns : 1);
   if (grid.steps % C::kSplit) return "split-K does not divide K";
   grid.steps /= C::kSplit;
@@ -369,10 +364,11 @@ Status gemm_wgmma(void* const* tensors, const int64_t* sizes, void*, cudaStream_
 
   CUtensorMap map_a, map_b;
   constexpr int kShare = C::kTileN / C::kMulticast;
-  INT8CUDA_TRY(C::kConvolution ? map_patches(&map_a, p.a, p.window, C::kTileM)
-                               : map_rows(&map_a, p.a, p.a_rows(), p.k, C::kTileM));
-  INT8CUDA_TRY(C::kRun == 2 ? map_rows(&map_b, p.b, p.b_rows(), p.k, kShare)
-                            : map_shuffled_rows(&map_b, p.b, p.b_rows(), p.k, kShare, C::kRun));
+  INT8CUDA_TRY(C::kConvolution ? map_patches<C::kDepth>(&map_a, p.a, p.window, C::kTileM)
+                               : map_rows<C::kDepth>(&map_a, p.a, p.a_rows(), p.k, C::kTileM));
+  INT8CUDA_TRY(C::kRun == 2
+                   ? map_rows<C::kDepth>(&map_b, p.b, p.b_rows(), p.k, kShare)
+                   : map_shuffled_rows<C::kDepth>(&map_b, p.b, p.b_rows(), p.k, kShare, C::kRun));
   return L::run(clusters * K::kCluster, stream, map_a, map_b, p, grid);
 }
 

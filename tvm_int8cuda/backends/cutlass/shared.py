@@ -26,5 +26,5 @@ def epilogue_instructions(problem: Product) -> float:
     """For each element of the output, roughly."""
     e = problem.epilogue
     steps = sum(_STEP_COSTS.get(step, 1) for step in e.steps)
-    extras = (e.offset or e.a_params) + e.b_zero + 2 * e.out_zero + 2 * e.range
+    extras = (e.offset or e.a_params) + e.b_zero + 2 * e.out_zero + 2 * e.range + 4 * e.table
     return 3 + steps + extras + np.dtype(e.out_dtype).itemsize / 2

@@ -8,10 +8,9 @@ from ... import dims
 from ...gpu import Gpu
 from ...problems import Conv2d, Product
 from ...problems.base import RANGE_SLOTS
-from ..base import Config, Kernel, alignment, ceil_div, config_struct, epilogue_type
+from ..base import Config, Kernel, alignment, ceil_div, config_struct, epilogue_type, wgmma_atom
 from .shared import as_convolution, epilogue_instructions, store_layout
 
-DEPTH = 128  # bytes of K in a stage
 _WIDTHS = (16, 32, 64, 96, 128, 192, 256)
 
 
@@ -32,17 +31,25 @@ class Wgmma(Config):
     def rows_per_consumer(self) -> int:
         return self.tile_m // (1 if self.ping_pong else self.consumers)
 
-    @property
-    def shared_bytes(self) -> int:
-        ring = self.stages * ((self.tile_m + self.tile_n) * DEPTH + 16)
+    def stage_bytes(self, problem: Product) -> int:
+        return (self.tile_m + self.tile_n) * _depth(problem) + 16
+
+    def shared_bytes(self, problem: Product) -> int:
+        ring = self.stages * self.stage_bytes(problem)
         partials = (self.split - 1) * self.tile_m * self.tile_n * 4
         return ring + partials + self.consumers * self.tile_n * 16 + 128
 
 
+def _depth(problem: Product) -> int:
+    """Bytes of K in a stage."""
+    conv = as_convolution(problem)
+    return 64 if dims.largest(conv.channels if conv else problem.extents[3]) <= 64 else 128
+
+
 def _steps(problem: Product) -> int:
     if conv := as_convolution(problem):
-        return conv.window.size[0] * conv.window.size[1] * ceil_div(conv.channels, DEPTH)
-    return ceil_div(dims.largest(problem.extents[3]), DEPTH)
+        return conv.window.size[0] * conv.window.size[1] * ceil_div(conv.channels, _depth(problem))
+    return ceil_div(dims.largest(problem.extents[3]), _depth(problem))
 
 
 def _tiles(problem: Product, c: Wgmma) -> int:
@@ -78,8 +85,8 @@ def refusal(problem: Product, c: Wgmma, gpu: Gpu) -> str | None:
         return "the accumulators do not fit the registers"
     if c.stages < 2:
         return "the pipeline needs two stages"
-    if c.shared_bytes > _shared_budget(gpu, c.occupancy):
-        return f"{c.shared_bytes} bytes of shared memory do not fit"
+    if c.shared_bytes(problem) > _shared_budget(gpu, c.occupancy):
+        return f"{c.shared_bytes(problem)} bytes of shared memory do not fit"
     if c.multicast not in (1, 2) or c.split not in (1, 2, 3, 4) or min(c.multicast, c.split) > 1:
         return "no such cluster shape"
     if c.multicast > 1 and (conv or c.tile_n % 64):
@@ -107,9 +114,9 @@ def _shapes() -> Iterator[Wgmma]:
             yield Wgmma(64, n, 0, split=split, occupancy=2)
 
 
-def _with_stages(c: Wgmma, typical: Product, gpu: Gpu) -> Wgmma:
-    spare = _shared_budget(gpu, c.occupancy) - c.shared_bytes
-    fit = spare // ((c.tile_m + c.tile_n) * DEPTH + 16)
+def _with_stages(c: Wgmma, problem: Product, typical: Product, gpu: Gpu) -> Wgmma:
+    spare = _shared_budget(gpu, c.occupancy) - c.shared_bytes(problem)
+    fit = spare // c.stage_bytes(problem)
     # Stages that would stay empty leave room for the next kernel to start early.
     rounds = ceil_div(_tiles(typical, c), gpu.sm_count * c.occupancy)
     useful = _steps(typical) // c.split * rounds
@@ -139,21 +146,17 @@ def estimate(problem: Product, c: Wgmma, gpu: Gpu) -> float:
 
 
 def configs(problem: Product, gpu: Gpu, typical: Product) -> list[Wgmma]:
-    sized = (_with_stages(shape, typical, gpu) for shape in _shapes())
+    sized = (_with_stages(shape, problem, typical, gpu) for shape in _shapes())
     legal = [c for c in sized if refusal(problem, c, gpu) is None]
     return sorted(legal, key=lambda c: estimate(typical, c, gpu))
 
 
 def kernel(problem: Product, c: Wgmma) -> Kernel:
     conv = as_convolution(problem)
-    signs = "".join(
-        dtype[0].replace("i", "s").upper() + "8" for dtype in (problem.a_dtype, problem.b_dtype)
-    )
     types = {
-        "Atom": f"cute::SM90::GMMA::MMA_64x{c.tile_n}x32_S32{signs}_SS_TN",
+        "Atom": wgmma_atom(c.tile_n, problem.a_dtype, problem.b_dtype),
         "Epilogue": epilogue_type(problem.epilogue),
     }
-    depth = dims.largest(conv.channels if conv else problem.extents[3])
     values = {
         "TileM": c.tile_m,
         "TileN": c.tile_n,
@@ -165,7 +168,7 @@ def kernel(problem: Product, c: Wgmma) -> Kernel:
         "Occupancy": c.occupancy,
         "Convolution": conv is not None,
         "ConstantB": problem.constant_b,
-        "UsedDepth": 64 if depth <= 64 else DEPTH,
+        "Depth": _depth(problem),
         **store_layout(problem, c.tile_n // c.multicast, whole_groups=True),
     }
     return Kernel("cutlass/gemm_wgmma.cuh", "gemm_wgmma<Config>", config_struct(types, values))

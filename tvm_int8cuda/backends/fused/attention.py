@@ -1,4 +1,4 @@
-"""Configs and guards for attention.cuh."""
+"""Configs and guards for attention_mma.cuh and attention_wgmma.cuh."""
 
 from dataclasses import dataclass
 
@@ -7,7 +7,8 @@ import numpy as np
 from ... import dims
 from ...gpu import Gpu
 from ...problems import Attention
-from ..base import C_TYPES, Backend, Config, Kernel, ceil_div, config_struct
+from ...problems.base import BYTES
+from ..base import C_TYPES, Backend, Config, Kernel, ceil_div, config_struct, wgmma_atom
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,22 @@ class Tiling(Config):
         partials = self.row_warps * (self.key_warps - 1) * problem.head_size * 64
         warps = self.row_warps * self.key_warps
         return self.keys * self.key_warps * (2 * pitch + 4) + partials + 136 * warps + 16
+
+
+@dataclass(frozen=True)
+class Warpgroup(Config):
+    kind = "attention_wgmma"
+
+    keys: int  # the most that it takes
+    occupancy: int
+
+
+def _warpgroups(problem: Attention, gpu: Gpu, length: int) -> list[Warpgroup]:
+    keys = 64 * ceil_div(length, 64)
+    if not gpu.has_wgmma or problem.dtype not in BYTES or problem.head_size != 64 or keys > 384:
+        return []
+    # A thread needs a register for every other key, and about 60 more.
+    return [Warpgroup(keys, occupancy) for occupancy in ((4, 3) if keys <= 128 else (2,))]
 
 
 class FusedAttention(Backend):
@@ -52,7 +69,13 @@ class FusedAttention(Backend):
         ]
         drawn += [self._tiling(problem, gpu, keys, 1, 4, one_chunk=False) for keys in (128, 64)]
         legal = [c for c in drawn if c.shared_bytes(problem) <= gpu.shared_bytes]
-        return [*sorted(legal, key=lambda c: self._estimate(typical, c, gpu))]
+        by_warps = sorted(legal, key=lambda c: self._estimate(typical, c, gpu))
+        by_warpgroups = _warpgroups(problem, gpu, length)
+        # With few rows, latency counts, and warps that split the keys among them finish sooner.
+        rows = dims.largest(typical.batch * typical.heads * typical.queries)
+        if rows >= 64 * gpu.sm_count:
+            return [*by_warpgroups, *by_warps]
+        return [*by_warps[:2], *by_warpgroups, *by_warps[2:]]
 
     @staticmethod
     def _tiling(
@@ -60,6 +83,7 @@ class FusedAttention(Backend):
     ) -> Tiling:
         registers = 44 + keys // 2 + problem.head_size * (2 - one_chunk) * 5 // 16
         registers += problem.head_size // 8 * (problem.dtype == "float16")
+        registers += 6 * problem.zero_points + 3 * (problem.roundings + problem.rounds_masked)
         # Each of an SM's four register files holds 512 for every lane.
         by_registers = 4 * min(512 // registers, 8) // (key_warps * row_warps)
         shared = Tiling(keys, key_warps, row_warps, 1, one_chunk).shared_bytes(problem)
@@ -77,7 +101,7 @@ class FusedAttention(Backend):
         loading = 2 * keys  # each block fetches all of K and V
         return rounds * (warps / 4 * warp + loading / c.occupancy) + warp + 8 * keys / warps
 
-    def kernel(self, problem: Attention, config: Tiling, gpu: Gpu) -> Kernel:
+    def kernel(self, problem: Attention, config: Tiling | Warpgroup, gpu: Gpu) -> Kernel:
         types = {
             "T": C_TYPES[problem.dtype],
             "P": C_TYPES[problem.probability_dtype],
@@ -86,14 +110,22 @@ class FusedAttention(Backend):
         values = {
             "HeadSize": problem.head_size,
             "Keys": config.keys,
-            "KeyWarps": config.key_warps,
-            "RowWarps": config.row_warps,
             "Occupancy": config.occupancy,
-            "OneChunk": config.one_chunk,
+            "OneChunk": isinstance(config, Warpgroup) or config.one_chunk,
             "KeyMask": problem.mask is not None and problem.mask[2] == 1,
             "FullMask": problem.mask is not None and problem.mask[2] != 1,
             "EmptyRowsZero": problem.empty_rows_zero,
+            "ZeroPoints": problem.zero_points,
+            "Roundings": problem.roundings,
+            "RoundsMasked": problem.rounds_masked,
             "OutZero": problem.out_zero,
             "Range": problem.range,
         }
-        return Kernel("fused/attention.cuh", "attention<Config>", config_struct(types, values))
+        if isinstance(config, Warpgroup):
+            header, name = "fused/attention_wgmma.cuh", "WgmmaAttention"
+            types["ScoreAtom"] = wgmma_atom(64, problem.dtype, problem.dtype, True)
+            types["ValueAtom"] = wgmma_atom(64, problem.probability_dtype, problem.dtype, True)
+        else:
+            header, name = "fused/attention_mma.cuh", "MmaAttention"
+            values |= {"KeyWarps": config.key_warps, "RowWarps": config.row_warps}
+        return Kernel(header, f"attention<Config, {name}>", config_struct(types, values))

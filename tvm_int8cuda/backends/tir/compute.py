@@ -16,12 +16,13 @@ def _gelu_tanh(v: Any) -> Any:
 
 # As STEPS in problems/epilogue.py.
 _STEPS = {
-    "scale": lambda v, x, y, residual: v * x,
-    "relu": lambda v, x, y, residual: tirx.max(v, 0.0),
-    "clip": lambda v, x, y, residual: tirx.min(tirx.max(v, x), y),
-    "round": lambda v, x, y, residual: te.nearbyint(v),
-    "gelu": lambda v, x, y, residual: v * 0.5 * (1 + te.erf(v * 0.5**0.5)) * x,
-    "gelu_tanh": lambda v, x, y, residual: _gelu_tanh(v) * x,
+    "scale": lambda v, x, y, _: v * x,
+    "relu": lambda v, x, y, _: tirx.max(v, 0.0),
+    "clip": lambda v, x, y, _: tirx.min(tirx.max(v, x), y),
+    "round": lambda v, x, y, _: te.nearbyint(v),
+    "gelu": lambda v, x, y, _: v * 0.5 * (1 + te.erf(v * 0.5**0.5)) * x,
+    "gelu_tanh": lambda v, x, y, _: _gelu_tanh(v) * x,
+    "bias": lambda v, x, y, bias: v + bias,
     "residual": lambda v, x, y, residual: v + (residual.astype("float32") - y) * x,
 }
 
@@ -44,15 +45,17 @@ def _finish(problem: Gemm, t: dict[str, Any], total: Any, entry: Any, row: Any, 
         return total
 
     scale = t["scale"][column] * t["a_params"][0] if e.a_params else t["scale"][column]
-    value = total.astype("float32") * scale + t["bias"][column]
-    residual = t["residual"][entry, row, column] if e.residual_dtype else None
+    value = total.astype("float32") * scale
+    if "bias" not in e.steps:
+        value += t["bias"][column]
     for i, step in enumerate(e.steps):
-        value = _STEPS[step](value, t["scalars"][2 * i], t["scalars"][2 * i + 1], residual)
+        operand = t[step][entry, row, column] if step == "residual" else t["bias"][column]
+        value = _STEPS[step](value, t["scalars"][2 * i], t["scalars"][2 * i + 1], operand)
     if e.out_dtype in BYTES:
-        low = -128.0 if e.out_dtype == "int8" else 0.0
+        low = -128.0 if e.out_dtype == "int8" and not e.table else 0.0
         value = te.nearbyint(value) + (t["scalars"][e.scalar_count - 1] if e.out_zero else 0.0)
         value = tirx.min(tirx.max(value, low), low + 255)
-    return value.astype(e.out_dtype)
+    return t["table"][value.astype("int32")] if e.table else value.astype(e.out_dtype)
 
 
 def describe(problem: Gemm, padded: tuple[int, ...], shift_a: bool = False) -> Any:

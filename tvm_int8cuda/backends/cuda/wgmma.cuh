@@ -1,0 +1,17 @@
+// Hopper's warpgroup products: CUTLASS's atoms, and how they are told where an operand lies.
+#pragma once
+#include <cute/arch/mma_sm90_gmma.hpp>
+#include <cute/arch/util.hpp>
+
+namespace int8cuda {
+
+// A tile in shared memory whose rows are kDepth bytes, 64 or 128, with the swizzle of that size.
+// Adding n moves the description on by 16n bytes.
+template <int kDepth>
+__device__ inline uint64_t describe_tile(const uint8_t* tile) {
+  constexpr uint64_t kSwizzled = (kDepth == 64 ? 2ull : 1ull) << 62;
+  constexpr uint64_t kEightRowsApart = uint64_t(8 * kDepth / 16) << 32;
+  return kSwizzled | kEightRowsApart | 1 << 16 | (cute::cast_smem_ptr_to_uint(tile) & 0x3FFFF) >> 4;
+}
+
+}  // namespace int8cuda

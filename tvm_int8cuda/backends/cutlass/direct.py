@@ -1,0 +1,59 @@
+"""Configs and guards for conv_direct.cuh."""
+
+from dataclasses import dataclass
+
+from ...problems import Product
+from ..base import C_TYPES, Config, Kernel, ceil_div, config_struct, epilogue_type, workspace_bytes
+from .shared import as_convolution, store_layout
+
+MOST_TAPS = 64  # a lane holds all of its pixels at once
+MOST_FILTERS = 512  # each tile of filters reads the image again
+
+
+@dataclass(frozen=True)
+class Direct(Config):
+    kind = "direct"
+
+    tile_n: int
+    fragments: int  # of 16 output pixels, that a warp takes at a time
+    warps: int
+    occupancy: int
+
+
+def configs(problem: Product) -> list[Direct]:
+    conv = as_convolution(problem)
+    if not conv or conv.channels > 4 or conv.filters > MOST_FILTERS:
+        return []
+    if conv.window.size[0] * conv.window.size[1] > MOST_TAPS:
+        return []
+    tile_n = 64 if conv.filters > 32 else 32 if conv.filters > 16 else 16
+    return [
+        Direct(tile_n, *shape)
+        for shape in ((2, 4, 3), (1, 8, 2), (2, 12, 1), (2, 8, 1), (1, 16, 1), (1, 4, 4))
+    ]
+
+
+def kernel(problem: Product, c: Direct) -> Kernel:
+    conv = as_convolution(problem)
+    assert conv
+    types = {
+        "A": C_TYPES[conv.a_dtype],
+        "B": C_TYPES[conv.b_dtype],
+        "Epilogue": epilogue_type(conv.epilogue),
+    }
+    values = {
+        "TileN": c.tile_n,
+        "Fragments": c.fragments,
+        "Warps": c.warps,
+        "Occupancy": c.occupancy,
+        "Steps": ceil_div(conv.window.size[0] * conv.window.size[1], 8),
+        "ConstantB": conv.constant_b,
+        **store_layout(conv, c.tile_n, whole_groups=False),
+    }
+    return Kernel(
+        "cutlass/conv_direct.cuh",
+        "conv_direct<Config>",
+        config_struct(types, values),
+        workspace_bytes([4 * conv.padded_pixels]),
+        prepares=True,
+    )

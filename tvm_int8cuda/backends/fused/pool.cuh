@@ -1,0 +1,56 @@
+// Max pooling of bytes in NHWC. A thread takes kVector channels of one output pixel.
+#pragma once
+#include "../cuda/launch.cuh"
+#include "../cuda/packed.cuh"
+
+namespace int8cuda {
+
+constexpr int kPoolThreads = 256;
+
+// In the order of problems/pool.py.
+struct Pool {
+  int lines, height, width, channels, out_height, out_width;
+  int stride_y, stride_x, dilation_y, dilation_x, top, left;
+};
+
+template <class T, int kVector, int kRows, int kColumns>
+__global__ __launch_bounds__(kPoolThreads) void max_pool_kernel(const void* x, void* out, Pool p) {
+  using Channels = Packed<T, kVector>;
+  constexpr bool kSigned = std::is_signed_v<T>;
+  const unsigned item = blockIdx.x * kPoolThreads + threadIdx.x, vectors = p.channels / kVector;
+  const unsigned pixel = item / vectors, line = pixel / p.out_width, image = line / p.out_height;
+  const int top = line % p.out_height * p.stride_y - p.top,
+            left = pixel % p.out_width * p.stride_x - p.left;
+  await_inputs();
+  if (line >= p.lines) return;
+
+  Channels lowest;
+#pragma unroll
+  for (uint32_t& word : lowest.words) word = kSigned ? 0x80808080u : 0;
+  Channels most = lowest;
+#pragma unroll
+  for (int tap = 0; tap < kRows * kColumns; ++tap) {
+    const unsigned y = top + tap / kColumns * p.dilation_y,
+                   at = left + tap % kColumns * p.dilation_x;
+    const unsigned first =
+        ((image * p.height + y) * p.width + at) * p.channels + item % vectors * kVector;
+    const Channels next = y < p.height && at < p.width ? Channels::load(x, first) : lowest;
+#pragma unroll
+    for (int i = 0; i < Channels::kWords; ++i)
+      most.words[i] =
+          kSigned ? __vmaxs4(most.words[i], next.words[i]) : __vmaxu4(most.words[i], next.words[i]);
+  }
+  most.store(out, item * kVector);
+}
+
+template <class T, int kVector, int kRows, int kColumns>
+Status max_pool(void* const* t, const int64_t* sizes, void*, cudaStream_t stream) {
+  auto at = [&](int i) { return int(sizes[i]); };
+  const Pool p{at(0), at(1), at(2), at(3), at(4),  at(5),
+               at(6), at(7), at(8), at(9), at(10), at(11)};
+  const int64_t items = int64_t(p.lines) * p.out_width * (p.channels / kVector);
+  return Launch<max_pool_kernel<T, kVector, kRows, kColumns>, kPoolThreads>::run(
+      ceil_div<int64_t>(items, kPoolThreads), stream, (const void*)t[0], t[1], p);
+}
+
+}  // namespace int8cuda

@@ -1,0 +1,19 @@
+"""Gives max pooling of bytes to a kernel that loads many channels at once, as TVM's does not."""
+
+from .. import dims
+from ..graph.ir import Graph
+from ..graph.kernels import KernelCall, substitute
+from ..problems import MaxPool
+from ..problems.base import BYTES
+from ..strategy import Strategy
+
+
+def offload_pools(graph: Graph, strategy: Strategy) -> None:
+    for pool in graph.find("max_pool"):
+        (x,) = pool.inputs
+        if x.dtype not in BYTES or dims.symbols(x.shape[1:]):
+            continue
+        height, width, channels = map(dims.largest, x.shape[1:])
+        problem = MaxPool(x.shape[0], height, width, channels, x.dtype, pool.attrs["window"])
+        if strategy.takes(problem):
+            substitute(graph, pool, KernelCall(problem, {"x": x}).outputs()["out"])

@@ -1,0 +1,56 @@
+"""Max pooling of bytes, in NHWC."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..dims import Dim
+from .base import Arrays, Problem, Spec, random_tensor
+from .product import Window
+
+
+@dataclass(frozen=True)
+class MaxPool(Problem):
+    op = "max_pool"
+    slots = ("x", "out")
+
+    images: Dim
+    height: int
+    width: int
+    channels: int
+    dtype: str
+    window: Window
+
+    @property
+    def inputs(self) -> dict[str, Spec]:
+        return {"x": Spec((self.images, self.height, self.width, self.channels), self.dtype)}
+
+    @property
+    def outputs(self) -> dict[str, Spec]:
+        shape = self.images, *self.window.output(self.height, self.width), self.channels
+        return {"out": Spec(shape, self.dtype)}
+
+    @property
+    def sizes(self) -> tuple[Dim, ...]:
+        w = self.window
+        lines = self.images * w.output(self.height, self.width)[0]
+        return (
+            lines,
+            self.height,
+            self.width,
+            self.channels,
+            *w.output(self.height, self.width),
+            *w.stride,
+            *w.dilation,
+            *w.padding[:2],
+        )
+
+    def evaluate(self, operands: Arrays) -> Arrays:
+        return {"out": self.window.patches(operands["x"], np.iinfo(self.dtype).min).max((3, 4))}
+
+    def sample(self, rng: np.random.Generator) -> Arrays:
+        return {"x": random_tensor(self.inputs["x"], rng)}
+
+    def __str__(self) -> str:
+        image, (rows, columns) = " x ".join(map(str, self.inputs["x"].shape)), self.window.size
+        return f"{image}, {rows}x{columns}/{self.window.stride[0]} {self.dtype}"
