@@ -1,7 +1,7 @@
 """Times our int8 models and PyTorch fp16 in one run, and prints the table of docs/performance.md.
 
-MODELS holds bert-random.qdq.onnx, bert-random.dynamic.onnx, minilm.onnx and
-resnet50-random.qdq-all.onnx; see models/. Needs onnxruntime, and torch and torchvision with CUDA.
+MODELS holds an ONNX file for each name in CASES; see models/.
+Needs onnxruntime, and torch and torchvision with CUDA.
 """
 
 import argparse
@@ -25,10 +25,12 @@ from tvm_int8cuda.tuning import harness
 from tvm_int8cuda.verification import cosine, run_onnxruntime
 
 BERT = ((1, 128), (8, 128), (32, 128), (128, 128), (1, 384), (8, 384), (32, 384))
+ENCODERS = ("bert-random.qdq-default", "bert-random.dynamic", "minilm")
+RESNETS = ("resnet50-random.qdq-all", "resnet50-random.qdq-default")
 CASES: list[tuple[str, tuple[int, ...]]] = [
     *(("bert-random.qdq", shape) for shape in BERT),
-    *((name, (batch, 128)) for name in ("bert-random.dynamic", "minilm") for batch in (1, 32)),
-    *(("resnet50-random.qdq-all", (batch, 3, 224, 224)) for batch in (1, 32)),
+    *((name, (batch, 128)) for name in ENCODERS for batch in (1, 32)),
+    *((name, (batch, 3, 224, 224)) for name in RESNETS for batch in (1, 32)),
 ]
 CHECKED = [0, -1]  # the entries of a batch that are held against onnxruntime
 

@@ -8,15 +8,17 @@ from matplotlib.figure import Figure
 
 NAMES = {
     "bert-random.qdq": "BERT-base qdq",
+    "bert-random.qdq-default": "BERT-base qdq-default",
     "bert-random.dynamic": "BERT-base dynamic",
     "minilm": "MiniLM",
-    "resnet50-random.qdq-all": "ResNet-50",
+    "resnet50-random.qdq-all": "ResNet-50 qdq-all",
+    "resnet50-random.qdq-default": "ResNet-50 qdq-default",
 }
 
 
 def main(source: str, target: str = "docs/performance.svg") -> None:
     results = json.loads(Path(source).read_text())
-    rows, figure = results["rows"][::-1], Figure(figsize=(7, 4.5), layout="constrained")
+    rows, figure = results["rows"][::-1], Figure(figsize=(7, 5.5), layout="constrained")
     sizes = [
         f"batch {r['shape'][0]}" if r["shape"][2:] else "{} x {}".format(*r["shape"]) for r in rows
     ]

@@ -2,7 +2,7 @@
 
     python -m scripts.make_defaults MODELS OUT.jsonl
 
-MODELS is a folder with bert-random.qdq.onnx, bert-random.dynamic.onnx and minilm.onnx; see models/.
+MODELS holds an ONNX file for each name in SHAPES; see models/.
 Copy the result to tvm_int8cuda/tuning/defaults/ARCH.jsonl.
 """
 
@@ -19,6 +19,7 @@ SHAPES = {
     "bert-random.qdq": ("1x128", "8x128", "32x128", "128x128", "1x384", "8x384", "32x384"),
     "bert-random.dynamic": ("1x128", "32x128"),
     "minilm": ("1x128", "32x128"),
+    "resnet50-random.qdq-all": ("1x3x224x224", "32x3x224x224"),
 }
 
 
@@ -30,7 +31,8 @@ def main() -> None:
     args = parser.parse_args()
     gpu, everything, problems = choose_gpu(None), args.out.with_suffix(".all.jsonl"), []
     for name, sizes in SHAPES.items():
-        for shapes in (f"input_ids:{size}" for size in sizes):
+        first_input = "pixel_values" if "resnet" in name else "input_ids"
+        for shapes in (f"{first_input}:{size}" for size in sizes):
             model = args.models / f"{name}.onnx"
             tvm_int8cuda.tune(model, everything, shapes, backends="cutlass", budget=args.budget)
             problems += [c.problem for c in make_plan(model, gpu, Options(shapes)).choices]

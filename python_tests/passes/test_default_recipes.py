@@ -4,6 +4,7 @@ result of every operator, and gives each a zero point."""
 import numpy as np
 import onnx
 import pytest
+from onnx.reference import ReferenceEvaluator
 from onnxruntime import quantization
 
 from python_tests.onnx_builder import Builder
@@ -58,6 +59,16 @@ def float_swish_network():
     return b.model(b.MaxPool(x, kernel_shape=[2, 2])), b.feeds
 
 
+def float_residual_network():
+    b = Builder(opset=17)
+
+    def conv(x, channels):
+        return b.Conv(x, b.normal(16, channels, 3, 3, size=0.1), b.normal(16), pads=[1] * 4)
+
+    x = b.MaxPool(b.Relu(conv(b.input(b.normal(2, 3, 12, 12)), 3)), kernel_shape=[2, 2])
+    return b.model(b.Relu(b.Add(conv(b.Relu(conv(x, 16)), 16), x))), b.feeds
+
+
 def quantized(model, feeds, recipe, folder):
     class Reader(quantization.CalibrationDataReader):
         left = iter([feeds])
@@ -97,6 +108,26 @@ def test_a_quantized_activation_is_a_table_in_its_convolution(recipe, on_gpu, tm
     plan = make_plan(model, Gpu(90), Options())
     assert launches(plan)[2:5] == ["conv2d", "conv2d", "max_pool"]
     assert disagreements(model, plan, feeds, on_gpu) == []
+
+
+@pytest.mark.parametrize("on_gpu", ON_BOTH)
+def test_images_after_a_relu_are_padded_with_zero_and_so_run_on_wgmma(on_gpu, tmp_path):
+    floats, feeds = float_residual_network()
+    model = quantized(floats, feeds, "default", tmp_path)
+    plan = make_plan(model, Gpu(90), Options())
+    assert [c.variants[0].config.kind for c in plan.choices] == ["direct", "pool", "wgmma", "wgmma"]
+    assert disagreements(model, plan, feeds, on_gpu) == []
+
+
+def test_an_image_that_is_also_an_output_keeps_its_type():
+    b, zero = Builder(), np.int8(-128)
+    image = b.QuantizeLinear(b.input(b.normal(1, 16, 5, 5)), 0.02, zero)
+    y = b.ConvInteger(image, b.bytes((16, 16, 3, 3), "int8"), zero, pads=[1] * 4)
+    for outputs, dtype in (([y], "uint8"), ([y, image], "int8")):
+        plan = make_plan(b.model(*outputs), Gpu(90), Options())
+        assert plan.choices[0].problem.a_dtype == dtype
+        expected = ReferenceEvaluator(b.model(*outputs)).run(None, b.feeds)
+        np.testing.assert_equal(list(plan.run_reference(b.feeds).values()), expected)
 
 
 def test_a_value_that_is_read_elsewhere_stays_out_of_a_table():

@@ -14,6 +14,7 @@ from .merge_projections import merge_projections
 from .narrow_floats import narrow_floats
 from .offload_pools import offload_pools
 from .simplify import simplify
+from .unsign_padded_images import unsign_padded_images
 
 FLOATS = ("fp16", "fp32")
 
@@ -31,6 +32,7 @@ def fuse(graph: Graph, strategy: Strategy, floats: str = "fp16") -> None:
     if floats not in FLOATS:
         raise Int8CudaError(f"unknown float precision {floats!r}. Choose fp16 or fp32.")
     half = floats == "fp16"
+    unsign_padded_images(graph)
     # Attention and norms go first, or the products would take their matmuls and residuals.
     fuse_attention(graph, strategy, half)
     fuse_norms(graph, strategy)

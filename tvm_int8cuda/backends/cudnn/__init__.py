@@ -125,6 +125,7 @@ class Cudnn(Backend):
             "Multiple": MULTIPLE,
             "Shift": shift,
             "Stage": stage,
+            "StagedChannels": _widened(problem.channels) * stage,
             "Widen": widen,
             "Pass": needs_pass,
             "Vector": alignment(problem.filters, 4),

@@ -51,7 +51,7 @@ Status conv_cudnn(void* const* tensors, const int64_t* sizes, void* workspace,
   const void* image = p.a;
   if constexpr (C::kStage) {
     uint32_t* staged = carver.take<uint32_t>(int64_t(w.images) * w.height * w.width * channels / 4);
-    INT8CUDA_TRY(stage_image<C::kShift>(p, staged, channels, stream));
+    INT8CUDA_TRY((stage_image<C::kStagedChannels, C::kShift>(p, staged, stream)));
     image = staged;
   }
 

@@ -18,7 +18,7 @@ class Cutlass(Backend):
 
     def configs(self, problem: Product, gpu: Gpu, typical: Product) -> list[Config]:
         return [
-            *direct.configs(problem),
+            *direct.configs(problem, gpu, typical),
             *wgmma.configs(problem, gpu, typical),
             *mma.configs(problem, gpu, typical),
         ]

@@ -84,16 +84,19 @@ __global__ __launch_bounds__(Direct<C>::kThreads, C::kOccupancy) void conv_direc
   __syncthreads();
 
   const unsigned stride = gridDim.x / tiles_n * C::kWarps * K::kWarpRows;
-  for (unsigned row = (blockIdx.x / tiles_n * C::kWarps + threadIdx.x / 32) * K::kWarpRows;
-       row < p.m; row += stride) {
-    uint32_t a[C::kSteps][C::kFragments][4];
+  unsigned row = (blockIdx.x / tiles_n * C::kWarps + threadIdx.x / 32) * K::kWarpRows;
+  uint32_t a[C::kSteps][C::kFragments][4];
+  auto load_patches = [&](int first_row) {
 #pragma unroll
     for (int r = 0; r < 2 * C::kFragments; ++r) {
-      const uint32_t* patch = K::corner(p, image, row + 8 * r + lane / 4);
+      const uint32_t* patch = K::corner(p, image, first_row + 8 * r + lane / 4);
 #pragma unroll
       for (int i = 0; i < 2 * C::kSteps; ++i)
         a[i / 2][r / 2][i % 2 * 2 + r % 2] = patch[taps[i / 2][i % 2]];
     }
+  };
+  if (row < p.m) load_patches(row);
+  for (; row < p.m; row += stride) {
     FragmentWriter<E, C::kFragments, 16, C::kTileN, C::kRun, C::kVector> writer(p, 0, row, column);
     uint32_t sums[C::kFragments][C::kTileN / 2] = {};
 #pragma unroll
@@ -108,6 +111,7 @@ __global__ __launch_bounds__(Direct<C>::kThreads, C::kOccupancy) void conv_direc
         }
       }
     }
+    if (row + stride < p.m) load_patches(row + stride);
     writer.write(epilogue, sums, shared.columns, 0);
   }
   if constexpr (E::kRange)
@@ -124,7 +128,7 @@ Status conv_direct(void* const* tensors, const int64_t* sizes, void* workspace,
   int resident;
   INT8CUDA_TRY(L::prepare(&resident));
   auto* pixels = static_cast<uint32_t*>(workspace);
-  INT8CUDA_TRY(stage_image<false>(p, pixels, 4, stream));
+  INT8CUDA_TRY((stage_image<4, false>(p, pixels, stream)));
 
   const typename K::Image image{pixels, w.height, w.width, cutlass::FastDivmod(w.out_width),
                                 cutlass::FastDivmod(w.out_height)};

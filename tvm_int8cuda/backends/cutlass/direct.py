@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from ...gpu import Gpu
 from ...problems import Product
 from ..base import C_TYPES, Config, Kernel, ceil_div, config_struct, epilogue_type, workspace_bytes
 from .shared import as_convolution, store_layout
@@ -20,17 +21,17 @@ class Direct(Config):
     occupancy: int
 
 
-def configs(problem: Product) -> list[Direct]:
+def configs(problem: Product, gpu: Gpu, typical: Product) -> list[Direct]:
     conv = as_convolution(problem)
     if not conv or conv.channels > 4 or conv.filters > MOST_FILTERS:
         return []
     if conv.window.size[0] * conv.window.size[1] > MOST_TAPS:
         return []
     tile_n = 64 if conv.filters > 32 else 32 if conv.filters > 16 else 16
-    return [
-        Direct(tile_n, *shape)
-        for shape in ((2, 4, 3), (1, 8, 2), (2, 12, 1), (2, 8, 1), (1, 16, 1), (1, 4, 4))
-    ]
+    shapes = [(1, 8, 2), (2, 8, 1), (2, 4, 3), (2, 12, 1)]
+    # Each block first arranges the filters for itself, so a large image wants few, large blocks.
+    is_large = typical.extents[1] >= 2 * 32 * 12 * gpu.sm_count
+    return [Direct(tile_n, *shape) for shape in (shapes[::-1] if is_large else shapes)]
 
 
 def kernel(problem: Product, c: Direct) -> Kernel:

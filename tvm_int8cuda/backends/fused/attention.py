@@ -41,7 +41,7 @@ def _warpgroups(problem: Attention, gpu: Gpu, length: int) -> list[Warpgroup]:
     if not gpu.has_wgmma or problem.dtype not in BYTES or problem.head_size != 64 or keys > 384:
         return []
     # A thread needs a register for every other key, and about 60 more.
-    return [Warpgroup(keys, occupancy) for occupancy in ((4, 3) if keys <= 128 else (2,))]
+    return [Warpgroup(keys, occupancy) for occupancy in ((3, 4) if keys <= 128 else (2,))]
 
 
 class FusedAttention(Backend):
@@ -73,7 +73,7 @@ class FusedAttention(Backend):
         by_warpgroups = _warpgroups(problem, gpu, length)
         # With few rows, latency counts, and warps that split the keys among them finish sooner.
         rows = dims.largest(typical.batch * typical.heads * typical.queries)
-        if rows >= 64 * gpu.sm_count:
+        if rows >= 32 * gpu.sm_count:
             return [*by_warpgroups, *by_warps]
         return [*by_warps[:2], *by_warpgroups, *by_warps[2:]]
 
@@ -111,7 +111,6 @@ class FusedAttention(Backend):
             "HeadSize": problem.head_size,
             "Keys": config.keys,
             "Occupancy": config.occupancy,
-            "OneChunk": isinstance(config, Warpgroup) or config.one_chunk,
             "KeyMask": problem.mask is not None and problem.mask[2] == 1,
             "FullMask": problem.mask is not None and problem.mask[2] != 1,
             "EmptyRowsZero": problem.empty_rows_zero,
@@ -122,10 +121,14 @@ class FusedAttention(Backend):
             "Range": problem.range,
         }
         if isinstance(config, Warpgroup):
-            header, name = "fused/attention_wgmma.cuh", "WgmmaAttention"
+            name = "attention_wgmma"
             types["ScoreAtom"] = wgmma_atom(64, problem.dtype, problem.dtype, True)
             types["ValueAtom"] = wgmma_atom(64, problem.probability_dtype, problem.dtype, True)
         else:
-            header, name = "fused/attention_mma.cuh", "MmaAttention"
-            values |= {"KeyWarps": config.key_warps, "RowWarps": config.row_warps}
-        return Kernel(header, f"attention<Config, {name}>", config_struct(types, values))
+            name = "attention_mma"
+            values |= {
+                "KeyWarps": config.key_warps,
+                "RowWarps": config.row_warps,
+                "OneChunk": config.one_chunk,
+            }
+        return Kernel(f"fused/{name}.cuh", f"{name}<Config>", config_struct(types, values))

@@ -12,7 +12,7 @@ namespace int8cuda {
 template <class C>
 struct MmaAttention : AttentionRows<C> {
   using Rows = AttentionRows<C>;
-  using Rows::kInteger, Rows::kRowBytes, Rows::lane, Rows::p, Rows::quantization;
+  using Rows::head, Rows::kInteger, Rows::kRowBytes, Rows::lane, Rows::p, Rows::quantization;
   using typename Rows::Outputs, typename Rows::Queries, typename Rows::Scores, typename Rows::Sum,
       typename Rows::T;
   static constexpr int kThreads = 32 * C::kRowWarps * C::kKeyWarps;
@@ -33,7 +33,7 @@ struct MmaAttention : AttentionRows<C> {
     constexpr int kPieces = kRowBytes / 16;
     constexpr int kRowsPerPass = kThreads / kPieces;
     const int byte = threadIdx.x % kPieces * 16;
-    const uint8_t* from = Rows::first_row(tensor, p.keys, pitch) + byte;
+    const uint8_t* from = Rows::first_row(head, tensor, p.keys, pitch) + byte;
 #pragma unroll
     for (int pass = 0; pass < ceil_div(kChunk, kRowsPerPass); ++pass) {
       const int row = pass * kRowsPerPass + threadIdx.x / kPieces;
@@ -51,7 +51,7 @@ struct MmaAttention : AttentionRows<C> {
     if (with_values) load_rows(shared.v, p.v, p.v_pitch, first_key);
 #pragma unroll 1
     for (int i = threadIdx.x; i < kChunk; i += kThreads)
-      shared.mask[i] = Rows::key_mask(first_key + i);
+      shared.mask[i] = Rows::key_mask(first_key + i, Rows::mask(head));
   }
 
   __device__ void score(Scores& s, const Queries& q, int row, int first_key) {
@@ -86,6 +86,24 @@ struct MmaAttention : AttentionRows<C> {
                                              Rows::clamped(row, e / 2), first_key + key + e % 2);
         }
       }
+    }
+  }
+
+  // One step of the online softmax. Leaves exp(score - new maximum) in `s`.
+  __device__ static void absorb(Scores& s, float (&maximum)[2], float (&total)[2]) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      float even = maximum[half], odd = even;
+#pragma unroll
+      for (auto& tile : s) even = fmaxf(even, tile[2 * half]), odd = fmaxf(odd, tile[2 * half + 1]);
+      const float top = quad_max(fmaxf(even, odd));
+      even = C::kOneChunk ? 0.0f : total[half] * exp2_approx(maximum[half] - top), odd = 0;
+#pragma unroll
+      for (auto& tile : s) {
+        even += tile[2 * half] = exp2_approx(tile[2 * half] - top);
+        odd += tile[2 * half + 1] = exp2_approx(tile[2 * half + 1] - top);
+      }
+      maximum[half] = top, total[half] = even + odd;
     }
   }
 
@@ -215,7 +233,7 @@ struct MmaAttention : AttentionRows<C> {
 
   __device__ void run_span(int first, int end) {
     Queries q;
-    Rows::load_queries(q, first + 16 * row_warp);
+    Rows::load_queries(q, head, first + 16 * row_warp);
     if constexpr (C::kOneChunk) load_chunk(0, true);
     if constexpr (C::kOneChunk) await_copies<1>();
 #pragma unroll 1
@@ -226,8 +244,8 @@ struct MmaAttention : AttentionRows<C> {
       float maximum[2] = {-FLT_MAX, -FLT_MAX}, total[2] = {}, factor[2];
       if constexpr (C::kOneChunk) {
         score(s, q, row, 0);
-        if (block + kRows < end) Rows::load_queries(q, row + kRows);
-        Rows::absorb(s, maximum, total);
+        if (block + kRows < end) Rows::load_queries(q, head, row + kRows);
+        absorb(s, maximum, total);
         normalizers(factor, maximum, total);
         if (block == first) await_copies<0>();
         weigh_values(out, s, factor);
@@ -238,7 +256,7 @@ struct MmaAttention : AttentionRows<C> {
           load_chunk(key, false);
           await_copies<0>();
           score(s, q, row, key);
-          Rows::absorb(s, maximum, total);
+          absorb(s, maximum, total);
         }
         normalizers(factor, maximum, total);
 #pragma unroll 1
@@ -253,11 +271,59 @@ struct MmaAttention : AttentionRows<C> {
             for (int e = 0; e < 4; ++e) tile[e] = exp2_approx(tile[e] - maximum[e / 2]);
           weigh_values(out, s, factor);
         }
-        if (block + kRows < end) Rows::load_queries(q, row + kRows);
+        if (block + kRows < end) Rows::load_queries(q, head, row + kRows);
       }
       if (C::kKeyWarps == 1 || reduce(out)) store(out, row);
     }
   }
 };
+
+// Each head's queries are shared out in spans, one to a block.
+struct Spans {
+  int rows;
+  cutlass::FastDivmod per_head;
+};
+
+template <class C>
+__global__ __launch_bounds__(MmaAttention<C>::kThreads, C::kOccupancy) void attention_mma_kernel(
+    const __grid_constant__ AttentionOperands p, Spans spans) {
+  using K = MmaAttention<C>;
+  extern __shared__ __align__(1024) uint8_t memory[];
+  K kernel{{p}, *reinterpret_cast<typename K::Shared*>(memory)};
+  await_inputs();
+  for (int item = blockIdx.x; item < p.batch * p.heads * spans.per_head.divisor;
+       item += gridDim.x) {
+    if (item != blockIdx.x) __syncthreads();
+    int head, span;
+    spans.per_head(head, span, item);
+    kernel.head = Head(p, head);
+    kernel.run_span(span * spans.rows, min((span + 1) * spans.rows, p.queries));
+  }
+  if constexpr (C::kRange)
+    kernel.range.template publish<K::kThreads>(p.range, blockIdx.x, gridDim.x,
+                                               kernel.shared.ranges);
+}
+
+template <class C>
+Status attention_mma(void* const* tensors, const int64_t* sizes, void*, cudaStream_t stream) {
+  using K = MmaAttention<C>;
+  using L = Launch<attention_mma_kernel<C>, K::kThreads, sizeof(typename K::Shared)>;
+  const AttentionOperands p(tensors, sizes, sizeof(typename C::T));
+  if (C::kOneChunk && p.keys > K::kChunk) return kTooManyKeys;
+  int resident;
+  INT8CUDA_TRY(L::prepare(&resident));
+  const int64_t limit = block_limit(C::kRange), heads = int64_t(p.batch) * p.heads;
+
+  // Long spans share one load of K and V, which costs about 32 rows; short ones fill the GPU.
+  int64_t best = INT64_MAX;
+  Spans spans;
+  for (int rows = K::kRows; rows < p.queries + K::kRows; rows += K::kRows) {
+    const int count = ceil_div(p.queries, rows);
+    int64_t cost = ceil_div(heads * count, std::min<int64_t>(resident, limit)) * (rows + 32);
+    if (cost < best) best = cost, spans = {rows, cutlass::FastDivmod(count)};
+  }
+  const int64_t items = heads * spans.per_head.divisor;
+  return L::run(items <= limit ? items : std::min<int64_t>(resident, limit), stream, p, spans);
+}
 
 }  // namespace int8cuda

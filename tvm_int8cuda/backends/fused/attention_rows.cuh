@@ -1,5 +1,5 @@
-// What the two attention kernels share: the operands, the softmax of the 16 rows that a warp holds
-// in its accumulators, and how the work is dealt out.
+// What the two attention kernels share: the operands, and the arithmetic on the 16 rows that a warp
+// holds in its accumulators.
 #pragma once
 #include <cutlass/fast_math.h>
 
@@ -21,8 +21,35 @@ struct AttentionOperands {
   int batch, heads, queries, keys;
   int q_pitch, k_pitch, v_pitch;  // in bytes
   int64_t mask_batch_stride, mask_head_stride;
-  int spans, span_rows;  // each head's queries are shared out in spans, one to a block
-  cutlass::FastDivmod by_spans, by_heads;
+  cutlass::FastDivmod by_heads;
+
+  AttentionOperands(void* const* t, const int64_t* s, int element_bytes)
+      : q((uint8_t*)t[0] + s[7] * element_bytes),
+        k((uint8_t*)t[1] + s[8] * element_bytes),
+        v((uint8_t*)t[2] + s[9] * element_bytes),
+        mask((float*)t[3]),
+        scalars((float*)t[4]),
+        out(t[5]),
+        range((float2*)t[6]),
+        batch(s[0]),
+        heads(s[1]),
+        queries(s[2]),
+        keys(s[3]),
+        q_pitch(s[4] * element_bytes),
+        k_pitch(s[5] * element_bytes),
+        v_pitch(s[6] * element_bytes),
+        mask_batch_stride(s[10]),
+        mask_head_stride(s[11]),
+        by_heads(heads) {}
+};
+
+constexpr Status kTooManyKeys = "more keys than this attention kernel was built for";
+
+// One head of one entry of the batch.
+struct Head {
+  int entry, nth;
+  __device__ Head() {}
+  __device__ Head(const AttentionOperands& p, int index) { p.by_heads(entry, nth, index); }
 };
 
 __device__ inline float exp2_approx(float x) {
@@ -94,7 +121,7 @@ struct AttentionRows {
   const float probability_gain = p.scalars[1];
   const float out_scale = p.scalars[2], out_zero = p.scalars[3];
   const Quantization<C> quantization{p.scalars + 4};
-  int entry, head;
+  Head head;
   Range range;
 
   __device__ static float to_float(Sum sum) {
@@ -102,20 +129,25 @@ struct AttentionRows {
     return sum;
   }
 
-  __device__ const uint8_t* first_row(const uint8_t* tensor, int rows, int pitch) const {
-    return tensor + int64_t(entry) * rows * pitch + head * kRowBytes;
+  __device__ static const uint8_t* first_row(Head of, const uint8_t* tensor, int rows, int pitch) {
+    return tensor + int64_t(of.entry) * rows * pitch + of.nth * kRowBytes;
   }
 
-  __device__ const float* mask() const {
-    return p.mask + entry * p.mask_batch_stride + head * p.mask_head_stride;
+  __device__ const float* mask(Head of) const {
+    return p.mask + of.entry * p.mask_batch_stride + of.nth * p.mask_head_stride;
+  }
+
+  __device__ int64_t out_index(int query) const {
+    return ((int64_t(head.entry) * p.queries + query) * p.heads + head.nth) * C::kHeadSize;
   }
 
   __device__ static float in_score_units(float mask) {
     return C::kRoundsMasked ? mask : mask_in_log2(mask);
   }
 
-  __device__ float key_mask(int key) const {
-    return key >= p.keys ? -INFINITY : C::kKeyMask ? in_score_units(mask()[key]) : 0.0f;
+  // `given` is read only if there is such a key, and a mask.
+  __device__ float key_mask(int key, const float* given) const {
+    return key >= p.keys ? -INFINITY : C::kKeyMask ? in_score_units(given[key]) : 0.0f;
   }
 
   // The thread's upper (0) or lower (1) row. Rows past the end repeat the last and are not stored.
@@ -123,10 +155,10 @@ struct AttentionRows {
     return min(row + lane / 4 + 8 * half, p.queries - 1);
   }
 
-  __device__ void load_queries(Queries& q, int row) {
+  __device__ void load_queries(Queries& q, Head of, int row) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      auto from = reinterpret_cast<const uint32_t*>(first_row(p.q, p.queries, p.q_pitch) +
+      auto from = reinterpret_cast<const uint32_t*>(first_row(of, p.q, p.queries, p.q_pitch) +
                                                     int64_t(clamped(row, half)) * p.q_pitch);
 #pragma unroll
       for (int i = 0; i < kRowBytes / 16; ++i) q[i / 2][i % 2 * 2 + half] = from[4 * i + lane % 4];
@@ -148,7 +180,7 @@ struct AttentionRows {
   // `added` is the key's key_mask().
   __device__ float finished_score(Sum sum, float added, int query, int key) const {
     if constexpr (C::kFullMask)
-      added += in_score_units(mask()[int64_t(query) * p.keys + min(key, p.keys - 1)]);
+      added += in_score_units(mask(head)[int64_t(query) * p.keys + min(key, p.keys - 1)]);
     float x = to_float(sum);
 #pragma unroll
     for (int i = 0; i < C::kRoundings; ++i) x = quantization.roundings[i](x);
@@ -156,24 +188,6 @@ struct AttentionRows {
     x = quantization.roundings[C::kRoundings](__fadd_rn(__fmul_rn(x, score_scale), added));
     // Saturating has made a finite score of the -inf that hides keys past the end.
     return key < p.keys ? mask_in_log2(x * quantization.masked_step) : -INFINITY;
-  }
-
-  // One step of the online softmax. Leaves exp(score - new maximum) in `s`.
-  __device__ static void absorb(Scores& s, float (&maximum)[2], float (&total)[2]) {
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      float even = maximum[half], odd = even;
-#pragma unroll
-      for (auto& tile : s) even = fmaxf(even, tile[2 * half]), odd = fmaxf(odd, tile[2 * half + 1]);
-      const float top = quad_max(fmaxf(even, odd));
-      even = C::kOneChunk ? 0.0f : total[half] * exp2_approx(maximum[half] - top), odd = 0;
-#pragma unroll
-      for (auto& tile : s) {
-        even += tile[2 * half] = exp2_approx(tile[2 * half] - top);
-        odd += tile[2 * half + 1] = exp2_approx(tile[2 * half + 1] - top);
-      }
-      maximum[half] = top, total[half] = even + odd;
-    }
   }
 
   __device__ float share(float part, float total) const {
@@ -196,10 +210,6 @@ struct AttentionRows {
     }
   }
 
-  __device__ int64_t out_index(int query) const {
-    return ((int64_t(entry) * p.queries + query) * p.heads + head) * C::kHeadSize;
-  }
-
   template <int N>
   __device__ Packed<typename C::Out, N> finished_outputs(const Sum (&sums)[N]) {
     using Out = Packed<typename C::Out, N>;
@@ -210,63 +220,5 @@ struct AttentionRows {
     return C::kOutZero ? Out::from(v, out_zero) : Out::from(v);
   }
 };
-
-// K extends AttentionRows with a block's work on one span.
-template <class C, class K>
-__global__ __launch_bounds__(K::kThreads, C::kOccupancy) void attention_kernel(
-    const __grid_constant__ AttentionOperands p) {
-  extern __shared__ __align__(1024) uint8_t memory[];
-  K kernel{{p}, *reinterpret_cast<typename K::Shared*>(memory)};
-  await_inputs();
-  for (int item = blockIdx.x; item < p.batch * p.heads * p.spans; item += gridDim.x) {
-    if (item != blockIdx.x) __syncthreads();
-    int whole_head, span;
-    p.by_spans(whole_head, span, item);
-    p.by_heads(kernel.entry, kernel.head, whole_head);
-    kernel.run_span(span * p.span_rows, min((span + 1) * p.span_rows, p.queries));
-  }
-  if constexpr (C::kRange)
-    kernel.range.template publish<K::kThreads>(p.range, blockIdx.x, gridDim.x,
-                                               kernel.shared.ranges);
-}
-
-template <class C, template <class> class Kernel>
-Status attention(void* const* t, const int64_t* s, void*, cudaStream_t stream) {
-  using K = Kernel<C>;
-  using L = Launch<attention_kernel<C, K>, K::kThreads, sizeof(typename K::Shared)>;
-  constexpr int kSize = sizeof(typename C::T);
-  AttentionOperands p{(uint8_t*)t[0] + s[7] * kSize,
-                      (uint8_t*)t[1] + s[8] * kSize,
-                      (uint8_t*)t[2] + s[9] * kSize,
-                      (float*)t[3],
-                      (float*)t[4],
-                      t[5],
-                      (float2*)t[6],
-                      int(s[0]),
-                      int(s[1]),
-                      int(s[2]),
-                      int(s[3]),
-                      int(s[4] * kSize),
-                      int(s[5] * kSize),
-                      int(s[6] * kSize),
-                      s[10],
-                      s[11]};
-  if (C::kOneChunk && p.keys > K::kChunk)
-    return "more keys than this attention kernel was built for";
-  int resident;
-  INT8CUDA_TRY(L::prepare(&resident));
-  const int64_t limit = block_limit(C::kRange), heads = int64_t(p.batch) * p.heads;
-
-  // Long spans share one load of K and V, which costs about 32 rows; short ones fill the GPU.
-  int64_t best = INT64_MAX;
-  for (int rows = K::kRows; rows < p.queries + K::kRows; rows += K::kRows) {
-    const int spans = ceil_div(p.queries, rows);
-    int64_t cost = ceil_div(heads * spans, std::min<int64_t>(resident, limit)) * (rows + 32);
-    if (cost < best) best = cost, p.spans = spans, p.span_rows = rows;
-  }
-  p.by_spans = cutlass::FastDivmod(p.spans), p.by_heads = cutlass::FastDivmod(p.heads);
-  const int64_t items = heads * p.spans;
-  return L::run(items <= limit ? items : std::min<int64_t>(resident, limit), stream, p);
-}
 
 }  // namespace int8cuda

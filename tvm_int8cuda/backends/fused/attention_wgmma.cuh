@@ -1,7 +1,8 @@
 // softmax(Q·Kᵀ + mask)·V on Hopper's wgmma, for bytes and a head size of 64.
 //
-// A block is one warpgroup. It takes 64 queries at a time and holds their scores for all keys, so
-// its warps exchange nothing. While it waits for a product or a load, the SM's other blocks run.
+// A block is one warpgroup. It takes a run of tiles of 64 queries, and holds a tile's scores for
+// all keys, so its warps exchange nothing. It fetches the next head's K and V while it works on
+// this one's.
 #pragma once
 #include <utility>
 
@@ -10,20 +11,32 @@
 
 namespace int8cuda {
 
+// Block b takes `each` tiles, and one more if b < `longer`.
+struct TileRuns {
+  int each, longer;
+  cutlass::FastDivmod per_head;
+  __device__ int first(int block) const { return block * each + min(block, longer); }
+};
+
 template <class C>
 struct WgmmaAttention : AttentionRows<C> {
   using Rows = AttentionRows<C>;
-  using Rows::lane, Rows::p, Rows::quantization;
+  using Rows::head, Rows::lane, Rows::p, Rows::quantization;
   using typename Rows::Queries, typename Rows::Scores, typename Rows::T;
   using Bytes16 = Packed<T, 16>;
-  static constexpr int kThreads = 128, kRows = 64, kChunk = C::kKeys;
-  static constexpr int kPanels = C::kKeys / 64, kPanelBytes = 64 * 64;
+  static constexpr int kThreads = 128, kRows = 64, kKeys = C::kKeys;
+  static constexpr int kPanels = kKeys / 64, kPanelBytes = 64 * 64;
+  static constexpr int kPasses = ceil_div(kKeys, kThreads);
+  // Each lane finds its own maximum for each piece of the keys, so that a piece's exponentials
+  // overlap with the next one's arithmetic. Normalizing makes up for the difference.
+  static constexpr int kPieceKeys = kKeys % 128 ? 64 : 128, kPieces = kKeys / kPieceKeys;
 
   struct Shared {
-    uint8_t k[kPanels * kPanelBytes];  // a row is a key
-    uint8_t v[kPanels * kPanelBytes];  // a row is a column of V, for a panel's 64 keys
-    float mask[kChunk];
-    int key_terms[C::kZeroPoints ? kChunk : 2];
+    uint8_t k[2][kPanels * kPanelBytes];  // a row is a key
+    uint8_t v[kPanels * kPanelBytes];     // a row is a column of V, for a panel's 64 keys
+    uint8_t fetched_v[4][kKeys][16];      // each thread's own four keys
+    float fetched_mask[kKeys], mask[kKeys];
+    int key_terms[C::kZeroPoints ? kKeys : 2];
     float2 ranges[kThreads / 32];
   };
 
@@ -32,21 +45,28 @@ struct WgmmaAttention : AttentionRows<C> {
   __device__ static int place(int row, int byte) { return row * 64 + (byte ^ (row / 2 % 4 * 16)); }
 
   // A quad takes one key. Keys past the end repeat the last one: the mask gives them no weight.
-  __device__ Bytes16 fetch(const uint8_t* tensor, int pitch, int key) const {
-    const uint8_t* first = Rows::first_row(tensor, p.keys, pitch) + lane % 4 * 16;
-    return Bytes16::load(first, uint64_t(unsigned(min(key, p.keys - 1))) * unsigned(pitch));
-  }
-
-  __device__ void put_key(int key, const Bytes16& part) {
-    part.store(shared.k, place(key, lane % 4 * 16));
-    if constexpr (C::kZeroPoints) {
-      using Word = std::conditional_t<std::is_signed_v<T>, int, unsigned>;
-      Word term = 0;
+  __device__ void fetch(Head of, int stage) {
+    const int quad = threadIdx.x / 4, byte = lane % 4 * 16;
+    const uint8_t* k = Rows::first_row(of, p.k, p.keys, p.k_pitch) + byte;
+    const uint8_t* v = Rows::first_row(of, p.v, p.keys, p.v_pitch) + byte;
+    auto offset = [&](int key, unsigned pitch) {
+      return uint64_t(unsigned(min(key, p.keys - 1))) * pitch;
+    };
+#pragma unroll 4
+    for (int key = quad; key < kKeys; key += kThreads / 4)
+      copy_to_shared<16>(shared.k[stage] + place(key, byte), k + offset(key, p.k_pitch), true);
+#pragma unroll 1
+    for (int at = threadIdx.x; at < kKeys; at += kThreads) {
+      const int first = at / 16 * 16 + quad % 4 * 2;  // in pack_weights' order
 #pragma unroll
-      for (Word word : part.words) term = __dp4a(word, Word(quantization.q_zeros), term);
-      term += __shfl_xor_sync(~0u, term, 1), term += __shfl_xor_sync(~0u, term, 2);
-      if (lane % 4 == 0) shared.key_terms[key] = term;
+      for (int i = 0; i < 4; ++i)
+        copy_to_shared<16>(shared.fetched_v[i][at],
+                           v + offset(first + i / 2 * 8 + i % 2, p.v_pitch), true);
+      if (C::kKeyMask && at < p.keys)
+        copy_to_shared<4>((uint8_t*)&shared.fetched_mask[at], (const uint8_t*)(Rows::mask(of) + at),
+                          true);
     }
+    commit_copies();
   }
 
   // wgmma reads bytes along the summed axis only, so V is transposed: 16 columns of four keys
@@ -64,28 +84,33 @@ struct WgmmaAttention : AttentionRows<C> {
     }
   }
 
-  __device__ void load_keys_and_values() {
-    constexpr int kPasses = ceil_div(kChunk, kThreads);
-    const int quad = threadIdx.x / 4;
-    Bytes16 k[kChunk / 32], v[kPasses][4];
-    float masks[kPasses];
+  __device__ void find_key_terms(int stage) {
+    using Word = std::conditional_t<std::is_signed_v<T>, int, unsigned>;
+#pragma unroll 4
+    for (int at = threadIdx.x; at < 4 * kKeys; at += kThreads) {
+      Word term = 0;
 #pragma unroll
-    for (int i = 0; i < kChunk / 32; ++i) k[i] = fetch(p.k, p.k_pitch, 32 * i + quad);
+      for (Word word : Bytes16::load(shared.k[stage], 16 * at).words)
+        term = __dp4a(word, Word(quantization.q_zeros), term);
+      term += __shfl_xor_sync(~0u, term, 1), term += __shfl_xor_sync(~0u, term, 2);
+      if (lane % 4 == 0) shared.key_terms[at / 4] = term;
+    }
+  }
+
+  // Waits for what was fetched, and puts it in the place of the head before.
+  __device__ void unpack(int stage) {
+    await_copies<0>();
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
-      const int first = kThreads * pass + quad / 4 * 16 + quad % 4 * 2;  // in pack_weights' order
+      const int at = pass * kThreads + threadIdx.x;
+      if (kKeys % kThreads && at >= kKeys) break;
+      Bytes16 keys[4];
 #pragma unroll
-      for (int i = 0; i < 4; ++i) v[pass][i] = fetch(p.v, p.v_pitch, first + i / 2 * 8 + i % 2);
-      masks[pass] = Rows::key_mask(kThreads * pass + threadIdx.x);
+      for (int i = 0; i < 4; ++i) keys[i] = Bytes16::load(shared.fetched_v[i][at], 0);
+      put_values(at / 4, keys);
+      shared.mask[at] = Rows::key_mask(at, shared.fetched_mask);
     }
-#pragma unroll
-    for (int i = 0; i < kChunk / 32; ++i) put_key(32 * i + quad, k[i]);
-#pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass) {
-      if (kChunk % kThreads && kThreads * pass + threadIdx.x >= kChunk) break;
-      put_values(32 * pass + quad, v[pass]);
-      shared.mask[kThreads * pass + threadIdx.x] = masks[pass];
-    }
+    if constexpr (C::kZeroPoints) find_key_terms(stage);
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
     __syncthreads();
   }
@@ -124,12 +149,12 @@ struct WgmmaAttention : AttentionRows<C> {
     pin(a), pin(sums);
   }
 
-  __device__ void score(Scores& s, Queries& q, int row) {
+  __device__ void score(Scores& s, Queries& q, int row, int stage) {
     uint32_t row_terms[4], sums[kPanels][32];
     Rows::find_row_terms(row_terms, q);
-    product<typename C::ScoreAtom>(sums, q, shared.k);
+    product<typename C::ScoreAtom>(sums, q, shared.k[stage]);
 #pragma unroll
-    for (int j = 0; j < kChunk / 8; ++j) {
+    for (int j = 0; j < kKeys / 8; ++j) {
       const int key = 8 * j + lane % 4 * 2;
       const auto masks = Packed<float, 2>::load(shared.mask, key);
       const auto key_terms =
@@ -143,45 +168,125 @@ struct WgmmaAttention : AttentionRows<C> {
     }
   }
 
-  __device__ void weigh_values(const Scores& s, const float (&factor)[2], int row) {
-    uint32_t weights[kChunk / 32][4], zero_terms[4] = {}, out[1][32];
+  // Leaves numbers in `s` that their piece's factor turns into probabilities.
+  __device__ void softmax(Scores& s, float (&factors)[kPieces][2]) const {
+    constexpr int kTiles = kPieceKeys / 8;
+    float totals[kPieces][2];
 #pragma unroll
-    for (int i = 0; i < kChunk / 32; ++i) {
-      Rows::pack_weights(weights[i], s, 4 * i, factor);
-      if constexpr (C::kZeroPoints)
-        mma<typename C::P, T>(zero_terms, weights[i], quantization.v_zeros, quantization.v_zeros);
+    for (int i = 0; i < 2 * kPieces; ++i) {
+      const int first = i / 2 * kTiles, e = i % 2 * 2;
+      float even = -FLT_MAX, odd = -FLT_MAX;
+#pragma unroll
+      for (int j = first; j < first + kTiles; ++j)
+        even = fmaxf(even, s[j][e]), odd = fmaxf(odd, s[j][e + 1]);
+      const float top = factors[i / 2][i % 2] = fmaxf(even, odd);
+      even = odd = 0;
+#pragma unroll
+      for (int j = first; j < first + kTiles; ++j) {
+        even += s[j][e] = exp2_approx(s[j][e] - top);
+        odd += s[j][e + 1] = exp2_approx(s[j][e + 1] - top);
+      }
+      totals[i / 2][i % 2] = even + odd;
     }
-    product<typename C::ValueAtom>(out, weights, shared.v);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      float top = -FLT_MAX, total = 0;
+#pragma unroll
+      for (auto& piece : factors) top = fmaxf(top, piece[half]);
+      top = quad_max(top);
+#pragma unroll
+      for (int i = 0; i < kPieces; ++i) {
+        factors[i][half] = exp2_approx(factors[i][half] - top);
+        total = fmaf(factors[i][half], totals[i][half], total);
+      }
+      const float share = Rows::share(1.0f, quad_sum(total));
+#pragma unroll
+      for (auto& piece : factors) piece[half] *= share;
+    }
+  }
+
+  __device__ void store(const uint32_t (&out)[32], const uint32_t (&zero_terms)[4], int row) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int query = row + lane / 4 + 8 * half;
       uint32_t run[16];
 #pragma unroll
       for (int i = 0; i < 16; ++i)
-        run[i] = out[0][i / 2 * 4 + 2 * half + i % 2] - zero_terms[2 * half];
+        run[i] = out[i / 2 * 4 + 2 * half + i % 2] - zero_terms[2 * half];
       const auto finished = Rows::finished_outputs(run);
       if (query < p.queries) finished.store(p.out, Rows::out_index(query) + lane % 4 * 16);
     }
   }
 
-  __device__ void run_span(int first, int end) {
+  __device__ void run(const TileRuns& runs) {
     const int warp_row = threadIdx.x / 32 * 16;
+    int left = runs.first(blockIdx.x + 1) - runs.first(blockIdx.x), index, tile;
+    runs.per_head(index, tile, runs.first(blockIdx.x));
     Queries q;
-    Rows::load_queries(q, first + warp_row);
-    load_keys_and_values();
+    await_inputs();
+    fetch(Head(p, index), 0);
+    Rows::load_queries(q, Head(p, index), tile * kRows + warp_row);
 #pragma unroll 1
-    for (int block = first; block < end; block += kRows) {
-      const int row = block + warp_row;
-      Scores s;
-      float maximum[2] = {-FLT_MAX, -FLT_MAX}, total[2] = {};
-      score(s, q, row);
-      if (block + kRows < end) Rows::load_queries(q, row + kRows);
-      Rows::absorb(s, maximum, total);
-      const float factor[2] = {Rows::share(1.0f, quad_sum(total[0])),
-                               Rows::share(1.0f, quad_sum(total[1]))};
-      weigh_values(s, factor, row);
+    for (int stage = 0; left > 0; stage ^= 1, ++index, tile = 0) {
+      const int end = min(tile + left, runs.per_head.divisor);
+      left -= end - tile;
+      head = Head(p, index);
+      unpack(stage);
+      if (left > 0) fetch(Head(p, index + 1), stage ^ 1);
+#pragma unroll 1
+      for (; tile < end; ++tile) {
+        const int row = tile * kRows + warp_row;
+        Scores s;
+        float factors[kPieces][2];
+        score(s, q, row, stage);
+        // With no branch, which would keep the compiler from overlapping the steps around it.
+        const bool moves_on = tile + 1 == end && left > 0;
+        Rows::load_queries(q, Head(p, index + moves_on), moves_on ? warp_row : row + kRows);
+        softmax(s, factors);
+        uint32_t weights[kKeys / 32][4], zero_terms[4] = {}, out[1][32];
+#pragma unroll
+        for (int i = 0; i < kKeys / 32; ++i) {
+          Rows::pack_weights(weights[i], s, 4 * i, factors[32 * i / kPieceKeys]);
+          if constexpr (C::kZeroPoints)
+            mma<typename C::P, T>(zero_terms, weights[i], quantization.v_zeros,
+                                  quantization.v_zeros);
+        }
+        product<typename C::ValueAtom>(out, weights, shared.v);
+        store(out[0], zero_terms, row);
+      }
     }
   }
 };
+
+template <class C>
+__global__ __launch_bounds__(
+    WgmmaAttention<C>::kThreads,
+    C::kOccupancy) void attention_wgmma_kernel(const __grid_constant__ AttentionOperands p,
+                                               TileRuns runs) {
+  using K = WgmmaAttention<C>;
+  extern __shared__ __align__(1024) uint8_t memory[];
+  K kernel{{p}, *reinterpret_cast<typename K::Shared*>(memory)};
+  kernel.run(runs);
+  if constexpr (C::kRange)
+    kernel.range.template publish<K::kThreads>(p.range, blockIdx.x, gridDim.x,
+                                               kernel.shared.ranges);
+}
+
+template <class C>
+Status attention_wgmma(void* const* tensors, const int64_t* sizes, void*, cudaStream_t stream) {
+  using K = WgmmaAttention<C>;
+  using L = Launch<attention_wgmma_kernel<C>, K::kThreads, sizeof(typename K::Shared)>;
+  const AttentionOperands p(tensors, sizes, 1);
+  if (p.keys > C::kKeys) return kTooManyKeys;
+  int resident;
+  INT8CUDA_TRY(L::prepare(&resident));
+  const int per_head = ceil_div(p.queries, K::kRows), tiles = p.batch * p.heads * per_head;
+  int blocks = std::min<int64_t>({tiles, resident, block_limit(C::kRange)});
+  // Runs of whole heads fetch nothing twice.
+  if (const int longest = ceil_div(tiles, blocks); longest % per_head == 0)
+    blocks = ceil_div(tiles, longest);
+  return L::run(blocks, stream, p,
+                TileRuns{tiles / blocks, tiles % blocks, cutlass::FastDivmod(per_head)});
+}
 
 }  // namespace int8cuda
