@@ -40,6 +40,7 @@ RECIPES: dict[str, dict[str, Any]] = {
     "qdq-float-weights": PRODUCTS
     | {"extra_options": INPUTS_ONLY | {"AddQDQPairToWeight": True, "DedicatedQDQPair": True}},
     "qdq-all": {"per_channel": True, "extra_options": SYMMETRIC},
+    "qdq-products": {"op_types_to_quantize": ["MatMul"]},
     "qdq-default": {},
     "qoperator": {"quant_format": q.QuantFormat.QOperator, "activation_type": q.QuantType.QUInt8},
 }

@@ -28,10 +28,9 @@ def configs(problem: Product, gpu: Gpu, typical: Product) -> list[Direct]:
     if conv.window.size[0] * conv.window.size[1] > MOST_TAPS:
         return []
     tile_n = 64 if conv.filters > 32 else 32 if conv.filters > 16 else 16
-    shapes = [(1, 8, 2), (2, 8, 1), (2, 4, 3), (2, 12, 1)]
-    # Each block first arranges the filters for itself, so a large image wants few, large blocks.
-    is_large = typical.extents[1] >= 2 * 32 * 12 * gpu.sm_count
-    return [Direct(tile_n, *shape) for shape in (shapes[::-1] if is_large else shapes)]
+    small, large = Direct(tile_n, 1, 8, 2), Direct(tile_n, 2, 8, 1)
+    # Two fragments share their loads of the filters, but leave a small image too few blocks.
+    return [large, small] if typical.extents[1] >= 16 * 2 * 8 * gpu.sm_count else [small, large]
 
 
 def kernel(problem: Product, c: Direct) -> Kernel:
