@@ -54,7 +54,7 @@ def test_on_the_gpu(seed):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("seed", [15, 31, 51])
+@pytest.mark.parametrize("seed", [15, 51, 69])
 def test_a_later_call_leaves_outputs_behind_a_view_alone(seed):
     case = generate(seed)
     model = tvm_int8cuda.compile(case.model, **case.options(seed))

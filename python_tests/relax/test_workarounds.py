@@ -83,7 +83,7 @@ def test_cuda_graphs_keep_the_storage_of_outputs_behind_a_view(monkeypatch):
     monkeypatch.setattr(codegen, "external_modules", lambda *_: [])  # nothing here needs nvcc
     assert all(map(outputs_are_the_callers_own, range(1, 72, 2)))
     monkeypatch.setattr(pipeline, "rewrite_cuda_graph", relax.transform.RewriteCUDAGraph())
-    assert not any(map(outputs_are_the_callers_own, [15, 31, 51]))
+    assert not any(map(outputs_are_the_callers_own, [15, 51, 69]))
 
 
 def test_tvm_compiles_cuda_with_fast_math():

@@ -14,7 +14,7 @@ from tvm.contrib.graph_executor import GraphModule
 
 import tvm_int8cuda
 from python_tests.graph_generator import generate
-from python_tests.onnx_builder import encoder
+from python_tests.onnx_builder import Builder, encoder
 from tvm_int8cuda.cli import main
 from tvm_int8cuda.gpu import Gpu, devices
 from tvm_int8cuda.graph.interpreter import interpret
@@ -313,6 +313,22 @@ def test_a_partitioned_encoder_builds_into_one_library(tmp_path):
     relay.analysis.post_order_visit(module["main"], note)
     assert [kinds.count(kind) for kind in ("gemm", "attention", "norm")] == [8, 2, 5]
     assert len(embedded(exported(module, target, tmp_path))) >= 5
+
+
+@pytest.mark.parametrize("on_gpu", [False, pytest.param(True, marks=pytest.mark.gpu)])
+def test_a_table_and_a_pool_are_partitioned(on_gpu, tmp_path):
+    b, target = Builder(), tvm_int8cuda.target(ARCH)
+    w = b.DequantizeLinear(b.bytes((16, 3, 3, 3), "int8"), 0.00313, np.int8(0))
+    x = b.fake_quantize(b.Conv(b.fake_quantize(b.input(b.normal(2, 3, 9, 9)), 0.03), w), 0.0413)
+    x = b.fake_quantize(b.Mul(x, b.fake_quantize(b.Sigmoid(x), 0.0079)), 0.0517)
+    model = b.model(b.MaxPool(x, kernel_shape=[2, 2]))
+    module = tvm_int8cuda.partition_for_int8cuda(tvm_int8cuda.relay_from_onnx(model, None), target)
+    text = module.astext(False)
+    assert "int8cuda.max_pool" in text
+    assert "sigmoid" not in text
+    if on_gpu:
+        (got,) = run(exported(module, target, tmp_path), **b.feeds)
+        assert np.mean(np.abs(got - ReferenceEvaluator(model).run(None, b.feeds)[0]) > 1e-5) < 0.01
 
 
 def test_the_command_line_compiles(tmp_path, capsys):
