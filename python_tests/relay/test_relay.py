@@ -412,14 +412,17 @@ def test_autotvm_measures_with_its_stock_tuner_builder_and_runner(tmp_path):
     np.testing.assert_array_equal(run(tuned, x=case.x)[0], case.want)
 
 
+def assert_config_is_exact(case, task, config, folder):
+    with as_best(task, config):
+        library = exported(case.module, task.target, folder)
+    np.testing.assert_array_equal(run(library, x=case.x)[0], case.want)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("make", [dense, batch_matmul])
 def test_a_padded_tensorcore_config_is_exact(make, tmp_path):
     case = make()
-    task, config = tensorcore_config(case, make.__name__, **WIDE)
-    with as_best(task, config):
-        library = exported(case.module, task.target, tmp_path)
-    np.testing.assert_array_equal(run(library, x=case.x)[0], case.want)
+    assert_config_is_exact(case, *tensorcore_config(case, make.__name__, **WIDE), tmp_path)
 
 
 @pytest.mark.gpu
@@ -427,10 +430,7 @@ def test_a_padded_tensorcore_config_is_exact(make, tmp_path):
 @pytest.mark.parametrize("make", [dense, batch_matmul])
 def test_any_tensorcore_config_is_exact(make, seed, tmp_path):
     case = make()
-    task, config = drawn_tensorcore_config(case, make.__name__, seed)
-    with as_best(task, config):
-        library = exported(case.module, task.target, tmp_path)
-    np.testing.assert_array_equal(run(library, x=case.x)[0], case.want)
+    assert_config_is_exact(case, *drawn_tensorcore_config(case, make.__name__, seed), tmp_path)
 
 
 @pytest.mark.gpu
