@@ -99,10 +99,6 @@ def _centred(x: np.ndarray, zero: np.ndarray) -> np.ndarray:
     return x.astype("int16") - zero
 
 
-def _max_pool(x: np.ndarray, window: Any) -> np.ndarray:
-    return window.patches(x, -np.inf if x.dtype.kind == "f" else np.iinfo(x.dtype).min).max((3, 4))
-
-
 _OTHERS: dict[str, Callable[..., Any]] = {
     "transpose": np.transpose,
     "concat": lambda *parts, axis: np.concatenate(parts, axis),
@@ -120,7 +116,7 @@ _OTHERS: dict[str, Callable[..., Any]] = {
     "int_conv": lambda x, w, zx, zw, **how: _conv(
         _centred(x, zx), _centred(w, zw), multiply=exact_product, **how
     ),
-    "max_pool": _max_pool,
+    "max_pool": lambda x, window: window.maxima(x),
     "sum_pool": lambda x, window: window.patches(x, 0).sum((3, 4)),
     "dynamic_params": dynamic_params,
 }

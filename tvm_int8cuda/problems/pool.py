@@ -46,7 +46,7 @@ class MaxPool(Problem):
         )
 
     def evaluate(self, operands: Arrays) -> Arrays:
-        return {"out": self.window.patches(operands["x"], np.iinfo(self.dtype).min).max((3, 4))}
+        return {"out": self.window.maxima(operands["x"])}
 
     def sample(self, rng: np.random.Generator) -> Arrays:
         return {"x": random_tensor(self.inputs["x"], rng)}

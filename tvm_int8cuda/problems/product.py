@@ -46,6 +46,10 @@ class Window:
         (sy, sx), (dy, dx) = self.stride, self.dilation
         return views[:, ::sy, ::sx, :, ::dy, ::dx].transpose(0, 1, 2, 4, 5, 3)
 
+    def maxima(self, image: np.ndarray) -> np.ndarray:
+        lowest = -np.inf if image.dtype.kind == "f" else np.iinfo(image.dtype).min
+        return self.patches(image, lowest).max((3, 4))
+
 
 @dataclass(frozen=True, kw_only=True)
 class Product(Problem):

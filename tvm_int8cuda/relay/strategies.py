@@ -17,7 +17,6 @@ from ..strategy import Choice, Strategy, Variant
 from ..targets import backends_of, gpu_of
 from . import embedding, tensorcore
 
-_FIRST_PRIORITY = 90
 _LIBRARIES = ("cutlass", "cublas", "cudnn")
 
 # The problem; its operands in our layout; and how to turn its result into the operator's.
@@ -195,7 +194,7 @@ def _register(op: str, stock: Any) -> None:
         # tuning them runs kernels that fault.
         offered = relay.op.OpStrategy()
         for rank, (backend, compute, schedule) in enumerate(ours):
-            name, priority = f"{op}_{backend}.{NAME}", _FIRST_PRIORITY - rank
+            name, priority = f"{op}_{backend}.{NAME}", len(ours) - rank
             offered.add_implementation(
                 compute, generic.wrap_topi_schedule(schedule), name, priority
             )

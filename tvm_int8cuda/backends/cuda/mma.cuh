@@ -9,6 +9,10 @@
 
 namespace int8cuda {
 
+// Where a byte lies in a tile of 64-byte rows. The eight rows of an ldmatrix then fall in different
+// banks; it is also the 64-byte swizzle that Hopper's products read.
+__device__ inline int swizzled(int row, int byte) { return row * 64 + (byte ^ (row / 2 % 4 * 16)); }
+
 // Four 8 × 16-byte matrices; lane i gives the address of row i % 8 of matrix i / 8.
 template <bool kTransposed = false>
 __device__ inline void load_matrices(uint32_t (&to)[4], const uint8_t* row) {

@@ -14,4 +14,13 @@ __device__ inline uint64_t describe_tile(const uint8_t* tile) {
   return kSwizzled | kEightRowsApart | 1 << 16 | (cute::cast_smem_ptr_to_uint(tile) & 0x3FFFF) >> 4;
 }
 
+// Keeps the compiler from moving register accesses across the asynchronous products.
+template <int M, int N>
+__device__ inline void pin(uint32_t (&registers)[M][N]) {
+#pragma unroll
+  for (int i = 0; i < M; ++i)
+#pragma unroll
+    for (int j = 0; j < N; ++j) cute::warpgroup_fence_operand(registers[i][j]);
+}
+
 }  // namespace int8cuda

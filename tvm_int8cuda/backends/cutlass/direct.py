@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from ...gpu import Gpu
 from ...problems import Product
-from ..base import C_TYPES, Config, Kernel, ceil_div, config_struct, epilogue_type, workspace_bytes
-from .shared import as_convolution, store_layout
+from ..base import Config, Kernel, ceil_div, config_struct, workspace_bytes
+from .shared import as_convolution, element_types, store_layout
 
 MOST_TAPS = 64  # a lane holds all of its pixels at once
 MOST_FILTERS = 512  # each tile of filters reads the image again
@@ -36,11 +36,6 @@ def configs(problem: Product, gpu: Gpu, typical: Product) -> list[Direct]:
 def kernel(problem: Product, c: Direct) -> Kernel:
     conv = as_convolution(problem)
     assert conv
-    types = {
-        "A": C_TYPES[conv.a_dtype],
-        "B": C_TYPES[conv.b_dtype],
-        "Epilogue": epilogue_type(conv.epilogue),
-    }
     values = {
         "TileN": c.tile_n,
         "Fragments": c.fragments,
@@ -53,7 +48,7 @@ def kernel(problem: Product, c: Direct) -> Kernel:
     return Kernel(
         "cutlass/conv_direct.cuh",
         "conv_direct<Config>",
-        config_struct(types, values),
+        config_struct(element_types(problem), values),
         workspace_bytes([4 * conv.padded_pixels]),
         prepares=True,
     )

@@ -11,7 +11,7 @@ namespace int8cuda {
 
 template <class C>
 struct Mma {
-  static constexpr int kDepth = 64;
+  static constexpr int kDepth = 64;  // the row length of swizzled()
   static constexpr int kThreads = 32 * C::kWarpsM * C::kWarpsN;
   static constexpr int kWarpM = C::kTileM / C::kWarpsM, kWarpN = C::kTileN / C::kWarpsN;
   // A thread copies pieces of this size; at alignment 1 it assembles each from single bytes.
@@ -36,11 +36,6 @@ struct Mma {
     cutlass::FastDivmod by_channels, by_filter_columns;
   };
 
-  // Swizzled so that the eight rows of an ldmatrix fall in different banks.
-  __device__ static int place(int row, int byte) {
-    return row * kDepth + (byte ^ (row / 2 % 4 * 16));
-  }
-
   // Rows past the end repeat the last one: their results are never stored.
   template <int kRows, int kRun>
   __device__ static void load_rows(uint8_t* to, const uint8_t* matrix, int first_row, int rows,
@@ -53,12 +48,12 @@ struct Mma {
       const uint8_t* from =
           matrix + int64_t(min(first_row + shuffled_column<kRun>(row), rows - 1)) * k;
       if constexpr (C::kAlignment >= 4) {
-        copy_to_shared<kPiece>(to + place(row, byte), from + (at < k ? at : 0), at < k);
+        copy_to_shared<kPiece>(to + swizzled(row, byte), from + (at < k ? at : 0), at < k);
       } else {
         uint32_t word = 0;
 #pragma unroll
         for (int i = 0; i < 4; ++i) word |= at + i < k ? from[at + i] << 8 * i : 0;
-        fill_shared<4>(to + place(row, byte), word);
+        fill_shared<4>(to + swizzled(row, byte), word);
       }
     }
   }
@@ -93,10 +88,10 @@ struct Mma {
       const Patch patch = patches[row];
       if constexpr (kTaps == 1) {
         if (taps[0].inside(p.window, patch)) {
-          copy_to_shared<kPiece>(to + place(row, byte), p.a + (patch.offset + taps[0].offset),
+          copy_to_shared<kPiece>(to + swizzled(row, byte), p.a + (patch.offset + taps[0].offset),
                                  true);
         } else {
-          fill_shared<kPiece>(to + place(row, byte), padding * 0x01010101u);
+          fill_shared<kPiece>(to + swizzled(row, byte), padding * 0x01010101u);
         }
       } else {
         uint32_t word = 0;
@@ -104,7 +99,7 @@ struct Mma {
         for (int i = 0; i < kTaps; ++i)
           word |= (taps[i].inside(p.window, patch) ? p.a[patch.offset + taps[i].offset] : padding)
                   << 8 * i;
-        fill_shared<4>(to + place(row, byte), word);
+        fill_shared<4>(to + swizzled(row, byte), word);
       }
     }
   }
@@ -124,12 +119,13 @@ struct Mma {
       uint32_t a[kWarpM / 16][4];
 #pragma unroll
       for (int i = 0; i < kWarpM / 16; ++i)
-        load_matrices(a[i], a_tile + place(warp_row + 16 * i + lane % 16, byte + lane / 16 * 16));
+        load_matrices(a[i],
+                      a_tile + swizzled(warp_row + 16 * i + lane % 16, byte + lane / 16 * 16));
 #pragma unroll
       for (int j = 0; j < kWarpN / 16; ++j) {
         uint32_t b[4];
-        load_matrices(b, b_tile + place(warp_column + 16 * j + lane / 16 * 8 + lane % 8,
-                                        byte + lane / 8 % 2 * 16));
+        load_matrices(b, b_tile + swizzled(warp_column + 16 * j + lane / 16 * 8 + lane % 8,
+                                           byte + lane / 8 % 2 * 16));
 #pragma unroll
         for (int i = 0; i < kWarpM / 16; ++i) {
           mma<typename C::A, typename C::B>(&sums[i][8 * j], a[i], b[0], b[1]);

@@ -190,14 +190,6 @@ struct Wgmma {
     C::Atom::fma(a, b, sums[I]..., cute::SM90::GMMA::ScaleOut(accumulate));
   }
 
-  // Keeps the compiler from moving register accesses across the asynchronous products.
-  __device__ static void pin(Sums& sums) {
-#pragma unroll
-    for (int f = 0; f < kFragments; ++f)
-#pragma unroll
-      for (int i = 0; i < C::kTileN / 2; ++i) cute::warpgroup_fence_operand(sums[f][i]);
-  }
-
   __device__ static void release(Shared& shared, int stage) {
     int lane = threadIdx.x % 32;
     if constexpr (C::kMulticast > 1) {

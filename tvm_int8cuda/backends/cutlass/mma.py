@@ -5,17 +5,8 @@ from dataclasses import dataclass
 from ... import dims
 from ...gpu import Gpu
 from ...problems import Product
-from ..base import (
-    C_TYPES,
-    Config,
-    Kernel,
-    alignment,
-    ceil_div,
-    config_struct,
-    epilogue_type,
-    workspace_bytes,
-)
-from .shared import as_convolution, epilogue_instructions, store_layout
+from ..base import Config, Kernel, alignment, ceil_div, config_struct, workspace_bytes
+from .shared import as_convolution, element_types, epilogue_instructions, store_layout
 
 DEPTH = 64  # bytes of K in a stage
 
@@ -104,11 +95,6 @@ def configs(problem: Product, gpu: Gpu, typical: Product) -> list[Mma]:
 
 def kernel(problem: Product, c: Mma) -> Kernel:
     conv = as_convolution(problem)
-    types = {
-        "A": C_TYPES[problem.a_dtype],
-        "B": C_TYPES[problem.b_dtype],
-        "Epilogue": epilogue_type(problem.epilogue),
-    }
     values = {
         "TileM": c.tile_m,
         "TileN": c.tile_n,
@@ -125,7 +111,7 @@ def kernel(problem: Product, c: Mma) -> Kernel:
     return Kernel(
         "cutlass/gemm_mma.cuh",
         "gemm_mma<Config>",
-        config_struct(types, values),
+        config_struct(element_types(problem), values),
         workspace,
         prepares=bool(workspace),
     )

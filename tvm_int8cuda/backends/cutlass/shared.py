@@ -1,9 +1,9 @@
-"""What the two GEMM kernels have in common."""
+"""What this backend's kernels have in common."""
 
 import numpy as np
 
 from ...problems import Conv2d, Product
-from ..base import alignment
+from ..base import C_TYPES, alignment, epilogue_type
 
 _STEP_COSTS = {"clip": 2, "round": 2, "gelu": 8, "gelu_tanh": 7, "residual": 3}
 
@@ -11,6 +11,14 @@ _STEP_COSTS = {"clip": 2, "round": 2, "gelu": 8, "gelu_tanh": 7, "residual": 3}
 def as_convolution(problem: Product) -> Conv2d | None:
     """None for a GEMM, and for a convolution that is one."""
     return problem if isinstance(problem, Conv2d) and not problem.is_pointwise else None
+
+
+def element_types(problem: Product) -> dict[str, str]:
+    return {
+        "A": C_TYPES[problem.a_dtype],
+        "B": C_TYPES[problem.b_dtype],
+        "Epilogue": epilogue_type(problem.epilogue),
+    }
 
 
 def store_layout(problem: Product, tile_columns: int, whole_groups: bool) -> dict[str, int]:

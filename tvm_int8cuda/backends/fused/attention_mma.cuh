@@ -29,6 +29,7 @@ struct MmaAttention : AttentionRows<C> {
 
   Shared& shared;
   const int row_warp = threadIdx.x / 32 / C::kKeyWarps, key_warp = threadIdx.x / 32 % C::kKeyWarps;
+
   __device__ void load_rows(uint8_t* to, const uint8_t* tensor, int pitch, int first_key) {
     constexpr int kPieces = kRowBytes / 16;
     constexpr int kRowsPerPass = kThreads / kPieces;

@@ -42,8 +42,6 @@ struct WgmmaAttention : AttentionRows<C> {
 
   Shared& shared;
 
-  __device__ static int place(int row, int byte) { return row * 64 + (byte ^ (row / 2 % 4 * 16)); }
-
   // A quad takes one key. Keys past the end repeat the last one: the mask gives them no weight.
   __device__ void fetch(Head of, int stage) {
     const int quad = threadIdx.x / 4, byte = lane % 4 * 16;
@@ -54,7 +52,7 @@ struct WgmmaAttention : AttentionRows<C> {
     };
 #pragma unroll 4
     for (int key = quad; key < kKeys; key += kThreads / 4)
-      copy_to_shared<16>(shared.k[stage] + place(key, byte), k + offset(key, p.k_pitch), true);
+      copy_to_shared<16>(shared.k[stage] + swizzled(key, byte), k + offset(key, p.k_pitch), true);
 #pragma unroll 1
     for (int at = threadIdx.x; at < kKeys; at += kThreads) {
       const int first = at / 16 * 16 + quad % 4 * 2;  // in pack_weights' order
@@ -79,7 +77,8 @@ struct WgmmaAttention : AttentionRows<C> {
       const int from = pair / 2, pick = pair % 2 ? 0x7362 : 0x5140;
       const uint32_t low = __byte_perm(keys[0].words[from], keys[1].words[from], pick);
       const uint32_t high = __byte_perm(keys[2].words[from], keys[3].words[from], pick);
-      auto* to = reinterpret_cast<uint32_t*>(panel + place(8 * pair + lane % 4 * 2, nth % 16 * 4));
+      auto* to =
+          reinterpret_cast<uint32_t*>(panel + swizzled(8 * pair + lane % 4 * 2, nth % 16 * 4));
       to[0] = __byte_perm(low, high, 0x5410), to[16] = __byte_perm(low, high, 0x7632);
     }
   }
@@ -119,15 +118,6 @@ struct WgmmaAttention : AttentionRows<C> {
   __device__ static void multiply(uint32_t (&sums)[32], const uint32_t (&a)[4], uint64_t b,
                                   bool accumulate, std::index_sequence<I...>) {
     Atom::fma(a[0], a[1], a[2], a[3], b, sums[I]..., cute::SM90::GMMA::ScaleOut(accumulate));
-  }
-
-  // Keeps the compiler from moving register accesses across the asynchronous products.
-  template <int M, int N>
-  __device__ static void pin(uint32_t (&registers)[M][N]) {
-#pragma unroll
-    for (auto& row : registers)
-#pragma unroll
-      for (uint32_t& each : row) cute::warpgroup_fence_operand(each);
   }
 
   // Each of `a` meets 32 bytes of the panels: the same ones of every panel if there are as many
