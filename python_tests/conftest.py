@@ -2,13 +2,13 @@ from pathlib import Path
 
 import pytest
 
-from tvm_int8cuda.generation import is_relay_generation
-from tvm_int8cuda.gpu import devices
+from tvm_int8cuda.support.gpu import devices
+from tvm_int8cuda.support.tvm_version import is_relay_generation
 
 
 def pytest_ignore_collect(collection_path):
     """Each generation of TVM has its own environment, and its own tests."""
-    relay = Path(__file__).parent / "relay"
+    relay = Path(__file__).parent / "codegen/relay"
     if collection_path.name.startswith("test_"):
         return (relay in collection_path.parents) != is_relay_generation() or None
     return None

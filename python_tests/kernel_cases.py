@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tvm_int8cuda.gpu import Gpu
+from tvm_int8cuda.backends.harness import harness_unit
 from tvm_int8cuda.problems import (
     Attention,
     Conv2d,
@@ -19,9 +19,10 @@ from tvm_int8cuda.problems import (
     Term,
     Window,
 )
-from tvm_int8cuda.strategy import Strategy
+from tvm_int8cuda.problems.steps import STEPS
+from tvm_int8cuda.strategy.selection import Strategy
+from tvm_int8cuda.support.gpu import Gpu
 from tvm_int8cuda.toolchain.build import compile_units, link_library
-from tvm_int8cuda.tuning.harness import harness_unit
 
 PAIRINGS = [{"a_dtype": a, "b_dtype": b} for a in ("int8", "uint8") for b in ("int8", "uint8")]
 EVERYTHING = Epilogue(
@@ -261,6 +262,16 @@ def _norms_and_quantizers():
         yield case(None, FindRange(elements, dtype), arch)
 
 
+def _each_step():
+    for name, step in STEPS.items():
+        residual = "float16" if step.operand == "residual" else None
+        problem = Gemm(
+            70, 96, 80, epilogue=Epilogue("float32", steps=(name,), residual_dtype=residual)
+        )
+        yield case("cutlass", problem)
+        yield case("dp4a", problem)
+
+
 CASES = [
     *_wgmma(),
     *_mma(),
@@ -270,4 +281,5 @@ CASES = [
     *_pools(),
     *_attention(),
     *_norms_and_quantizers(),
+    *_each_step(),
 ]

@@ -7,8 +7,8 @@ import zipfile
 from pathlib import Path
 
 import tvm_int8cuda
-from tvm_int8cuda.generation import FFI_VERSION
 from tvm_int8cuda.importer.operator import CONVERTERS
+from tvm_int8cuda.support.tvm_version import FFI_VERSION
 
 ROOT = Path(__file__).parents[1]
 

@@ -12,8 +12,8 @@ import onnx
 
 import tvm_int8cuda
 from models import minilm
-from tvm_int8cuda.gpu import require_device
-from tvm_int8cuda.verification import onnxruntime_session
+from tvm_int8cuda.driver.verify import onnxruntime_session
+from tvm_int8cuda.support.gpu import require_device
 
 
 def main() -> None:

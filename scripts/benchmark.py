@@ -18,11 +18,11 @@ import torch
 
 import tvm_int8cuda
 from scripts import peers
-from tvm_int8cuda.gpu import choose_gpu
+from tvm_int8cuda.backends import harness
+from tvm_int8cuda.driver.verify import cosine, run_onnxruntime
 from tvm_int8cuda.problems import Epilogue, Gemm
-from tvm_int8cuda.strategy import Strategy
-from tvm_int8cuda.tuning import harness
-from tvm_int8cuda.verification import cosine, run_onnxruntime
+from tvm_int8cuda.strategy.selection import Strategy
+from tvm_int8cuda.support.gpu import choose_gpu
 
 BERT = ((1, 128), (8, 128), (32, 128), (128, 128), (1, 384), (8, 384), (32, 384))
 ENCODERS = ("bert-random.qdq-default", "bert-random.dynamic", "minilm")

@@ -4,11 +4,11 @@ import numpy as np
 import torch
 
 from scripts import peers
-from tvm_int8cuda.gpu import choose_gpu
+from tvm_int8cuda.backends import harness
+from tvm_int8cuda.backends.registry import BACKENDS
 from tvm_int8cuda.problems import Gemm
-from tvm_int8cuda.strategy import BACKENDS
+from tvm_int8cuda.support.gpu import choose_gpu
 from tvm_int8cuda.toolchain.build import compile_units
-from tvm_int8cuda.tuning import harness
 
 PROBLEMS = [
     Gemm(4096, n, k, constant_b=True)

@@ -15,11 +15,11 @@ from tvm import autotvm, relay
 from tvm.contrib.graph_executor import GraphModule
 
 import tvm_int8cuda
-from tvm_int8cuda.gpu import devices
-from tvm_int8cuda.plan import read_graph
+from tvm_int8cuda.codegen.plan import read_graph
+from tvm_int8cuda.codegen.signature import signature_of
+from tvm_int8cuda.driver.verify import cosine, run_onnxruntime
 from tvm_int8cuda.problems import Arrays
-from tvm_int8cuda.signature import Signature
-from tvm_int8cuda.verification import cosine, run_onnxruntime
+from tvm_int8cuda.support.gpu import devices
 
 WAYS = ("stock -libs=cublas", "tensorcore", "cublas", "partitioned")
 
@@ -75,7 +75,7 @@ def main() -> None:
             library = Path(folder, f"{i}.so")
             built = stack.enter_context(process).submit(build, way, args, library)
             jobs.append((way, process, library, built))
-        inputs = Signature.of(read_graph(args.model, args.shapes)).sample()
+        inputs = signature_of(read_graph(args.model, args.shapes)).sample()
         (expected,) = run_onnxruntime(onnx.load(args.model), inputs, set()).values()
         wait([built for *_, built in jobs])
         print(devices()[0].name, "\n\n| Way | µs | Cosine to onnxruntime |\n| --- | --- | --- |")

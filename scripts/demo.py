@@ -7,11 +7,11 @@ import onnx
 
 import tvm_int8cuda
 from models import minilm
-from tvm_int8cuda.cli.inspect import print_summary
-from tvm_int8cuda.gpu import choose_gpu, devices
-from tvm_int8cuda.plan import Options, make_plan
+from tvm_int8cuda.codegen.plan import Options, make_plan
+from tvm_int8cuda.driver.report_text import summary
+from tvm_int8cuda.driver.verify import run_onnxruntime
 from tvm_int8cuda.runtime.benchmark import latency
-from tvm_int8cuda.verification import run_onnxruntime
+from tvm_int8cuda.support.gpu import choose_gpu, devices
 
 SENTENCES = (
     "The ferry leaves the harbour every morning at seven.",
@@ -30,7 +30,7 @@ def main() -> None:
     )
     print(f"compiling {minilm.REPOSITORY} for {gpu.name}")
     model = tvm_int8cuda.compile(path, shapes, arch=gpu.name)
-    print_summary(model.inspect())
+    print(summary(model.inspect()))
 
     if devices():
         hidden = model(inputs)["last_hidden_state"]

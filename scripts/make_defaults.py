@@ -3,17 +3,17 @@
     python -m scripts.make_defaults MODELS OUT.jsonl
 
 MODELS holds an ONNX file for each name in SHAPES; see models/.
-Copy the result to tvm_int8cuda/tuning/defaults/ARCH.jsonl.
+Copy the result to tvm_int8cuda/strategy/defaults/ARCH.jsonl.
 """
 
 import argparse
 from pathlib import Path
 
 import tvm_int8cuda
-from tvm_int8cuda.files import atomic_path
-from tvm_int8cuda.gpu import choose_gpu
-from tvm_int8cuda.plan import Options, make_plan
-from tvm_int8cuda.tuning.records import Records, read
+from tvm_int8cuda.codegen.plan import Options, make_plan
+from tvm_int8cuda.strategy.records import Records, read
+from tvm_int8cuda.support.files import atomic_path
+from tvm_int8cuda.support.gpu import choose_gpu
 
 SHAPES = {
     "bert-random.qdq": ("1x128", "8x128", "32x128", "128x128", "1x384", "8x384", "32x384"),

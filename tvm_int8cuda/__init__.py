@@ -6,7 +6,8 @@ The names in __all__ are the whole public interface; docs/python.md describes th
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from .errors import Int8CudaError
+from .support.errors import Int8CudaError
+from .support.names import __version__ as __version__
 
 if TYPE_CHECKING:
     from .api import (
@@ -20,7 +21,6 @@ if TYPE_CHECKING:
     )
     from .runtime.model import Model, load
 
-__version__ = "0.1.0"
 __all__ = [
     "Int8CudaError",
     "Model",

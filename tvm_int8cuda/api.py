@@ -5,16 +5,18 @@ from typing import Any
 
 import onnx
 
-from .compiler import compile_plan, report_on
-from .errors import Int8CudaError
-from .files import PathLike
-from .generation import import_tvm, is_relay_generation
-from .gpu import choose_gpu
+from .backends.registry import parse_backends
+from .codegen.plan import Options, make_plan, read_graph
+from .codegen.targets import backends_of, gpu_of, make_target
+from .driver.compile import compile_plan, registered_tvm, report_on
 from .importer.shapes import Shapes
-from .plan import Options, make_plan, read_graph
 from .runtime.model import Model
-from .strategy import Strategy, parse_backends
-from .targets import backends_of, gpu_of, make_target
+from .runtime.report import Report
+from .strategy.selection import Strategy
+from .support.errors import Int8CudaError
+from .support.files import PathLike
+from .support.gpu import choose_gpu
+from .support.tvm_version import is_relay_generation
 
 Source = PathLike | onnx.ModelProto
 Backends = str | Sequence[str] | None
@@ -29,9 +31,10 @@ def compile(
     backends: Backends = None,
     records: PathLike | None = None,
     float: str = "fp16",
+    dump: PathLike | None = None,
 ) -> Model:
     """Compiles an int8 ONNX model for `arch`, or for this machine's GPU."""
-    options = Options(shapes, max_shapes, backends, records, float)
+    options = Options(shapes, max_shapes, backends, records, float, dump)
     return compile_plan(make_plan(model, choose_gpu(arch), options))
 
 
@@ -44,9 +47,10 @@ def inspect(
     backends: Backends = None,
     records: PathLike | None = None,
     float: str = "fp16",
-) -> dict[str, Any]:
+    dump: PathLike | None = None,
+) -> Report:
     """What `compile` would run where, and why. It builds nothing, and needs no GPU."""
-    options = Options(shapes, max_shapes, backends, records, float)
+    options = Options(shapes, max_shapes, backends, records, float, dump)
     return report_on(make_plan(model, choose_gpu(arch, or_default=True), options))
 
 
@@ -72,6 +76,7 @@ def tune(
 
 def target(arch: str | None = None, *, backends: Backends = None) -> Any:
     """A CUDA target with the key "int8cuda", for `arch` or for this machine's GPU."""
+    registered_tvm()
     return make_target(choose_gpu(arch), parse_backends(backends) if backends else ())
 
 
@@ -84,11 +89,12 @@ def partition_for_int8cuda(
     float: str = "fp16",
 ) -> Any:
     """Moves a Relax or Relay module's int8 work into functions for our code generator."""
+    registered_tvm()
     strategy = Strategy(gpu_of(target), backends or backends_of(target), records)
     if is_relay_generation():
-        from .relay.partition import partition
+        from .codegen.relay.partition import partition
     else:
-        from .relax.partition import partition
+        from .codegen.relax.partition import partition
     return partition(mod, strategy, float)
 
 
@@ -98,8 +104,8 @@ def relay_from_onnx(model: Source, shapes: Shapes = None) -> Any:
         raise Int8CudaError(
             "this TVM has no Relay, which ended with 0.19. Use tvm_int8cuda.compile."
         )
-    import_tvm()
-    from .relay.emit import to_module
+    registered_tvm()
+    from .codegen.relay.emit import to_module
 
     return to_module(read_graph(model, shapes))
 
@@ -110,7 +116,7 @@ def tuning_space(m: int, n: int, k: int, *, batch: int = 1, arch: str | None = N
         raise Int8CudaError(
             "this is for today's TVM. Under 0.19, use autotvm.task.extract_from_program."
         )
-    import_tvm()
-    from .backends.tir.search_space import search_space
+    registered_tvm()
+    from .tuning.search_space import search_space
 
     return search_space(m, n, k, batch, choose_gpu(arch))

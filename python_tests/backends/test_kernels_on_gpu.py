@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 
 from python_tests.kernel_cases import CASES, case
-from tvm_int8cuda.gpu import devices
+from tvm_int8cuda.backends import harness
 from tvm_int8cuda.problems import Conv2d, DynamicQuantize, Epilogue, Gemm, Window
 from tvm_int8cuda.problems.agreement import disagreement
 from tvm_int8cuda.problems.base import range_of
-from tvm_int8cuda.problems.epilogue import gelu
-from tvm_int8cuda.tuning import harness
+from tvm_int8cuda.problems.steps import gelu
+from tvm_int8cuda.support.gpu import devices
 
 pytestmark = pytest.mark.gpu
 

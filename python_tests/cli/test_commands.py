@@ -1,6 +1,7 @@
 """The command line on good input, and on each kind of bad input."""
 
 import errno
+import importlib.metadata
 import json
 import os
 import re
@@ -15,13 +16,14 @@ from onnx.reference import ReferenceEvaluator
 
 import tvm_int8cuda
 from python_tests.onnx_builder import Builder, encoder
-from tvm_int8cuda import Int8CudaError, generation, gpu
+from tvm_int8cuda import Int8CudaError
 from tvm_int8cuda.cli import main
+from tvm_int8cuda.driver.verify import cosine
 from tvm_int8cuda.importer import loading
 from tvm_int8cuda.problems import Norm
-from tvm_int8cuda.runtime import container, failures, libraries
-from tvm_int8cuda.toolchain import locate
-from tvm_int8cuda.verification import cosine
+from tvm_int8cuda.runtime import container, failures
+from tvm_int8cuda.support import gpu
+from tvm_int8cuda.toolchain import libraries
 
 NAMES = ("in/put:0 'é\"", "маска\n*/")
 MODEL, FEEDS = encoder(names=NAMES)
@@ -85,7 +87,7 @@ def test_compile_writes_a_file_that_inspect_reads(capsys):
 
 
 def test_inspect_gives_reasons_and_env_lists_the_parts(capsys):
-    assert main(["inspect", "a model.onnx", *SHAPES, "--backends", "dp4a,cutlass"]) == 0
+    assert main(["inspect", "a model.onnx", *SHAPES, "--backends", "dp4a,cutlass", "-v"]) == 0
     assert main(["env"]) == 0
     text = capsys.readouterr().out
     assert all(
@@ -265,13 +267,13 @@ def test_no_nvcc_in_a_real_process(folder):
 
 
 def test_the_wrong_ffi(monkeypatch, refused):
-    monkeypatch.setattr(generation.importlib.metadata, "version", lambda name: "0.1.16")
+    monkeypatch.setattr(importlib.metadata, "version", lambda name: "0.1.16")
     refused(COMPILE, "pip install apache-tvm-ffi==0.1.14.post1")
 
 
 def test_a_missing_library(monkeypatch):
     monkeypatch.setattr(
-        libraries, "find_library", lambda name: locate.Library("libabsent.so", None, None)
+        libraries, "find_library", lambda name: libraries.Library("libabsent.so", None, None)
     )
     with pytest.raises(Int8CudaError, match=r"pip install .*\[cublas\]"):
         libraries.load_library.__wrapped__("cublas")

@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 
 from python_tests.onnx_builder import Builder
-from tvm_int8cuda.gpu import Gpu
+from tvm_int8cuda.driver.verify import run_onnxruntime
 from tvm_int8cuda.graph.interpreter import interpret
 from tvm_int8cuda.importer import import_onnx
 from tvm_int8cuda.passes import canonicalize, fuse
-from tvm_int8cuda.strategy import Strategy
-from tvm_int8cuda.verification import run_onnxruntime
+from tvm_int8cuda.strategy.selection import Strategy
+from tvm_int8cuda.support.gpu import Gpu
 
 U8 = np.uint8
 

@@ -11,16 +11,17 @@ from onnx.backend.test.case.node import collect_testcases
 import tvm_int8cuda
 from python_tests.llvm_runner import run_on_llvm
 from tvm_int8cuda import Int8CudaError
-from tvm_int8cuda.compiler import compile_plan
-from tvm_int8cuda.gpu import Gpu
+from tvm_int8cuda.codegen.plan import Options, Plan, make_plan
+from tvm_int8cuda.codegen.relax.emit import to_module
+from tvm_int8cuda.codegen.signature import signature_of
+from tvm_int8cuda.driver.compile import compile_plan
 from tvm_int8cuda.graph.interpreter import interpret
+from tvm_int8cuda.graph.ops import GraphError
 from tvm_int8cuda.importer import import_onnx
 from tvm_int8cuda.importer.operator import CONVERTERS
 from tvm_int8cuda.passes import canonicalize, fuse
-from tvm_int8cuda.plan import Options, Plan, make_plan
-from tvm_int8cuda.relax.emit import to_module
-from tvm_int8cuda.signature import Signature
-from tvm_int8cuda.strategy import Strategy
+from tvm_int8cuda.strategy.selection import Strategy
+from tvm_int8cuda.support.gpu import Gpu
 
 with warnings.catch_warnings():
     warnings.simplefilter("ignore")
@@ -124,11 +125,13 @@ def planned(case):
         model.graph.initializer.append(onnx.numpy_helper.from_array(given.pop(name), name))
     try:
         graph = import_onnx(model)
-    except Int8CudaError:
+    except Int8CudaError as error:
+        if not isinstance(error.__cause__, GraphError | None):
+            raise  # the converter crashed, where it should have refused
         return None
     canonicalize(graph)
     fuse(graph, strategy, "fp32")
-    return Plan(graph, strategy, Signature.of(graph)), given
+    return Plan(graph, strategy, signature_of(graph)), given
 
 
 def check_loosely(case, outputs):

@@ -9,9 +9,9 @@ from onnxruntime import quantization
 
 from python_tests.onnx_builder import Builder
 from python_tests.passes.test_fusion import launches
-from tvm_int8cuda.gpu import Gpu
-from tvm_int8cuda.plan import Options, make_plan
-from tvm_int8cuda.verification import verify
+from tvm_int8cuda.codegen.plan import Options, make_plan
+from tvm_int8cuda.driver.verify import verify
+from tvm_int8cuda.support.gpu import Gpu
 
 RECIPES = {
     "default": {},

@@ -5,9 +5,9 @@ import pytest
 from onnx.reference import ReferenceEvaluator
 
 from python_tests.onnx_builder import Builder, encoder
-from tvm_int8cuda.gpu import Gpu
-from tvm_int8cuda.plan import Options, make_plan
-from tvm_int8cuda.verification import cosine
+from tvm_int8cuda.codegen.plan import Options, make_plan
+from tvm_int8cuda.driver.verify import cosine
+from tvm_int8cuda.support.gpu import Gpu
 
 
 def launches(plan):

@@ -11,10 +11,10 @@ import numpy as np
 import pytest
 
 import tvm_int8cuda
-from tvm_int8cuda.gpu import Gpu, devices
+from tvm_int8cuda.driver.verify import cosine
 from tvm_int8cuda.problems import serial
-from tvm_int8cuda.strategy import Strategy
-from tvm_int8cuda.verification import cosine
+from tvm_int8cuda.strategy.selection import Strategy
+from tvm_int8cuda.support.gpu import Gpu, devices
 
 HERE = Path(__file__).parent
 RECORDS = HERE / "records_format_1.jsonl"

@@ -14,9 +14,9 @@ import tvm_int8cuda
 from python_tests.onnx_builder import encoder
 from tvm_int8cuda import Int8CudaError
 from tvm_int8cuda.cli import main
-from tvm_int8cuda.gpu import Gpu
-from tvm_int8cuda.plan import Options, make_plan
-from tvm_int8cuda.verification import cosine
+from tvm_int8cuda.codegen.plan import Options, make_plan
+from tvm_int8cuda.driver.verify import cosine
+from tvm_int8cuda.support.gpu import Gpu
 
 pytestmark = pytest.mark.gpu
 LIMITS = "batch=4,seq=64"

@@ -1,6 +1,8 @@
 """The cache, the toolkit from NVIDIA's wheels, and what the compiler makes of our kernels."""
 
+import dataclasses
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -12,7 +14,7 @@ from unittest import mock
 import pytest
 
 from python_tests.kernel_cases import CASES
-from tvm_int8cuda import gpu
+from tvm_int8cuda.support import gpu
 from tvm_int8cuda.toolchain import locate
 from tvm_int8cuda.toolchain.build import ToolError, Unit, compile_unit
 from tvm_int8cuda.toolchain.cache import cached
@@ -100,3 +102,26 @@ def test_finding_the_toolkit_does_not_start_cuda(monkeypatch):
     gpu.devices.cache_clear()
     assert locate.find_toolkit.__wrapped__().nvcc.exists()
     driver.cuInit.assert_not_called()
+
+
+def test_the_cache_drops_what_was_used_longest_ago(builds, monkeypatch):
+    monkeypatch.setenv("TVM_INT8CUDA_CACHE_MIB", "2")
+
+    def large(name):
+        return cached(name, lambda path: path.write_bytes(bytes(900_000)))
+
+    used, unused = large("used.o"), large("unused.o")
+    (foreign := used.with_name("notes.txt")).write_bytes(bytes(3 << 20))
+    for age, path in enumerate((foreign, used, unused)):
+        os.utime(path, (age, age))
+    large("used.o")
+    new = large("new.o")
+    assert [path.exists() for path in (used, unused, new, foreign)] == [True, False, True, True]
+
+
+def test_a_kernel_asserts_its_preconditions():
+    unit = CASES[0].units(90)[0]
+    source, changes = re.subn(r"kStages = \d+", "kStages = 1", unit.source)
+    assert changes == 1
+    with pytest.raises(ToolError, match="static assertion"):
+        compile_unit(dataclasses.replace(unit, source=source))

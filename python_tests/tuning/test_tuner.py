@@ -11,18 +11,19 @@ import tvm_int8cuda
 from python_tests.graph_generator import generate
 from tvm_int8cuda import Int8CudaError
 from tvm_int8cuda.backends.base import Kernel
-from tvm_int8cuda.gpu import Device, Gpu
-from tvm_int8cuda.plan import Options, make_plan
+from tvm_int8cuda.codegen.plan import Options, make_plan
 from tvm_int8cuda.problems import Gemm
-from tvm_int8cuda.strategy import Strategy
+from tvm_int8cuda.strategy.records import read
+from tvm_int8cuda.strategy.selection import Strategy
+from tvm_int8cuda.support.gpu import Device, Gpu
 from tvm_int8cuda.toolchain.build import compile_unit
 from tvm_int8cuda.toolchain.locate import find_cxx
-from tvm_int8cuda.tuning.records import read
 from tvm_int8cuda.tuning.remote import Tracker, remote_unit
 from tvm_int8cuda.tuning.tuner import Session, tasks_of
 from tvm_int8cuda.tuning.worker import Outcome, Worker
 
-PROBLEM, KERNEL = Gemm(3, 4, 5), Kernel("", "on the CPU")
+PROBLEM = Gemm(3, 4, 5)
+KERNEL = Kernel(PROBLEM, "", "on the CPU")
 SOURCE = """
 #include <cstdint>
 #include <cstdlib>

@@ -1,1 +1,1 @@
-"""The ways to run a problem. strategy.py chooses among them."""
+"""The ways to run a problem. registry.py lists them, and the strategy chooses among them."""

@@ -2,23 +2,19 @@
 
 import dataclasses
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar, Generic, TypeVar
 
 import numpy as np
 
-from .. import dims
-from ..dims import Dim
-from ..gpu import Gpu
-from ..problems import Epilogue, Problem, Product
+from ..problems import Problem, Product
+from ..support import dims
+from ..support.dims import Dim
+from ..support.gpu import Gpu
 from ..toolchain.build import Unit
 from ..toolchain.cache import digest
-
-C_TYPES = {
-    "int8": "int8_t", "uint8": "uint8_t", "int32": "int32_t", "int64": "int64_t",
-    "float16": "__half", "float32": "float", None: "void",
-}  # fmt: skip
+from .source import arguments_struct
 
 
 @dataclass(frozen=True)
@@ -27,13 +23,30 @@ class Config:
 
     kind: ClassVar[str]
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> dict[str, object]:
         return {"kind": self.kind, **dataclasses.asdict(self)}
 
     @staticmethod
-    def from_json(stored: Mapping[str, Any]) -> "Config":
-        (cls,) = (cls for cls in Config.__subclasses__() if cls.kind == stored["kind"])
-        return cls(**{name: value for name, value in stored.items() if name != "kind"})
+    def from_json(stored: Mapping[str, object]) -> "Config":
+        """A field that is left out has its default. Raises ValueError if no class can read it."""
+        given = dict(stored)
+        kind = given.pop("kind", None)
+        if not (cls := next((c for c in Config.__subclasses__() if c.kind == kind), None)):
+            raise ValueError(f"there is no config of the kind {kind!r}")
+        try:
+            config = cls(**given)
+        except TypeError as error:
+            raise ValueError(f"its fields are not those of a {kind} config") from error
+        for field in dataclasses.fields(config):
+            value = getattr(config, field.name)
+            if type(value) is not field.type or value < 0:
+                raise ValueError(f"its {field.name} cannot be {value!r}")
+        return config
+
+    def outside(self, **allowed: Collection[int]) -> str | None:
+        """A refusal that names the first field whose value is not among those allowed."""
+        wrong = (name for name, values in allowed.items() if getattr(self, name) not in values)
+        return next((f"{name} cannot be {getattr(self, name)}" for name in wrong), None)
 
     def __str__(self) -> str:
         fields = [(f.name, getattr(self, f.name), f.default) for f in dataclasses.fields(self)]
@@ -45,8 +58,9 @@ class Config:
 class Kernel:
     """An include and an instantiation. Sizes are run-time arguments, so many problems share one."""
 
+    problem: Problem = dataclasses.field(compare=False)  # only the names of its arguments count
     header: str
-    function: str  # a C++ function with the launcher's signature
+    function: str  # C++: Status (const Arguments&, void* workspace, cudaStream_t)
     definitions: str = ""
     workspace: int = 0  # bytes
     generated: str = ""  # device code from TVM
@@ -58,61 +72,47 @@ class Kernel:
 
     @property
     def name(self) -> str:
-        return "int8cuda_" + digest(self.header, self.function, self.definitions)[:16]
+        parts = arguments_struct(self.problem), self.header, self.function, self.definitions
+        return "int8cuda_" + digest(*parts)[:16]
 
     def unit(self, gpu: Gpu) -> Unit:
-
         source = (
-            f'{self.generated}#include "backends/{self.header}"\n'
+            f'{self.generated}{arguments_struct(self.problem)}#include "backends/{self.header}"\n'
             f"namespace int8cuda {{\n{self.definitions}\n"
             f"INT8CUDA_LAUNCHER({self.name}, {self.function})\n}}\n"
         )
         return Unit(source, gpu.arch, self.libraries)
 
 
-class Backend(ABC):
+P = TypeVar("P", bound=Problem)
+C = TypeVar("C", bound=Config)
+
+
+class Backend(ABC, Generic[P, C]):
     """A kernel must be right for every value of its problem's symbols."""
 
     name: str
+    takes: ClassVar[tuple[type[Problem], ...]]  # the kinds of problem that it is asked about
+    config_kinds: ClassVar[tuple[type[Config], ...]]
 
     @abstractmethod
-    def refusal(self, problem: Any, gpu: Gpu) -> str | None:
+    def refusal(self, problem: P, gpu: Gpu) -> str | None:
         """Why this backend cannot take the problem; None if it can."""
 
-    def late_refusal(self, problem: Any, gpu: Gpu) -> str | None:
+    def late_refusal(self, problem: P, gpu: Gpu) -> str | None:
         """A check that is too slow to make for a backend that would not be chosen anyway."""
         return None
 
     @abstractmethod
-    def configs(self, problem: Any, gpu: Gpu, typical: Any) -> list[Config]:
-        """Every config that is legal for `problem`, the best guess for its size `typical` first."""
+    def configs(self, problem: P, gpu: Gpu, typical: P) -> Sequence[C]:
+        """Configs that are valid for `problem`, the best guess for its size `typical` first."""
+
+    def config_refusal(self, problem: P, config: C, gpu: Gpu, typical: P) -> str | None:
+        """Why a recorded config is not valid. This suits a backend that guesses every valid one."""
+        return None if config in self.configs(problem, gpu, typical) else "it has no such config"
 
     @abstractmethod
-    def kernel(self, problem: Any, config: Any, gpu: Gpu) -> Kernel: ...
-
-
-def config_struct(types: Mapping[str, str], values: Mapping[str, int | bool]) -> str:
-    lines = [f"  using {name} = {value};" for name, value in types.items()]
-    for name, value in values.items():
-        c_type = "bool" if isinstance(value, bool) else "int"
-        lines.append(f"  static constexpr {c_type} k{name} = {str(value).lower()};")
-    return "\n".join(["namespace {", "struct Config {", *lines, "};", "}"])
-
-
-def epilogue_type(e: Epilogue) -> str:
-    flags = (e.offset or e.a_params, e.b_zero, e.out_zero, e.range, e.table)
-    arguments = [
-        C_TYPES[e.out_dtype],
-        C_TYPES[e.residual_dtype or "float32"],
-        *(str(flag).lower() for flag in flags),
-        *(f"Step::{step}" for step in e.steps),
-    ]
-    return f"int8cuda::Epilogue<{', '.join(arguments)}>"
-
-
-def wgmma_atom(columns: int, a_dtype: str, b_dtype: str, a_in_registers: bool = False) -> str:
-    signs = "".join("S8" if dtype == "int8" else "U8" for dtype in (a_dtype, b_dtype))
-    return f"cute::SM90::GMMA::MMA_64x{columns}x32_S32{signs}_{'R' if a_in_registers else 'S'}S_TN"
+    def kernel(self, problem: P, config: C, gpu: Gpu) -> Kernel: ...
 
 
 def workspace_bytes(pieces: Iterable[Dim]) -> int:
@@ -131,7 +131,7 @@ def alignment(dim: Dim, most: int = 16) -> int:
 
 def size_refusal(problem: Problem) -> str | None:
     """Kernels count rows, and a convolution's input bytes, in 32 bits."""
-    counts = list(problem.sizes[:4])
+    counts = list(problem.sizes.values())
     if isinstance(problem, Product):
         batch, m, n, _ = problem.extents
         counts += [batch * m, batch * n]

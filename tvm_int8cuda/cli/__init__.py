@@ -1,14 +1,29 @@
 """The command `tvm-int8cuda`."""
 
 import argparse
+import contextlib
+import logging
 import os
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
-from .. import __version__
-from ..errors import Int8CudaError
+from ..support.errors import Int8CudaError
+from ..support.names import __version__
+from ..support.tracing import log
 from . import bench, compile, env, inspect, run, tune, verify
+
+
+@contextlib.contextmanager
+def _logging(verbose: bool) -> Iterator[None]:
+    handler, level = logging.StreamHandler(), log.level
+    log.addHandler(handler)
+    log.setLevel(logging.INFO if verbose else logging.WARNING)
+    try:
+        yield
+    finally:
+        log.removeHandler(handler)
+        log.setLevel(level)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -20,9 +35,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         command.set_defaults(main=module.main)
         module.configure(command)
+        command.add_argument(
+            "-v", "--verbose", action="store_true", help="log each phase and each nvcc command"
+        )
     args = parser.parse_args(arguments)
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), _logging(args.verbose):
             warnings.showwarning = lambda message, *_, **__: print(
                 f"warning: {message}", file=sys.stderr
             )

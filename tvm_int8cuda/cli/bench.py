@@ -3,10 +3,10 @@
 import argparse
 import json
 
-from ..compiler import compile_plan
-from ..gpu import choose_gpu, require_device
+from ..driver.compile import compile_plan
 from ..runtime.benchmark import latency, profile
 from ..runtime.model import load
+from ..support.gpu import choose_gpu, require_device
 from . import common
 
 

@@ -4,18 +4,18 @@ import argparse
 import zipfile
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from ..errors import Int8CudaError
-from ..files import atomic_path
-from ..gpu import Gpu
-from ..plan import Options, Plan, make_plan
+from ..backends.registry import BACKENDS
+from ..codegen.plan import Options, Plan, make_plan
 from ..problems import Arrays
 from ..runtime.container import is_library
+from ..support.errors import Int8CudaError
+from ..support.files import atomic_path
+from ..support.gpu import Gpu
 
-_COMPILE_OPTIONS = ("shapes", "max_shapes", "arch", "backends", "records", "float")
+_COMPILE_OPTIONS = ("shapes", "max_shapes", "arch", "backends", "records", "float", "dump")
 
 
 def add_model(parser: argparse.ArgumentParser, or_compiled: bool = False) -> None:
@@ -30,12 +30,13 @@ def add_model(parser: argparse.ArgumentParser, or_compiled: bool = False) -> Non
     add("--arch", help="such as sm_90 (default: this machine's GPU)")
     add(
         "--backends",
-        help="those allowed, in order of preference: cutlass,cublas,cudnn,tensorcore,dp4a",
+        help=f"those allowed, in order of preference: {','.join(BACKENDS)}",
     )
     add("--records", metavar="FILE", help="tuning records")
     add(
         "--float", choices=("fp16", "fp32"), help="of float tensors between kernels (default: fp16)"
     )
+    add("--dump", metavar="DIR", help="write each pass's graph, the TVM module and the CUDA here")
 
 
 def is_compiled(args: argparse.Namespace) -> bool:
@@ -56,7 +57,9 @@ def options_of(args: argparse.Namespace, inputs: Arrays | None = None) -> Option
     from_inputs = (
         {name: array.shape for name, array in inputs.items()} if inputs and not limits else None
     )
-    return Options(shapes or from_inputs, limits, args.backends, args.records, args.float or "fp16")
+    return Options(
+        shapes or from_inputs, limits, args.backends, args.records, args.float or "fp16", args.dump
+    )
 
 
 def plan_of(args: argparse.Namespace, gpu: Gpu, inputs: Arrays | None = None) -> Plan:
@@ -85,11 +88,11 @@ def write_arrays(path: str, arrays: Arrays) -> None:
                 np.lib.format.write_array(file, array)
 
 
-def _cell(value: Any) -> str:
+def _cell(value: object) -> str:
     return f"{value:.1f}" if isinstance(value, float) else "" if value is None else str(value)
 
 
-def print_table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """Numbers are set to the right, and None is left blank."""
     rows = list(rows)
     cells = [list(map(_cell, row)) for row in (header, *rows)]

@@ -3,12 +3,12 @@
 import argparse
 from pathlib import Path
 
-from ..compiler import compile_plan
-from ..errors import Int8CudaError
-from ..files import check_writable
-from ..gpu import choose_gpu
+from ..driver.compile import compile_plan
+from ..driver.report_text import summary
+from ..support.errors import Int8CudaError
+from ..support.files import check_writable
+from ..support.gpu import choose_gpu
 from . import common
-from .inspect import print_summary
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -25,5 +25,5 @@ def main(args: argparse.Namespace) -> None:
     choose_gpu(args.arch)
     model = compile_plan(plan)
     model.save(args.output)
-    print_summary(model.inspect())
+    print(summary(model.inspect(), args.verbose))
     print(f"wrote {args.output}")

@@ -2,7 +2,7 @@
 
 import argparse
 
-from ..environment import survey
+from ..driver.environment import survey
 from . import common
 
 

@@ -2,11 +2,11 @@
 
 import argparse
 
-from ..compiler import compile_plan
-from ..errors import Int8CudaError
-from ..files import check_writable
-from ..gpu import choose_gpu, require_device
+from ..driver.compile import compile_plan
 from ..runtime.model import load
+from ..support.errors import Int8CudaError
+from ..support.files import check_writable
+from ..support.gpu import choose_gpu, require_device
 from . import common
 
 

@@ -3,11 +3,11 @@
 import argparse
 import dataclasses
 
-from ..errors import Int8CudaError
-from ..gpu import choose_gpu, devices, require_device
+from ..codegen.plan import make_plan
+from ..driver.verify import verify
 from ..importer.loading import load_onnx
-from ..plan import make_plan
-from ..verification import verify
+from ..support.errors import Int8CudaError
+from ..support.gpu import choose_gpu, devices, require_device
 from . import common
 
 

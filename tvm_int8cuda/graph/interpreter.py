@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from .. import dims
-from ..dims import Symbol
 from ..problems import Arrays, Problem
+from ..support import dims
+from ..support.dims import Symbol
 from .ir import Graph, Node
-from .meaning import compute
+from .reference import compute
 
 
 def interpret(

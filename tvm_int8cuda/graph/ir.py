@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from .. import dims
-from ..dims import Dim, Shape
+from ..support import dims
+from ..support.dims import Dim, Shape
 
 VIEWS = ("reshape", "transpose")
 
@@ -37,6 +37,7 @@ class Node:
     dtype: str
     attrs: dict[str, Any] = field(default_factory=dict)
     origin: Origin | None = None
+    name: str = ""  # of the model's node that it came from, for the user's eyes only
 
     @property
     def rank(self) -> int:
@@ -62,6 +63,15 @@ class Node:
 
     def __repr__(self) -> str:
         return f"{self.op} {self.dtype}{list(self.shape)}"
+
+    def inherit(self, name: str) -> None:
+        """Gives the name to this node, and to all before it that have none yet."""
+        stack = [self] if name else []
+        while stack:
+            node = stack.pop()
+            if not node.name and node.op not in ("const", "input"):
+                node.name = name
+                stack += node.inputs
 
     def adopt(self, origin: Origin | None) -> None:
         """Takes the origin, and hands it on to what this node is only a view of."""
@@ -140,6 +150,7 @@ class Graph:
         moved = Counter(users)  # before `new` is attached, as it may read `old` itself
         self._attach(new)
         new.adopt(old.origin)
+        new.inherit(old.name)
         for user, count in moved.items():
             user.inputs = tuple(new if each is old else each for each in user.inputs)
             self._users[new][user] += count

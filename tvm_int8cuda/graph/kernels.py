@@ -20,12 +20,13 @@ class KernelCall:
     problem: Problem
     operands: Mapping[str, Node]
     int8_ops: int = 0  # how many of the model's quantized products it computes
+    name: str = ""  # of the model's node at its heart
 
     @staticmethod
     def of(kernel: Node) -> "KernelCall":
         problem = kernel.attrs["problem"]
         operands = dict(zip(problem.inputs, kernel.inputs, strict=True))
-        return KernelCall(problem, operands, kernel.attrs["int8_ops"])
+        return KernelCall(problem, operands, kernel.attrs["int8_ops"], kernel.name)
 
     def outputs(self) -> dict[str, Node]:
         """New nodes, one for each output."""
@@ -36,6 +37,7 @@ class KernelCall:
             inputs.append(base(ops.reshape(operand, spec.shape)))
         attrs = {"problem": self.problem, "int8_ops": self.int8_ops}
         kernel = Node("kernel", tuple(inputs), (), "", attrs)
+        kernel.inherit(self.name)
         return {
             name: Node("output", (kernel,), spec.shape, spec.dtype, {"name": name})
             for name, spec in self.problem.outputs.items()

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from .. import dims
-from ..dims import Dim, Polynomial, Shape
 from ..problems import Window
+from ..support import dims
+from ..support.dims import Dim, Polynomial, Shape
 from .ir import Node
-from .meaning import PREDICATES, compute
+from .reference import PREDICATES, compute
 from .sizes import fold_sizes
 
 MOST_ELEMENTS = 2**33  # in a constant that folding makes

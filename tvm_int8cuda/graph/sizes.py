@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from .. import dims
-from ..dims import Dim
+from ..support import dims
+from ..support.dims import Dim
 from .ir import Node
-from .meaning import compute
+from .reference import compute
 
 
 def decide_less(a: Dim, b: Dim) -> bool | None:

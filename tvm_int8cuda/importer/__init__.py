@@ -4,9 +4,9 @@ from collections import defaultdict
 
 import onnx
 
-from ..errors import Int8CudaError
 from ..graph import ops
 from ..graph.ir import Graph, Node, Origin
+from ..support.errors import Int8CudaError
 from . import arithmetic, layers, layout, microsoft, quantized  # noqa: F401 - they fill CONVERTERS
 from .operator import CONVERTERS, TYPES, Operator, array_of, describe, key_of
 from .shapes import Shapes, input_nodes
@@ -92,5 +92,6 @@ def import_onnx(model: onnx.ModelProto, shapes: Shapes = None, max_shapes: Shape
             ) from error
         for name, node in zip(proto.output, results, strict=False):
             values[name] = node
+            node.inherit(proto.name or name)
             node.adopt(Origin(describe(proto), (name,), lambda found, name=name: found[name]))  # type: ignore[misc]
     return Graph(inputs, {value.name: values[value.name] for value in model.graph.output})

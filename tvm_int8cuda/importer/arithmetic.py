@@ -4,9 +4,9 @@ import functools
 
 import numpy as np
 
-from .. import dims
 from ..graph import ops
 from ..graph.ir import Node
+from ..support import dims
 from .operator import TYPES, Operator, converts
 
 _SAME_MEANING = {

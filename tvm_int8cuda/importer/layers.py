@@ -5,10 +5,10 @@ from collections.abc import Callable
 
 import numpy as np
 
-from .. import dims
 from ..graph import ops
 from ..graph.ir import Node
 from ..problems import Window
+from ..support import dims
 from .layout import flatten
 from .operator import Operator, converts
 

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from .. import dims
-from ..dims import Dim
 from ..graph import ops
 from ..graph.ir import Node
 from ..graph.sizes import decide_less, larger, smaller
+from ..support import dims
+from ..support.dims import Dim
 from .operator import Operator, array_of, converts
 
 

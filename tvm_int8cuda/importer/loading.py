@@ -7,8 +7,8 @@ import onnx.inliner
 from google.protobuf.message import DecodeError
 from onnx.external_data_helper import ExternalDataInfo, uses_external_data
 
-from ..errors import Int8CudaError
-from ..files import PathLike
+from ..support.errors import Int8CudaError
+from ..support.files import PathLike
 
 MOST_FILE_BYTES = 2**31 - 1  # protobuf's own limit
 MOST_WEIGHT_BYTES = 32 * 2**30

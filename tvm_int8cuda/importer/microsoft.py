@@ -1,11 +1,11 @@
 """Converters for the operators that onnxruntime's quantizer and optimizers write."""
 
 import functools
-from typing import Any
+from collections.abc import Callable
 
-from .. import dims
 from ..graph import ops
 from ..graph.ir import Node
+from ..support import dims
 from . import layers
 from .arithmetic import leaky, swish
 from .operator import MICROSOFT, Operator
@@ -167,7 +167,7 @@ def _qlinear_binary(op: Operator) -> Node:
     return _stored(op, combine(_real(op, 0), _real(op, 3)), 6, op[0].dtype)
 
 
-_UNARY: dict[str, Any] = {
+_UNARY: dict[str, Callable[[Operator, Node], Node]] = {
     "QLinearSigmoid": lambda op, x: ops.elementwise("sigmoid", x),
     "QLinearLeakyRelu": lambda op, x: leaky(x, op.attribute("alpha", 0.01)),
     "QLinearSoftmax": lambda op, x: layers.softmax(

@@ -1,15 +1,15 @@
 """One ONNX node as its converter sees it, and the table of converters."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import onnx
 from onnx import TensorProto
 
-from ..errors import Int8CudaError
 from ..graph import ops
 from ..graph.ir import Node
+from ..support.errors import Int8CudaError
 
 TYPES: dict[int, str] = {
     TensorProto.BOOL: "bool", TensorProto.FLOAT16: "float16", TensorProto.FLOAT: "float32",
@@ -74,11 +74,12 @@ class Operator:
 
 
 Converter = Callable[[Operator], Node | list[Node]]
+_C = TypeVar("_C", bound=Converter)
 CONVERTERS: dict[tuple[str, str], Converter] = {}
 
 
-def converts(*names: str, domain: str = "") -> Callable[[Any], Any]:
-    def register(converter: Converter) -> Converter:
+def converts(*names: str, domain: str = "") -> Callable[[_C], _C]:
+    def register(converter: _C) -> _C:
         CONVERTERS.update({(domain, name): converter for name in names})
         return converter
 

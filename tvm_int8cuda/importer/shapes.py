@@ -7,11 +7,10 @@ from typing import Any
 
 import onnx
 
-from ..dims import Dim, Symbol, largest, variable
-from ..errors import Int8CudaError
 from ..graph import ops
 from ..graph.ir import Node
-from ..signature import unknown_name
+from ..support.dims import Dim, Symbol, largest, variable
+from ..support.errors import Int8CudaError, unknown_name
 from .operator import TYPES
 
 # Whole shapes by input name, and single sizes by dimension name; or the same as text.

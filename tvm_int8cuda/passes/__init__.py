@@ -1,8 +1,12 @@
 """Partitioning: from a graph of plain operators to one in which our kernels do the heavy work."""
 
-from ..errors import Int8CudaError
+from functools import partial
+
 from ..graph.ir import Graph
-from ..strategy import Strategy
+from ..graph.text import as_text
+from ..strategy.selection import Strategy
+from ..support.errors import Int8CudaError
+from ..support.tracing import NO_DUMP, Dump, phase
 from .find_gelu import find_gelu
 from .find_integer_products import find_integer_products
 from .find_layer_norm import find_layer_norm
@@ -19,29 +23,43 @@ from .unsign_padded_images import unsign_padded_images
 FLOATS = ("fp16", "fp32")
 
 
-def canonicalize(graph: Graph) -> None:
+def _run(graph: Graph, dump: Dump, *passes: partial[None]) -> None:
+    for each in passes:
+        with phase(each.func.__name__):
+            each(graph)
+        dump.stage(f"{each.func.__name__}.txt", lambda: as_text(graph))
+
+
+def canonicalize(graph: Graph, dump: Dump = NO_DUMP) -> None:
     """One form for every dialect and exporter, so that each fusion is written once."""
-    simplify(graph)
-    find_gelu(graph)
-    find_layer_norm(graph)
-    find_integer_products(graph)
-    simplify(graph)
+    _run(
+        graph,
+        dump,
+        partial(simplify),
+        partial(find_gelu),
+        partial(find_layer_norm),
+        partial(find_integer_products),
+        partial(simplify),
+    )
 
 
-def fuse(graph: Graph, strategy: Strategy, floats: str = "fp16") -> None:
+def fuse(graph: Graph, strategy: Strategy, floats: str = "fp16", dump: Dump = NO_DUMP) -> None:
     if floats not in FLOATS:
         raise Int8CudaError(f"unknown float precision {floats!r}. Choose fp16 or fp32.")
     half = floats == "fp16"
-    unsign_padded_images(graph)
-    # Attention and norms go first, or the products would take their matmuls and residuals.
-    fuse_attention(graph, strategy, half)
-    fuse_norms(graph, strategy)
-    fuse_static_quantizers(graph)
-    fuse_products(graph, strategy)
-    offload_pools(graph, strategy)
-    # These three change kernels, so they need all of them in place.
-    fuse_dynamic_quantizers(graph, strategy)
-    merge_projections(graph, strategy)
-    if half:
-        narrow_floats(graph, strategy)
-    simplify(graph)
+    _run(
+        graph,
+        dump,
+        partial(unsign_padded_images),
+        # Attention and norms go first, or the products would take their matmuls and residuals.
+        partial(fuse_attention, strategy=strategy, half=half),
+        partial(fuse_norms, strategy=strategy),
+        partial(fuse_static_quantizers),
+        partial(fuse_products, strategy=strategy),
+        partial(offload_pools, strategy=strategy),
+        # These change kernels, so they need all of them in place.
+        partial(fuse_dynamic_quantizers, strategy=strategy),
+        partial(merge_projections, strategy=strategy),
+        *[partial(narrow_floats, strategy=strategy)] * half,
+        partial(simplify),
+    )

@@ -6,7 +6,7 @@ That is how a file spells an activation when each of its operators is quantized.
 import numpy as np
 
 from ..graph.ir import Graph, Node
-from ..graph.meaning import ELEMENTWISE, compute
+from ..graph.reference import ELEMENTWISE, compute
 from ..problems.base import BYTES
 
 _MOST_OPERATORS = 64

@@ -9,10 +9,12 @@ from ..graph import ops
 from ..graph.ir import Graph, Node
 from ..graph.kernels import base
 from ..problems.base import BYTES
+from ..problems.steps import STEPS, Factor
 from .byte_tables import furthest_table
 from .match import FLOAT_TYPES, either_order, other_operand, static_params, stored_form
 
 _MOST_STEPS = 12
+_STEP_FOR = {step.operator: name for name, step in STEPS.items() if step.operator}
 
 
 @dataclass
@@ -45,18 +47,19 @@ class Tail:
         """Folds a positive factor as far back as it commutes."""
         for at in reversed(range(len(self.steps))):
             step = self.steps[at]
-            if step.name == "round":
+            kind = STEPS[step.name]
+            if kind.factor is Factor.STAYS:
                 if abs(factor - 1) > 1e-12:
                     self.steps.insert(at + 1, Step("scale", factor))
                 return
             step.x *= factor
-            if step.name == "bias":
+            if kind.operand == "bias":
                 self.bias = self.bias * factor
-            elif step.name == "clip":
+            elif kind.operand is None:  # otherwise y is the operand's zero point
                 step.y *= factor
-            elif step.name == "scale" and abs(step.x - 1) < 1e-12:
+            if step.name == "scale" and abs(step.x - 1) < 1e-12:
                 del self.steps[at]
-            if step.name in ("scale", "gelu", "gelu_tanh"):
+            if kind.factor is Factor.JOINS:
                 return
         self.scale = self.scale * factor
         if not any(step.name == "bias" for step in self.steps):
@@ -137,10 +140,10 @@ def _absorb_float(tail: Tail, user: Node) -> bool:
         return _add(tail, other)
     if user.op == "subtract" and is_first and other.is_constant:
         return _add(tail, ops.elementwise("negative", other))
-    if user.op == "relu" or (user.op == "maximum" and other.scalar == 0):
+    if user.op in _STEP_FOR:
+        tail.steps.append(Step(_STEP_FOR[user.op], 1))
+    elif user.op == "maximum" and other.scalar == 0:
         tail.steps.append(Step("relu"))
-    elif user.op in ("gelu", "gelu_tanh"):
-        tail.steps.append(Step(user.op, 1))
     elif (
         user.op in ("maximum", "minimum") and other.scalar is not None and np.isfinite(other.scalar)
     ):

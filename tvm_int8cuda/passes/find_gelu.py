@@ -8,7 +8,7 @@ import numpy as np
 
 from ..graph import ops
 from ..graph.ir import Graph, Node
-from ..graph.meaning import ELEMENTWISE
+from ..graph.reference import ELEMENTWISE
 from .match import FLOAT_TYPES
 
 _SMOOTH = ("add", "subtract", "multiply", "divide", "power", "erf", "tanh")

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from ..graph import ops
 from ..graph.ir import Graph, Node
-from ..graph.meaning import compute
+from ..graph.reference import compute
 from ..problems.base import BYTES
 from .match import peel_views, shrink
 

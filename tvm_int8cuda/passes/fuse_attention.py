@@ -7,7 +7,7 @@ from ..graph.ir import Graph, Node
 from ..graph.kernels import KernelCall
 from ..problems import Attention
 from ..problems.attention import FLOAT_PROBABILITY_GAIN
-from ..strategy import Strategy
+from ..strategy.selection import Strategy
 from .attention_scores import PRODUCTS, UnfusableError, find_scores
 from .find_integer_products import describe
 from .match import FLOAT_TYPES, is_zero, peel_views, scaled, shrink, static_params
@@ -129,7 +129,7 @@ def _fuse(graph: Graph, strategy: Strategy, half: bool, softmax: Node) -> None:
     )
     if not strategy.takes(problem):
         raise UnfusableError(strategy.why_not(problem))
-    out = KernelCall(problem, operands, int8_ops=2 * bool(params)).outputs()["out"]
+    out = KernelCall(problem, operands, 2 * bool(params), softmax.name).outputs()["out"]
     by_head = ops.transpose(ops.reshape(out, (batch, queries, heads, size)), (0, 2, 1, 3))
     graph.replace(result, ops.reshape(by_head, result.shape))
 

@@ -1,13 +1,13 @@
 """Turns each LayerNorm, with the sums and table lookups before it, into one kernel."""
 
-from .. import dims
-from ..dims import Dim, Shape
 from ..graph import ops
 from ..graph.ir import Graph, Node
 from ..graph.kernels import KernelCall, base, substitute
 from ..problems import Norm, Term
 from ..problems.norm import MAX_TERMS
-from ..strategy import Strategy
+from ..strategy.selection import Strategy
+from ..support import dims
+from ..support.dims import Dim, Shape
 from .find_integer_products import describe
 from .match import FLOAT_TYPES, either_order, stored_form
 
@@ -57,7 +57,9 @@ def _call(graph: Graph, norm: Node) -> KernelCall:
             operands[f"data{i}"] = data
             terms.append(Term(data.dtype, period))
     problem = Norm(dims.product(x.shape[:-1]), dims.largest(x.shape[-1]), tuple(terms), x.dtype)
-    return KernelCall(problem, operands | {"scalars": ops.const(scalars, "float32")})
+    return KernelCall(
+        problem, operands | {"scalars": ops.const(scalars, "float32")}, name=norm.name
+    )
 
 
 def fuse_norms(graph: Graph, strategy: Strategy) -> None:

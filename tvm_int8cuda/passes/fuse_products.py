@@ -4,12 +4,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from .. import dims
 from ..graph import ops
 from ..graph.ir import Graph, Node
 from ..graph.kernels import KernelCall, substitute
 from ..problems import Conv2d, Epilogue, Gemm, Product
-from ..strategy import Strategy
+from ..strategy.selection import Strategy
+from ..support import dims
 from .epilogue_builder import Tail, longest_tail
 from .find_integer_products import describe
 from .match import is_zero, params_source
@@ -118,7 +118,7 @@ def _call(strategy: Strategy, node: Node, tail: Tail) -> KernelCall | str:
     if a_params and not b.is_constant:
         b_as_a = Gemm(b_matrix.shape[0] * n, 1, k, a_dtype=b.dtype)
         operands["b_sums"] = _row_sums(strategy, b_as_a, {"a": b}) or _summed_by_tvm(b, k)
-    return KernelCall(problem, operands, int8_ops=1)
+    return KernelCall(problem, operands, int8_ops=1, name=node.name)
 
 
 def _summed_by_tvm(matrix: Node, k: dims.Dim) -> Node:

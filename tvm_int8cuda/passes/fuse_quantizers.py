@@ -6,7 +6,7 @@ from ..graph import ops
 from ..graph.ir import Graph, Node
 from ..graph.kernels import KernelCall, base, substitute, upgrade
 from ..problems import Attention, DynamicQuantize, FindRange, Norm, Problem, Product
-from ..strategy import Strategy
+from ..strategy.selection import Strategy
 from .match import FLOAT_TYPES, params_source, static_params
 
 

@@ -4,12 +4,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from .. import dims
 from ..graph import ops
 from ..graph.ir import Graph, Node, Origin
 from ..graph.kernels import KernelCall, base, upgrade
 from ..problems import Attention, Gemm
-from ..strategy import Strategy
+from ..strategy.selection import Strategy
+from ..support import dims
 
 _PER_COLUMN = ("b", "scale", "bias", "offset", "b_sums", "b_zero")
 
@@ -50,7 +50,7 @@ def _merged(calls: list[KernelCall]) -> KernelCall:
             parts = [call.operands[name].value.ravel() for call in calls]
             operands[name] = ops.const(np.concatenate(parts))
     problem = replace(first.problem, n=first.problem.n * len(calls))
-    return KernelCall(problem, operands, sum(call.int8_ops for call in calls))
+    return KernelCall(problem, operands, sum(call.int8_ops for call in calls), first.name)
 
 
 def _read_slices_in_place(operands: dict[str, Node], layout: dict[str, tuple[int, int]]) -> None:
@@ -89,4 +89,4 @@ def merge_projections(graph: Graph, strategy: Strategy) -> None:
         widths, offsets = zip(*layout.values(), strict=True)
         problem = replace(call.problem, widths=widths, offsets=offsets)
         if problem != call.problem and strategy.takes(problem):
-            upgrade(graph, kernel, KernelCall(problem, operands, call.int8_ops))
+            upgrade(graph, kernel, replace(call, problem=problem, operands=operands))

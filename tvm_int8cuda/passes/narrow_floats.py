@@ -9,7 +9,7 @@ from ..graph.ir import Graph, Node
 from ..graph.kernels import KernelCall, base
 from ..problems import Attention, Norm, Problem, Product
 from ..problems.quantize import FlatProblem
-from ..strategy import Strategy
+from ..strategy.selection import Strategy
 
 
 def _narrowed(problem: Problem, slot: str) -> Problem | None:

@@ -1,11 +1,11 @@
 """Gives max pooling of bytes to a kernel that loads many channels at once, as TVM's does not."""
 
-from .. import dims
 from ..graph.ir import Graph
 from ..graph.kernels import KernelCall, substitute
 from ..problems import MaxPool
 from ..problems.base import BYTES
-from ..strategy import Strategy
+from ..strategy.selection import Strategy
+from ..support import dims
 
 
 def offload_pools(graph: Graph, strategy: Strategy) -> None:

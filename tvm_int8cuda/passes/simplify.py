@@ -11,7 +11,7 @@ import numpy as np
 from ..graph import ops
 from ..graph.ir import VIEWS, Graph, Node
 from ..graph.kernels import base
-from ..graph.meaning import ELEMENTWISE, REDUCTIONS
+from ..graph.reference import ELEMENTWISE, REDUCTIONS
 from .match import either_order, peel_views, shrink, static_params
 
 

@@ -1,12 +1,13 @@
-"""The units of work that kernels do, each with its meaning in NumPy."""
+"""The units of work that kernels do, each with its result in NumPy."""
 
 from .attention import Attention
 from .base import RANGE, Arrays, Problem, Spec
 from .epilogue import Epilogue
 from .norm import Norm, Term
 from .pool import MaxPool
-from .product import Conv2d, Gemm, Product, Window
+from .product import Conv2d, Gemm, Product
 from .quantize import DynamicQuantize, FindRange
+from .window import Window
 
 __all__ = [
     "RANGE",

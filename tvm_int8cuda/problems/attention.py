@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .. import dims
-from ..dims import Dim
-from .base import BYTES, RANGE, Arrays, Problem, Spec, middle, random_tensor, range_of, store
+from ..support import dims
+from ..support.dims import Dim
+from .base import BYTES, RANGE, Arrays, Problem, Spec, middle, random_tensor, range_of, rungs, store
 
 # Unquantized probabilities are scaled by this, which keeps small ones normal in fp16.
 FLOAT_PROBABILITY_GAIN = 4096.0
@@ -64,11 +64,23 @@ class Attention(Problem):
         return {"out": out} | ({"range": RANGE} if self.range else {})
 
     @property
-    def sizes(self) -> tuple[Dim, ...]:
+    def sizes(self) -> dict[str, Dim]:
         batch, heads, queries = self.mask or (1, 1, 1)
-        strides = heads * queries * self.keys * (batch != 1), queries * self.keys * (heads != 1)
-        extents = self.batch, self.heads, self.queries, self.keys
-        return (*extents, *self.widths, *self.offsets, *strides)
+        return {
+            **{name: getattr(self, name) for name in ("batch", "heads", "queries", "keys")},
+            **{f"{name}_width": width for name, width in zip("qkv", self.widths, strict=True)},
+            **{f"{name}_offset": at for name, at in zip("qkv", self.offsets, strict=True)},
+            "mask_batch_stride": heads * queries * self.keys * (batch != 1),
+            "mask_head_stride": queries * self.keys * (heads != 1),
+        }
+
+    def typical_sizes(self) -> tuple[Dim, list[tuple[int, "Attention"]]]:
+        if len(found := dims.symbols([self.keys])) != 1:
+            return super().typical_sizes()
+        limits = {symbol: symbol.limit for symbol in self.symbols}
+        lengths = rungs(dims.variable(found[0]), (64, 128, 256, 384, 512))
+        sized = [self.at(limits | {found[0]: length}) for length in lengths]
+        return self.keys, [(dims.largest(each.keys), each) for each in sized]
 
     @property
     def operations(self) -> Dim:

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 
-from .. import dims
-from ..dims import Dim, Polynomial, Shape, Symbol
+from ..support import dims
+from ..support.dims import Dim, Polynomial, Shape, Symbol
 
 Arrays = dict[str, np.ndarray]
 BYTES = ("int8", "uint8")
@@ -43,7 +43,7 @@ class Problem(ABC):
     """Shapes, types and structure. Every number that a model learnt is in an operand."""
 
     op: ClassVar[str]
-    slots: ClassVar[tuple[str, ...]]  # the order of the launcher's tensors
+    slots: ClassVar[tuple[str, ...]]  # every tensor that a launcher can get
 
     @property
     @abstractmethod
@@ -55,8 +55,8 @@ class Problem(ABC):
 
     @property
     @abstractmethod
-    def sizes(self) -> tuple[Dim, ...]:
-        """The launcher's run-time arguments."""
+    def sizes(self) -> dict[str, Dim]:
+        """The launcher's numbers. CUDA reads them, and the slots, by these names."""
 
     @abstractmethod
     def evaluate(self, operands: Arrays) -> Arrays:
@@ -81,7 +81,7 @@ class Problem(ABC):
 
     @property
     def symbols(self) -> list[Symbol]:
-        return dims.symbols(self.sizes)
+        return dims.symbols(self.sizes.values())
 
     def at(self: P, values: Mapping[Symbol, int]) -> P:
         """The same problem with sizes in place of its symbols."""
@@ -99,6 +99,21 @@ class Problem(ABC):
 
     def largest(self: P) -> P:
         return self.at({symbol: symbol.limit for symbol in self.symbols})
+
+    def typical_sizes(self: P) -> tuple[Dim, list[tuple[int, P]]]:
+        """The size that matters most to the config, and the problem at a ladder of its values."""
+        return 0, [(0, self.largest())]
+
+    def ladder(self: P, field: str, values: Sequence[int]) -> tuple[Dim, list[tuple[int, P]]]:
+        """`typical_sizes` for a problem whose config depends on one field."""
+        size, top = getattr(self, field), self.largest()
+        if not dims.symbols([size]):
+            return 0, [(0, top)]
+        return size, [(n, dataclasses.replace(top, **{field: n})) for n in rungs(size, values)]
+
+
+def rungs(size: Dim, values: Sequence[int]) -> list[int]:
+    return [*(value for value in values if value < dims.largest(size)), dims.largest(size)]
 
 
 def store(values: np.ndarray, dtype: str, zero: float = 0) -> np.ndarray:

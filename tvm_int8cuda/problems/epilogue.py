@@ -1,34 +1,11 @@
 """All that follows an int8 product inside its kernel."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
 from .base import Arrays, range_of, store
-
-
-def gelu(x: np.ndarray) -> np.ndarray:
-    from scipy.special import erf  # slow to import
-
-    return x * 0.5 * (1 + erf(x * 0.5**0.5))
-
-
-def gelu_tanh(x: np.ndarray) -> np.ndarray:
-    return x * 0.5 * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x * x * x)))
-
-
-# Step i takes x = scalars[2i], y = scalars[2i + 1], and the operand with the step's name, if any.
-STEPS: dict[str, Callable[..., np.ndarray]] = {
-    "scale": lambda v, x, y, _: v * x,
-    "relu": lambda v, x, y, _: np.maximum(v, 0),
-    "clip": lambda v, x, y, _: np.clip(v, x, y),
-    "round": lambda v, x, y, _: np.rint(v),
-    "gelu": lambda v, x, y, _: gelu(v) * x,
-    "gelu_tanh": lambda v, x, y, _: gelu_tanh(v) * x,
-    "bias": lambda v, x, y, bias: v + bias,
-    "residual": lambda v, x, y, residual: v + (residual.reshape(v.shape).astype("float32") - y) * x,
-}
+from .steps import NUMPY, STEPS
 
 
 @dataclass(frozen=True)
@@ -39,6 +16,7 @@ class Epilogue:
     out = store(steps(sum * a_scale * scale[n] + bias[n]))
 
     An int32 output is `sum` itself. With a step "bias", the bias is added there instead.
+    Step i takes x = scalars[2i] and y = scalars[2i + 1].
     """
 
     out_dtype: str = "int32"
@@ -50,6 +28,12 @@ class Epilogue:
     out_zero: bool = False  # bytes have a zero point, the last of the scalars
     range: bool = False  # also gather the output's minimum and maximum
     table: bool = False  # store uint8, and write what the operand "table" has at that index
+
+    def __post_init__(self) -> None:
+        if unknown := set(self.steps) - set(STEPS):
+            raise ValueError(
+                f"unknown epilogue steps {sorted(unknown)}; steps.py has {list(STEPS)}"
+            )
 
     @property
     def scalar_count(self) -> int:
@@ -81,8 +65,11 @@ class Epilogue:
             values += operands["bias"]
         for i, step in enumerate(self.steps):
             x, y = operands["scalars"][2 * i : 2 * i + 2]
+            operand = operands["bias"]
+            if STEPS[step].operand == "residual":
+                operand = operands["residual"].reshape(values.shape).astype("float32") - y
             with np.errstate(over="ignore"):  # a huge mask may be the residual
-                values = STEPS[step](values, x, y, operands.get(step))
+                values = STEPS[step].formula(NUMPY, values, x, y, operand)
         zero = operands["scalars"][-1] if self.out_zero else 0
         if self.table:
             return {"out": operands["table"][store(values, "uint8", zero)]}

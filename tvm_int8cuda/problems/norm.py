@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .. import dims
-from ..dims import Dim
-from ..errors import Int8CudaError
+from ..support import dims
+from ..support.dims import Dim
+from ..support.errors import Int8CudaError
 from .base import BYTES, RANGE, Arrays, Problem, Spec, middle, random_tensor, range_of, store
 
 MAX_TERMS = 4
@@ -68,8 +68,14 @@ class Norm(Problem):
         return specs | ({"range": RANGE} if self.range else {})
 
     @property
-    def sizes(self) -> tuple[Dim, ...]:
-        return (self.rows, *(size for t in self.terms for size in (t.period, t.table_rows)))
+    def sizes(self) -> dict[str, Dim]:
+        sizes = {"rows": self.rows}
+        for i, term in enumerate((*self.terms, *[Term("", 0)] * (MAX_TERMS - len(self.terms)))):
+            sizes |= {f"period{i}": term.period, f"table_rows{i}": term.table_rows}
+        return sizes
+
+    def typical_sizes(self) -> tuple[Dim, list[tuple[int, "Norm"]]]:
+        return self.ladder("rows", (512,))
 
     @property
     def traffic(self) -> int:

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..dims import Dim
+from ..support.dims import Dim
 from .base import Arrays, Problem, Spec, random_tensor
-from .product import Window
+from .window import Window
 
 
 @dataclass(frozen=True)
@@ -31,19 +31,8 @@ class MaxPool(Problem):
         return {"out": Spec(shape, self.dtype)}
 
     @property
-    def sizes(self) -> tuple[Dim, ...]:
-        w = self.window
-        lines = self.images * w.output(self.height, self.width)[0]
-        return (
-            lines,
-            self.height,
-            self.width,
-            self.channels,
-            *w.output(self.height, self.width),
-            *w.stride,
-            *w.dilation,
-            *w.padding[:2],
-        )
+    def sizes(self) -> dict[str, Dim]:
+        return self.window.sizes(self.inputs["x"].shape)
 
     def evaluate(self, operands: Arrays) -> Arrays:
         return {"out": self.window.maxima(operands["x"])}

@@ -2,53 +2,20 @@
 
 from abc import abstractmethod
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
-from ..dims import Dim, Shape
+from ..support.dims import Dim, Shape
 from .base import BYTES, RANGE, Arrays, Problem, Spec, middle, random_tensor
 from .epilogue import Epilogue
+from .steps import STEPS
+from .window import Window
 
 
 def exact_product(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """a[..., m, k] · b[..., n, k] of bytes. BLAS is exact while sums fit the mantissa."""
     exact = "float32" if a.shape[-1] * 255 * 255 < 2**24 else "float64"
     return (a.astype(exact) @ np.swapaxes(b, -1, -2).astype(exact)).astype("int64")
-
-
-@dataclass(frozen=True)
-class Window:
-    """How a filter or a pool slides over an image. Pairs are (y, x)."""
-
-    size: tuple[int, int]
-    stride: tuple[int, int] = (1, 1)
-    dilation: tuple[int, int] = (1, 1)
-    padding: tuple[int, int, int, int] = (0, 0, 0, 0)  # top, left, bottom, right
-
-    def reach(self, axis: int) -> int:
-        return (self.size[axis] - 1) * self.dilation[axis] + 1
-
-    def output(self, height: int, width: int) -> tuple[int, int]:
-        y, x = (
-            (extent + self.padding[i] + self.padding[i + 2] - self.reach(i)) // self.stride[i] + 1
-            for i, extent in enumerate((height, width))
-        )
-        return y, x
-
-    def patches(self, image: np.ndarray, pad_value: float) -> np.ndarray:
-        """NHWC to [N, out height, out width, filter height, filter width, C]."""
-        top, left, bottom, right = self.padding
-        margins = ((0, 0), (top, bottom), (left, right), (0, 0))
-        padded = np.pad(image, margins, constant_values=pad_value)
-        reach = self.reach(0), self.reach(1)
-        views = np.lib.stride_tricks.sliding_window_view(padded, reach, (1, 2))
-        (sy, sx), (dy, dx) = self.stride, self.dilation
-        return views[:, ::sy, ::sx, :, ::dy, ::dx].transpose(0, 1, 2, 4, 5, 3)
-
-    def maxima(self, image: np.ndarray) -> np.ndarray:
-        lowest = -np.inf if image.dtype.kind == "f" else np.iinfo(image.dtype).min
-        return self.patches(image, lowest).max((3, 4))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,7 +34,7 @@ class Product(Problem):
 
     @property
     @abstractmethod
-    def extents(self) -> tuple[Any, Any, Any, Any]:
+    def extents(self) -> tuple[Dim, Dim, Dim, Dim]:
         """batch, m, n, k."""
 
     @property
@@ -111,8 +78,10 @@ class Product(Problem):
         return {"out": out} | ({"range": RANGE} if self.epilogue.range else {})
 
     @property
-    def sizes(self) -> tuple[Dim, ...]:
-        return (*self.extents, *(int(batch != 1) for batch in self.batches))
+    def sizes(self) -> dict[str, Dim]:
+        a_batched, b_batched = (int(batch != 1) for batch in self.batches)
+        extents = dict(zip(("batch", "m", "n", "k"), self.extents, strict=True))
+        return extents | {"a_batched": a_batched, "b_batched": b_batched}
 
     @property
     def operations(self) -> Dim:
@@ -137,9 +106,9 @@ class Product(Problem):
         a_mean = 0 if e.a_params else middle(self.a_dtype)
         b_mean = 0 if e.b_zero else middle(self.b_dtype)
         spread = (74 + a_mean) * (74 + b_mean) * k**0.5 + a_mean * b_mean * k
-        # GELU is interesting near 0, and bytes up to 127.
+        # A curve is interesting near 0, and bytes up to 127.
         gain = 40 if e.out_dtype in BYTES else 1
-        early_gain = 1.5 if any(step.startswith("gelu") for step in e.steps) else gain
+        early_gain = 1.5 if any(STEPS[step].is_curve for step in e.steps) else gain
         drawn["scale"] = (rng.uniform(0.5, 1.5, n) * early_gain / spread).astype("float32")
         drawn["bias"] = (rng.standard_normal(n) * early_gain / 2).astype("float32")
         of_bytes = e.residual_dtype in BYTES
@@ -180,6 +149,11 @@ class Gemm(Product):
     def operand_shapes(self) -> tuple[Shape, Shape]:
         return (self.batches[0], self.m, self.k), (self.batches[1], self.n, self.k)
 
+    def typical_sizes(self) -> tuple[Dim, list[tuple[int, "Gemm"]]]:
+        if self.batch != 1:
+            return super().typical_sizes()
+        return self.ladder("m", [128 << i for i in range(8)])
+
     def rows_of_a(self, operands: Arrays) -> np.ndarray:
         return operands["a"]
 
@@ -205,7 +179,7 @@ class Conv2d(Product):
     @property
     def extents(self) -> tuple[int, Dim, int, int]:
         out_height, out_width = self.window.output(self.height, self.width)
-        depth = self.window.size[0] * self.window.size[1] * self.channels
+        depth = self.window.taps * self.channels
         return 1, self.images * out_height * out_width, self.filters, depth
 
     @property
@@ -214,14 +188,12 @@ class Conv2d(Product):
         return image, (self.filters, *self.window.size, self.channels)
 
     @property
-    def sizes(self) -> tuple[Dim, ...]:
-        w = self.window
-        return (
-            *super().sizes,
-            *self.operand_shapes[0],
-            *w.output(self.height, self.width),
-            *(*w.size, *w.stride, *w.dilation, *w.padding, self.pad_value),
-        )
+    def sizes(self) -> dict[str, Dim]:
+        window = self.window.sizes(self.operand_shapes[0])
+        return super().sizes | window | {"pad_value": self.pad_value}
+
+    def typical_sizes(self) -> tuple[Dim, list[tuple[int, "Conv2d"]]]:
+        return self.ladder("images", (1, 4, 16))
 
     @property
     def padded_pixels(self) -> Dim:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..dims import Dim
+from ..support.dims import Dim
 from .base import RANGE, Arrays, Problem, Spec, random_tensor, range_of, store
 
 
@@ -25,8 +25,8 @@ class FlatProblem(Problem):
         return {"x": Spec((self.elements,), self.dtype)}
 
     @property
-    def sizes(self) -> tuple[Dim, ...]:
-        return (self.elements,)
+    def sizes(self) -> dict[str, Dim]:
+        return {"elements": self.elements}
 
     def sample(self, rng: np.random.Generator) -> Arrays:
         return {"x": random_tensor(self.inputs["x"], rng)}

@@ -4,27 +4,14 @@ import dataclasses
 import json
 from typing import Any
 
-from ..dims import Polynomial, Symbol
-from . import (
-    Attention,
-    Conv2d,
-    DynamicQuantize,
-    Epilogue,
-    FindRange,
-    Gemm,
-    MaxPool,
-    Norm,
-    Term,
-    Window,
-)
+from .. import problems
+from ..support.dims import Polynomial, Symbol
 from .base import Problem
 
 _CLASSES = {
     cls.__name__: cls
-    for cls in (
-        *(Attention, Conv2d, DynamicQuantize, FindRange, Gemm, MaxPool, Norm),
-        *(Epilogue, Term, Window, Polynomial, Symbol),
-    )
+    for cls in (*vars(problems).values(), Polynomial, Symbol)
+    if isinstance(cls, type) and dataclasses.is_dataclass(cls)
 }
 
 

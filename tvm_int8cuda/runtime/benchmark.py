@@ -4,9 +4,9 @@ import statistics
 import time
 from typing import Any
 
-from ..errors import Int8CudaError
-from ..generation import is_relay_generation
 from ..problems import Arrays
+from ..support.errors import Int8CudaError
+from ..support.tvm_version import is_relay_generation
 from .failures import explained
 from .model import Model
 
@@ -36,7 +36,10 @@ def profile(model: Model, inputs: Arrays) -> list[dict[str, Any]]:
         raise Int8CudaError("--profile needs today's TVM. Under 0.19, use its debug executor.")
     from tvm.runtime.vm import VirtualMachine, VMInstrumentReturnKind
 
+    from .relax_session import RelaxSession
+
     session = model._start()
+    assert isinstance(session, RelaxSession)
     entries = {entry["call"]: entry for entry in model.inspect()["kernels"] if "call" in entry}
     rows: dict[str, dict[str, Any]] = {}
 

@@ -2,7 +2,7 @@
 #pragma once
 #include <memory>
 
-#include "../backends/cuda/launch.cuh"
+#include "../toolchain/cuda/launch.cuh"
 
 namespace int8cuda {
 

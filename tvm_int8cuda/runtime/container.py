@@ -10,8 +10,8 @@ import os
 from pathlib import Path
 from typing import Any
 
-from ..errors import Int8CudaError
-from ..files import PathLike
+from ..support.errors import Int8CudaError
+from ..support.files import PathLike
 
 FORMAT = 1
 MAGIC = b"tvm-int8cuda"

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 
-from ..errors import Int8CudaError
+from ..support.errors import Int8CudaError
 
 
 @contextlib.contextmanager

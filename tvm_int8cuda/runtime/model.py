@@ -8,13 +8,16 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ..errors import Int8CudaError
-from ..files import PathLike, atomic_path
-from ..generation import import_tvm, is_relay_generation
-from ..gpu import Gpu, require_device
-from ..signature import Signature
+from ..support.errors import Int8CudaError
+from ..support.files import PathLike, atomic_path
+from ..support.gpu import Gpu, require_device
+from ..support.tvm_version import is_relay_generation
+from ..toolchain.libraries import load_library
+from ..toolchain.tvm_loader import import_tvm
 from .container import read_description
-from .libraries import load_library
+from .report import Report
+from .session import Session
+from .signature import Signature
 
 _STARTING = threading.Lock()
 
@@ -28,7 +31,7 @@ class Model:
         # Held open, so that the model stays whole if the file is replaced or removed.
         self._file = Path(path).open("rb")  # noqa: SIM115
         self._device = device
-        self._session: Any = None
+        self._session: Session | None = None
 
     def __del__(self) -> None:
         if hasattr(self, "_file"):
@@ -42,7 +45,7 @@ class Model:
         with atomic_path(path) as temporary:
             shutil.copyfile(self._contents, temporary)
 
-    def inspect(self) -> dict[str, Any]:
+    def inspect(self) -> Report:
         """What runs where, and why."""
         return self._description["report"]
 
@@ -50,12 +53,12 @@ class Model:
     def _contents(self) -> str:
         return f"/proc/self/fd/{self._file.fileno()}"
 
-    def _start(self) -> Any:
+    def _start(self) -> Session:
         with _STARTING:
             self._session = self._session or self._open()
         return self._session
 
-    def _open(self) -> Any:
+    def _open(self) -> Session:
         built = Gpu.named(self.inspect()["arch"])
         device = require_device("Without one, run the ONNX file with --device cpu.", self._device)
         if not device.gpu.runs_code_for(built):
@@ -72,14 +75,14 @@ class Model:
             load_library(name)
         import_tvm(compiler=False)
         if is_relay_generation():
-            from .relay_session import RelaySession as Session
+            from .relay_session import RelaySession as Opened
         else:
-            from .relax_session import RelaxSession as Session  # type: ignore[assignment]
+            from .relax_session import RelaxSession as Opened  # type: ignore[assignment]
         with tempfile.TemporaryDirectory() as folder:
             # A new name each time, or the loader would hand back a file that it saw under the old.
             link = Path(folder, f"{uuid.uuid4().hex}.so")
             link.symlink_to(self._contents)
-            return Session(link, self._signature, self._device)
+            return Opened(link, self._signature, self._device)
 
 
 def load(path: PathLike, device: int = 0) -> Model:

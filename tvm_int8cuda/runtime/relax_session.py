@@ -15,10 +15,10 @@ import tvm
 import tvm_ffi
 from tvm.runtime.vm import VirtualMachine
 
-from ..errors import Int8CudaError
 from ..problems.norm import index_error
-from ..signature import Signature
+from ..support.errors import Int8CudaError
 from .failures import explained
+from .signature import Signature
 
 _CUDA = 2  # DLPack's device type
 

@@ -8,9 +8,9 @@ from typing import Any
 import tvm
 from tvm.contrib.graph_executor import GraphModule
 
-from ..errors import Int8CudaError
-from ..signature import Signature
+from ..support.errors import Int8CudaError
 from .failures import explained
+from .signature import Signature
 
 
 class RelaySession:

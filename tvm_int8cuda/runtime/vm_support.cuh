@@ -9,8 +9,8 @@
 #include <list>
 #include <vector>
 
-#include "../backends/cuda/index_fault.cuh"
-#include "../backends/cuda/library.cuh"
+#include "../toolchain/cuda/index_fault.cuh"
+#include "../toolchain/cuda/library.cuh"
 #include "timing.cuh"
 
 namespace int8cuda {

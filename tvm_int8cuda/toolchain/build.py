@@ -4,6 +4,7 @@ import functools
 import importlib.metadata
 import os
 import re
+import shlex
 import signal
 import subprocess
 from collections.abc import Sequence
@@ -13,16 +14,12 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from ..errors import Int8CudaError
+from ..support.errors import Int8CudaError
+from ..support.tracing import NO_DUMP, Dump, log, phase
+from ..support.tvm_version import package_folder
 from .cache import cached, digest, is_cached
-from .locate import (
-    find_cutlass,
-    find_cxx,
-    find_library,
-    find_toolkit,
-    missing_library,
-    package_folder,
-)
+from .libraries import find_library, missing_library
+from .locate import find_cutlass, find_cxx, find_toolkit
 
 PACKAGE = Path(__file__).resolve().parent.parent
 # No fast math: quantization needs correctly rounded division. Symbols are hidden so that two
@@ -59,6 +56,9 @@ class Unit:
         texts = [_read(header) for header in headers]
         versions = [_version(library) for library in ("nvcc", "cutlass", *self.libraries)]
         return digest(self.source, *self.flags, *texts, *versions) + ".o"
+
+    def listing(self) -> str:
+        return f"// nvcc {shlex.join(self.flags)}\n{self.source}"
 
 
 @functools.cache
@@ -97,6 +97,7 @@ def _includes(library: str) -> list[Path]:
 
 
 def run_tool(command: Sequence[str | Path], folder: Path) -> None:
+    log.info("%s", shlex.join(map(str, command)))
     done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
     output = (done.stdout + done.stderr).strip()
     if "No space left" in output:
@@ -133,13 +134,16 @@ def compile_unit(unit: Unit) -> Path:
     return cached(unit.name, build)
 
 
-def compile_units(units: Sequence[Unit]) -> list[Path]:
+def compile_units(units: Sequence[Unit], dump: Dump = NO_DUMP) -> list[Path]:
+    for unit in units:
+        dump.write(Path(unit.name).with_suffix(".cu").name, unit.listing)
     missing = [unit for unit in dict.fromkeys(units) if not is_cached(unit.name)]
     if missing:
         pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)))
         try:
             built = pool.map(compile_unit, missing)
-            list(tqdm(built, "building kernels", len(missing), leave=False, disable=None))
+            with phase(f"nvcc on {len(missing)} files"):
+                list(tqdm(built, "building kernels", len(missing), leave=False, disable=None))
         finally:
             pool.shutdown(cancel_futures=True)
     return [compile_unit(unit) for unit in units]

@@ -1,7 +1,9 @@
-"""Where nvcc, the C++ compiler, CUTLASS and NVIDIA's optional libraries are."""
+"""Where nvcc, the C++ compiler and CUTLASS are.
+
+Not through cuda-pathfinder, which gives one nvcc where we must choose among several.
+"""
 
 import functools
-import importlib.util
 import os
 import re
 import shutil
@@ -11,8 +13,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..errors import Int8CudaError
-from ..gpu import driver_cuda_version
+from ..support.errors import Int8CudaError
+from ..support.gpu import driver_cuda_version
+from ..support.tvm_version import package_folder
 
 OLDEST_CUDA = (12, 3)  # the first to keep programmatic dependent launch in a captured graph
 _LIBRARY_FOLDERS = ("lib64", "lib", "lib/x86_64-linux-gnu", "lib/aarch64-linux-gnu")
@@ -23,13 +26,6 @@ class Toolkit:
     nvcc: Path
     version: tuple[int, ...]
     runtime_archive: Path
-
-
-@dataclass(frozen=True)
-class Library:
-    soname: str
-    include: Path | None  # needed to compile
-    path: Path | None  # needed to run
 
 
 def _wheel_roots() -> Iterator[Path]:
@@ -44,12 +40,12 @@ def _system_roots() -> Iterator[Path]:
     yield Path("/usr/local/cuda")
 
 
-def _in_library_folders(root: Path, name: str) -> Path | None:
+def in_library_folders(root: Path, name: str) -> Path | None:
     return next((p for folder in _LIBRARY_FOLDERS if (p := root / folder / name).exists()), None)
 
 
 def _toolkit_at(root: Path) -> Toolkit | None:
-    nvcc, archive = root / "bin/nvcc", _in_library_folders(root, "libcudart_static.a")
+    nvcc, archive = root / "bin/nvcc", in_library_folders(root, "libcudart_static.a")
     if not (archive and os.access(nvcc, os.X_OK)):
         return None
     banner = subprocess.run([nvcc, "--version"], capture_output=True, text=True, check=False)
@@ -81,39 +77,5 @@ def find_cxx() -> str:
     raise Int8CudaError("no C++ compiler was found. Install g++, or set CXX.")
 
 
-def package_folder(package: str, requirement: str) -> Path:
-    """Without importing the package."""
-    spec = importlib.util.find_spec(package)
-    if spec is None or not spec.submodule_search_locations:
-        raise Int8CudaError(f"the package {package} is missing. Run: pip install {requirement}")
-    return Path(spec.submodule_search_locations[0])
-
-
 def find_cutlass() -> Path:
     return package_folder("cutlass_library", "nvidia-cutlass") / "source/include"
-
-
-_LIBRARIES = {
-    "cudart": ("cuda_runtime.h", "libcudart.so.13"),
-    "nvrtc": ("nvrtc.h", "libnvrtc.so.13"),
-    "cublas": ("cublasLt.h", "libcublasLt.so.13"),
-    "cudnn": ("cudnn.h", "libcudnn.so.9"),
-}
-
-
-@functools.cache
-def find_library(name: str) -> Library:
-    header, soname = _LIBRARIES[name]
-    roots = [*_wheel_roots(), *_system_roots(), Path("/usr")]
-    includes = (
-        root / folder for root in roots for folder in ("include", "include/x86_64-linux-gnu")
-    )
-    return Library(
-        soname,
-        next((folder for folder in includes if (folder / header).exists()), None),
-        next(filter(None, (_in_library_folders(root, soname) for root in roots)), None),
-    )
-
-
-def missing_library(name: str) -> str:
-    return f'{name} was not found. Run: pip install "tvm-int8cuda[{name}]"'

@@ -4,7 +4,7 @@
 
 #include <vector>
 
-#include "../backends/cuda/launch.cuh"
+#include "../toolchain/cuda/launch.cuh"
 
 extern "C" Status int8cuda_measure(Launcher* launcher, int64_t count, void* const* host,
                                    const int64_t* bytes, const int64_t* sizes,

@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 
 from ..backends.base import Kernel
-from ..errors import Int8CudaError
-from ..generation import import_tvm, is_relay_generation
-from ..gpu import Device, Gpu
+from ..backends.harness import Call
 from ..problems import Arrays, Problem
+from ..support.errors import Int8CudaError
+from ..support.gpu import Device, Gpu
+from ..support.tvm_version import is_relay_generation
 from ..toolchain.build import Unit
-from .harness import Call
+from ..toolchain.tvm_loader import import_tvm
 
 
 def remote_unit(kernel: Kernel, gpu: Gpu) -> Unit:

@@ -12,20 +12,20 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import onnx
 from tqdm import tqdm
 
 from ..backends.base import Backend, Config, Kernel
-from ..compiler import compile_plan
-from ..errors import Int8CudaError
-from ..files import PathLike, check_writable
-from ..gpu import Device, Gpu, require_device
-from ..plan import Options, Plan, make_plan
+from ..backends.harness import harness_unit
+from ..codegen.plan import Options, Plan, make_plan
+from ..driver.compile import compile_plan
 from ..problems import Problem, serial
 from ..runtime.benchmark import latency
-from ..strategy import typical_sizes
+from ..strategy.records import Record, Records, append, read
+from ..support.errors import Int8CudaError
+from ..support.files import PathLike, check_writable
+from ..support.gpu import Device, Gpu, require_device
 from ..toolchain.build import ToolError, compile_unit, link_library
-from .harness import harness_unit
-from .records import Record, Records, append, read
 from .remote import Tracker, remote_unit
 from .worker import Outcome, Worker
 
@@ -40,7 +40,7 @@ class Candidate:
     config: Config
 
     def is_in(self, record: Record) -> bool:
-        return (record.backend, record.config) == (self.backend.name, self.config.to_json())
+        return record.candidate == (self.backend.name, self.config)
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ def tasks_of(plan: Plan) -> list[Task]:
     counts = Counter(kernel.attrs["problem"] for kernel in plan.graph.find("kernel"))
     tasks = []
     for choice in plan.choices:
-        for up_to, typical in typical_sizes(choice.problem)[1]:
+        for up_to, typical in choice.problem.typical_sizes()[1]:
             config = next(variant.config for variant in choice.variants if up_to <= variant.up_to)
             by_backend = [
                 [
@@ -120,7 +120,7 @@ class Session:
 
     def run(self, tasks: list[Task], deadline: float) -> None:
         cores = len(os.sched_getaffinity(0))
-        pending, ahead = self.pending(tasks), deque[tuple[Candidate, Future[Any]]]()
+        pending, ahead = self.pending(tasks), deque[tuple[Candidate, Future[tuple[Path, Kernel]]]]()
         builders, stop = ThreadPoolExecutor(cores), threading.Event()
         progress = tqdm(
             desc="measuring", total=len(list(self.pending(tasks))), leave=False, disable=None
@@ -186,7 +186,7 @@ def _whole_model(plans: list[Plan]) -> list[float]:
 
 
 def tune_model(
-    model: Any,
+    model: PathLike | onnx.ModelProto,
     options: Options,
     budget: float,
     rpc: str | None,

@@ -14,11 +14,12 @@ from typing import Any
 
 import numpy as np
 
+from ..backends import harness
 from ..backends.base import Kernel
-from ..errors import Int8CudaError
 from ..problems import Arrays, Problem
 from ..problems.agreement import disagreement
-from . import harness, remote
+from ..support.errors import Int8CudaError
+from . import remote
 from .remote import Tracker
 
 

@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass
 
-from ... import dims
-from ...gpu import Gpu
 from ...problems import Epilogue, Gemm, Product
-from ...toolchain.locate import find_library, missing_library
-from ..base import Backend, Config, Kernel, alignment, config_struct, epilogue_type, workspace_bytes
+from ...support import dims
+from ...support.gpu import Gpu
+from ...toolchain.libraries import find_library, missing_library
+from ..base import Backend, Config, Kernel, alignment, workspace_bytes
+from ..source import product_struct
 
 LIBRARY_WORKSPACE = 4 << 20
 # Per-channel scale and bias to int8, with or without ReLU, is all that cuBLASLt fuses for int8.
@@ -21,8 +22,10 @@ class Algorithm(Config):
     fused: bool = False  # otherwise the epilogue is one following kernel
 
 
-class Cublas(Backend):
+class Cublas(Backend[Gemm, Algorithm]):
     name = "cublas"
+    takes = (Product,)
+    config_kinds = (Algorithm,)
 
     def refusal(self, problem: Product, gpu: Gpu) -> str | None:
         if not isinstance(problem, Gemm):
@@ -33,7 +36,7 @@ class Cublas(Backend):
             return "N and K must be multiples of 4"
         return None if find_library("cublas").include else missing_library("cublas")
 
-    def configs(self, problem: Gemm, gpu: Gpu, typical: Gemm) -> list[Config]:
+    def configs(self, problem: Gemm, gpu: Gpu, typical: Gemm) -> list[Algorithm]:
         can_fuse = (
             problem.epilogue in _FUSED
             and problem.a_dtype == problem.b_dtype == "int8"
@@ -62,9 +65,10 @@ class Cublas(Backend):
             "ShiftB": shift_b,
         }
         return Kernel(
+            problem,
             "cublas/gemm_cublas.cuh",
             "gemm_cublas<Config>",
-            config_struct({"Epilogue": epilogue_type(problem.epilogue)}, values),
+            product_struct(problem.epilogue, {}, values),
             workspace_bytes(pieces),
             libraries=("cublas",),
             prepares=shift_a or shift_b,

@@ -7,7 +7,7 @@
 #include <mutex>
 
 #include "../cuda/epilogue_pass.cuh"
-#include "../cuda/library.cuh"
+#include "../../toolchain/cuda/library.cuh"
 #include "../cuda/repack.cuh"
 
 namespace int8cuda {
@@ -132,9 +132,10 @@ struct CublasPlan {
 };
 
 template <class C>
-Status gemm_cublas(void* const* tensors, const int64_t* sizes, void* workspace,
-                   cudaStream_t stream) {
-  const Product p(tensors, sizes, false);
+Status gemm_cublas(const Arguments& arguments, void* workspace, cudaStream_t stream) {
+  const Product p = Product::of<false>(arguments);
+  static_assert(C::kPass || !(C::kShiftA || C::kShiftB), "the pass makes up for a shift");
+  static_assert(!(C::kFused && C::kPass), "the epilogue runs once");
   CublasPlan<C> plan;
   INT8CUDA_TRY(plan.fetch(p));
   Carver carver(workspace);

@@ -8,7 +8,8 @@
 
 namespace int8cuda {
 
-enum class Step { scale, relu, clip, round, gelu, gelu_tanh, bias, residual };
+// A step is a generated struct, with kOperand and apply(): see problems/steps.py.
+enum class Operand { none, bias, residual };
 
 __device__ inline float tanh_approx(float x) {
   asm("tanh.approx.f32 %0, %0;" : "+f"(x));
@@ -75,20 +76,24 @@ __device__ inline void prefetch_column(const Product& p, int column) {
 }
 
 template <class OutT, class ResidualT, bool kOffset, bool kRowTerm, bool kOutZero, bool kWithRange,
-          bool kTable, Step... kSteps>
+          bool kTable, class... Steps>
 struct Epilogue {
   using Out = OutT;
   using Residual = ResidualT;
   static constexpr bool kRange = kWithRange;
-  static constexpr bool kResidual = ((kSteps == Step::residual) || ...);
-  static constexpr bool kLateBias = ((kSteps == Step::bias) || ...);
-  static constexpr int kScalars = 2 * sizeof...(kSteps) + 1;
+  static constexpr bool kResidual = ((Steps::kOperand == Operand::residual) || ...);
+  static constexpr bool kLateBias = ((Steps::kOperand == Operand::bias) || ...);
+  static constexpr int kScalars = 2 * sizeof...(Steps) + 1;
+
+  static_assert(!std::is_same_v<Out, int32_t> || !(sizeof...(Steps) || kOutZero || kRange),
+                "int32 sums are stored as they are");
+  static_assert(!kTable || (sizeof(Out) == 1 && !kRange), "a table holds bytes");
 
   float scalars[kScalars];
   Range range;
 
   __device__ explicit Epilogue(const Product& p) {
-    if constexpr (sizeof...(kSteps) > 0 || kOutZero) {
+    if constexpr (sizeof...(Steps) > 0 || kOutZero) {
 #pragma unroll
       for (int i = 0; i < kScalars; ++i) scalars[i] = p.scalars[i];
     }
@@ -98,20 +103,16 @@ struct Epilogue {
     return kRowTerm && row < p.m ? p.a_sums[p.a_row(entry) + row] : 0;
   }
 
-  template <Step kStep, int N>
+  template <class Step, int N>
   __device__ static void step(float (&v)[N], float x, float y, const Columns<N>& columns,
                               const Packed<Residual, N>& other) {
     constexpr bool kPrecise = std::is_same_v<Out, float>;
 #pragma unroll
     for (int i = 0; i < N; ++i) {
-      if constexpr (kStep == Step::scale) v[i] *= x;
-      if constexpr (kStep == Step::relu) v[i] = fmaxf(v[i], 0.0f);
-      if constexpr (kStep == Step::clip) v[i] = fminf(fmaxf(v[i], x), y);
-      if constexpr (kStep == Step::round) v[i] = round_to_even(v[i]);
-      if constexpr (kStep == Step::gelu) v[i] = gelu<kPrecise>(v[i], x);
-      if constexpr (kStep == Step::gelu_tanh) v[i] = gelu_tanh<kPrecise>(v[i], x);
-      if constexpr (kStep == Step::bias) v[i] += columns.bias[i];
-      if constexpr (kStep == Step::residual) v[i] = fmaf(other.get(i, y), x, v[i]);
+      float operand = 0;
+      if constexpr (Step::kOperand == Operand::bias) operand = columns.bias[i];
+      if constexpr (Step::kOperand == Operand::residual) operand = other.get(i, y);
+      v[i] = Step::template apply<kPrecise>(v[i], x, y, operand);
     }
   }
 
@@ -151,7 +152,7 @@ struct Epilogue {
     }
     if constexpr (!std::is_same_v<Out, int32_t>) {
       [[maybe_unused]] int at = 0;
-      ((step<kSteps>(v, scalars[at], scalars[at + 1], columns, other), at += 2), ...);
+      ((step<Steps>(v, scalars[at], scalars[at + 1], columns, other), at += 2), ...);
       if constexpr (kTable) {
         out = looked_up(p.table, v, kOutZero ? scalars[kScalars - 1] : 0.0f);
       } else if constexpr (kOutZero) {

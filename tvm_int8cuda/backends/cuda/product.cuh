@@ -1,14 +1,9 @@
-// The operands and sizes of a GEMM or convolution, in the order of problems/product.py.
+// The operands and sizes of a GEMM or convolution: see problems/product.py.
 #pragma once
-#include "launch.cuh"
+#include "../../toolchain/cuda/launch.cuh"
+#include "window.cuh"
 
 namespace int8cuda {
-
-struct Window {
-  int images, height, width, channels, out_height, out_width;
-  int rows, columns, stride_y, stride_x, dilation_y, dilation_x;
-  int top, left, bottom, right, pad_value;
-};
 
 // out[batch, m, n] = epilogue(a[batch, m, k] · b[batch, n, k]). A convolution is one such
 // product whose rows of `a` are patches of an NHWC image.
@@ -26,32 +21,18 @@ struct Product {
   int batch, m, n, k, a_batched, b_batched;
   Window window;
 
-  Product(void* const* t, const int64_t* s, bool is_convolution)
-      : a((uint8_t*)t[0]),
-        b((uint8_t*)t[1]),
-        scale((float*)t[2]),
-        bias((float*)t[3]),
-        offset((int*)t[4]),
-        a_params((float*)t[5]),
-        b_sums((int*)t[6]),
-        b_zero((int*)t[7]),
-        a_sums((int*)t[8]),
-        residual(t[9]),
-        scalars((float*)t[10]),
-        out(t[11]),
-        range((float2*)t[12]),
-        table((uint8_t*)t[13]),
-        batch(s[0]),
-        m(s[1]),
-        n(s[2]),
-        k(s[3]),
-        a_batched(s[4]),
-        b_batched(s[5]),
-        window{} {
-    if (!is_convolution) return;
-    auto at = [&](int i) { return int(s[6 + i]); };
-    window = {at(0), at(1),  at(2),  at(3),  at(4),  at(5),  at(6),  at(7), at(8),
-              at(9), at(10), at(11), at(12), at(13), at(14), at(15), at(16)};
+  template <bool kConvolution, class A>
+  static Product of(const A& a) {
+    Product p{};
+    p.a = (uint8_t*)a.a, p.b = (uint8_t*)a.b, p.scale = (float*)a.scale, p.bias = (float*)a.bias;
+    p.offset = (int*)a.offset, p.a_params = (float*)a.a_params, p.b_sums = (int*)a.b_sums;
+    p.b_zero = (int*)a.b_zero, p.a_sums = (int*)a.a_sums, p.residual = a.residual;
+    p.scalars = (float*)a.scalars, p.out = a.out, p.range = (float2*)a.range;
+    p.table = (uint8_t*)a.table;
+    p.batch = a.batch, p.m = a.m, p.n = a.n, p.k = a.k;
+    p.a_batched = a.a_batched, p.b_batched = a.b_batched;
+    if constexpr (kConvolution) p.window = Window::of(a, a.pad_value);
+    return p;
   }
 
   // The first row of a batch entry, with each operand seen as one tall matrix.

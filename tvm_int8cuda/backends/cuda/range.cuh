@@ -3,7 +3,7 @@
 // Each block writes its own slot, so there are no atomics and nothing to reset between calls.
 // A quantization range always holds zero, which makes (0, 0) the value of an unused slot.
 #pragma once
-#include "launch.cuh"
+#include "../../toolchain/cuda/launch.cuh"
 
 namespace int8cuda {
 

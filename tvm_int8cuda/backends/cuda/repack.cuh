@@ -2,7 +2,7 @@
 #pragma once
 #include <algorithm>
 
-#include "launch.cuh"
+#include "../../toolchain/cuda/launch.cuh"
 
 namespace int8cuda {
 

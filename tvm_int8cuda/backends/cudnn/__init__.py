@@ -6,21 +6,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ...gpu import Gpu, devices
 from ...problems import Conv2d, Epilogue, Product
-from ...runtime.libraries import load_library
+from ...support.gpu import Gpu, devices
 from ...toolchain.build import Unit, compile_unit, link_library
-from ...toolchain.locate import find_library, missing_library
-from ..base import (
-    Backend,
-    Config,
-    Kernel,
-    alignment,
-    ceil_div,
-    config_struct,
-    epilogue_type,
-    workspace_bytes,
-)
+from ...toolchain.libraries import find_library, load_library, missing_library
+from ..base import Backend, Config, Kernel, alignment, ceil_div, workspace_bytes
+from ..source import arguments_struct, product_struct
 
 LIBRARY_WORKSPACE = 16 << 20
 MULTIPLE = 16  # of the channels and the filters that cuDNN's int8 tensor-core engines take
@@ -57,7 +48,10 @@ def _needs_staging(problem: Conv2d) -> bool:
 _PROBE = """#include "backends/cudnn/conv_cudnn.cuh"
 INT8CUDA_EXPORT Status probe(const int64_t* sizes, int multiple, int stage,
                              int fused, int residual, int relu) {
-  return int8cuda::probe_cudnn(sizes, multiple, stage, {bool(fused), bool(residual), bool(relu)});
+  using namespace int8cuda;
+  void* const no_tensors[sizeof(Arguments) / sizeof(void*)] = {};
+  const CudnnMode mode{bool(fused), bool(residual), bool(relu)};
+  return probe_cudnn(Arguments::from(no_tensors, sizes), multiple, stage, mode);
 }
 """
 
@@ -68,8 +62,9 @@ def _missing_engine(problem: Conv2d, gpu: Gpu, fused: bool) -> str | None:
     if not devices() or devices()[0].gpu != gpu:
         return None
     load_library("cudnn")
-    probe = ctypes.CDLL(str(link_library([compile_unit(Unit(_PROBE, gpu.arch, ("cudnn",)))]))).probe
-    probe.restype, sizes = ctypes.c_char_p, np.array(problem.largest().sizes, "int64")
+    unit = Unit(arguments_struct(problem) + _PROBE, gpu.arch, ("cudnn",))
+    probe = ctypes.CDLL(str(link_library([compile_unit(unit)]))).probe
+    probe.restype, sizes = ctypes.c_char_p, np.array([*problem.largest().sizes.values()], "int64")
     steps = ("residual" in problem.epilogue.steps, "relu" in problem.epilogue.steps)
     failure = probe(sizes.ctypes, MULTIPLE, _needs_staging(problem), fused, *steps)
     return failure.decode() if failure else None
@@ -82,8 +77,10 @@ def _pack(filters: np.ndarray) -> np.ndarray:
     return np.concatenate([part.ravel().view("uint8") for part in parts])
 
 
-class Cudnn(Backend):
+class Cudnn(Backend[Conv2d, Engine]):
     name = "cudnn"
+    takes = (Product,)
+    config_kinds = (Engine,)
 
     def refusal(self, problem: Product, gpu: Gpu) -> str | None:
         if not isinstance(problem, Conv2d):
@@ -99,7 +96,7 @@ class Cudnn(Backend):
     def late_refusal(self, problem: Conv2d, gpu: Gpu) -> str | None:
         return None if self.configs(problem, gpu, problem) else _missing_engine(problem, gpu, False)
 
-    def configs(self, problem: Conv2d, gpu: Gpu, typical: Conv2d) -> list[Config]:
+    def configs(self, problem: Conv2d, gpu: Gpu, typical: Conv2d) -> list[Engine]:
         can_fuse = (
             problem.epilogue in _FUSED
             and problem.a_dtype == "int8"
@@ -124,16 +121,16 @@ class Cudnn(Backend):
             "Relu": "relu" in problem.epilogue.steps,
             "Multiple": MULTIPLE,
             "Shift": shift,
-            "Stage": stage,
             "StagedChannels": _widened(problem.channels) * stage,
             "Widen": widen,
             "Pass": needs_pass,
             "Vector": alignment(problem.filters, 4),
         }
         return Kernel(
+            problem,
             "cudnn/conv_cudnn.cuh",
             "conv_cudnn<Config>",
-            config_struct({"Epilogue": epilogue_type(problem.epilogue)}, values),
+            product_struct(problem.epilogue, {}, values),
             workspace_bytes(pieces),
             libraries=("cudnn",),
             prepares=stage,

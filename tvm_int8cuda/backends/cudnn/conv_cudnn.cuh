@@ -1,7 +1,7 @@
 // Int8 convolutions on cuDNN. It takes signed bytes and pads with 0, so any other image is first
 // staged: shifted, padded with its zero point, and widened to the packed filter's channels.
 #pragma once
-#include <array>
+#include <cstring>
 #include <map>
 #include <mutex>
 
@@ -22,9 +22,9 @@ inline Status cudnn_handle(int device, cudnnHandle_t* handle) {
 }
 
 // Whether cuDNN has an engine on this GPU. It only plans, so one build serves every problem.
-inline Status probe_cudnn(const int64_t* sizes, int multiple, bool stage, const CudnnMode& mode) {
-  void* const no_tensors[14] = {};
-  const Product p(no_tensors, sizes, true);
+inline Status probe_cudnn(const Arguments& arguments, int multiple, bool stage,
+                          const CudnnMode& mode) {
+  const Product p = Product::of<true>(arguments);
   const int channels = ceil_div(p.window.channels, multiple) * multiple;
   std::lock_guard<std::mutex> lock(cudnn_mutex);
   cudnnHandle_t handle;
@@ -35,21 +35,23 @@ inline Status probe_cudnn(const int64_t* sizes, int multiple, bool stage, const 
 }
 
 template <class C>
-Status conv_cudnn(void* const* tensors, const int64_t* sizes, void* workspace,
-                  cudaStream_t stream) {
-  const Product p(tensors, sizes, true);
+Status conv_cudnn(const Arguments& arguments, void* workspace, cudaStream_t stream) {
+  const Product p = Product::of<true>(arguments);
+  constexpr bool kStage = C::kStagedChannels > 0;
+  static_assert(kStage || !C::kShift, "an unsigned image is shifted as it is staged");
+  static_assert(!(C::kFused && C::kPass), "the epilogue runs once");
   const int channels = ceil_div(p.window.channels, C::kMultiple) * C::kMultiple;
   const int filters = ceil_div(p.n, C::kMultiple) * C::kMultiple;
-  const Window w = C::kStage ? staged_window(p.window, channels) : p.window;
+  const Window w = kStage ? staged_window(p.window, channels) : p.window;
   // The packed operand holds the filters' sums, then the widened filters if they differ.
-  const int* filter_sums = static_cast<const int*>(tensors[14]);
+  const int* filter_sums = static_cast<const int*>(arguments.packed);
   const void* filter = C::kWiden ? (const void*)(filter_sums + filters) : p.b;
 
   Carver carver(workspace);
   void* scratch = carver.take<uint8_t>(kCudnnWorkspace);
   void* out = C::kPass ? carver.take<int>(int64_t(p.m) * filters) : p.out;
   const void* image = p.a;
-  if constexpr (C::kStage) {
+  if constexpr (kStage) {
     uint32_t* staged = carver.take<uint32_t>(int64_t(w.images) * w.height * w.width * channels / 4);
     INT8CUDA_TRY((stage_image<C::kStagedChannels, C::kShift>(p, staged, stream)));
     image = staged;
@@ -65,14 +67,15 @@ Status conv_cudnn(void* const* tensors, const int64_t* sizes, void* workspace,
     }
   }
   {
-    static auto& plans = *new std::map<std::vector<int64_t>, std::shared_ptr<Descriptor>>;
+    static auto& plans = *new std::map<std::vector<int>, std::shared_ptr<Descriptor>>;
     std::lock_guard<std::mutex> lock(cudnn_mutex);
     int device;
     cudnnHandle_t handle;
     INT8CUDA_TRY(cudaGetDevice(&device));
     INT8CUDA_TRY(cudnn_handle(device, &handle));
-    std::vector<int64_t> key(sizes, sizes + 23);
-    key.push_back(device);
+    std::vector<int> key(sizeof(Window) / sizeof(int));
+    memcpy(key.data(), &p.window, sizeof(Window));
+    key.insert(key.end(), {p.n, device});
     std::shared_ptr<Descriptor>& plan = plans[key];
     if (!plan) {
       const CudnnMode mode{C::kFused, C::Epilogue::kResidual, C::kRelu};

@@ -5,7 +5,7 @@
 #include <memory>
 #include <vector>
 
-#include "../cuda/library.cuh"
+#include "../../toolchain/cuda/library.cuh"
 #include "../cuda/product.cuh"
 
 namespace int8cuda {

@@ -1,18 +1,23 @@
-"""Fused int8 GEMMs and convolutions, built from CUTLASS's wgmma, TMA and mma.sync primitives."""
+"""Fused int8 GEMMs and convolutions, our own kernels on CUTLASS's wgmma, TMA and mma.sync primitives."""
 
-from ...gpu import Gpu
 from ...problems import Conv2d, Product
+from ...support.gpu import Gpu
 from ..base import Backend, Config, Kernel
 from . import direct, mma, wgmma
 
 
-class Cutlass(Backend):
+class Cutlass(Backend[Product, Config]):
     name = "cutlass"
+    takes = (Product,)
+    config_kinds = (direct.Direct, mma.Mma, wgmma.Wgmma)
 
     def refusal(self, problem: Product, gpu: Gpu) -> str | None:
         if not gpu.has_int8_tensor_cores:
             return f"{gpu.name} has no int8 tensor cores"
-        if isinstance(problem, Conv2d) and max(problem.sizes[7:9] + problem.window.padding) > 10000:  # type: ignore[type-var, operator]
+        if (
+            isinstance(problem, Conv2d)
+            and max(problem.height, problem.width, *problem.window.padding) > 10000
+        ):
             return "the image is more than 10000 pixels high or wide"
         return None
 
@@ -22,6 +27,16 @@ class Cutlass(Backend):
             *wgmma.configs(problem, gpu, typical),
             *mma.configs(problem, gpu, typical),
         ]
+
+    def config_refusal(
+        self, problem: Product, config: Config, gpu: Gpu, typical: Product
+    ) -> str | None:
+        if isinstance(config, wgmma.Wgmma):
+            return wgmma.refusal(problem, config, gpu)
+        if isinstance(config, direct.Direct):
+            return direct.refusal(problem, config)
+        assert isinstance(config, mma.Mma)
+        return mma.refusal(problem, config, gpu)
 
     def kernel(self, problem: Product, config: Config, gpu: Gpu) -> Kernel:
         if isinstance(config, wgmma.Wgmma):

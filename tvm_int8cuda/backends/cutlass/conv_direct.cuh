@@ -17,6 +17,8 @@ template <class C>
 struct Direct {
   static constexpr int kThreads = 32 * C::kWarps, kWarpRows = 16 * C::kFragments;
   static constexpr int kPairs = C::kTileN / 16;  // of 8-column fragments
+  static_assert(C::kTileN % 16 == 0, "a lane loads two fragments of filters at a time");
+  static_assert(C::kSteps <= 8, "a lane holds all of its pixels at once");
 
   struct Shared {
     uint4 filters[C::kSteps][kPairs][32];  // as each lane's operands; a step is eight taps
@@ -119,11 +121,10 @@ __global__ __launch_bounds__(Direct<C>::kThreads, C::kOccupancy) void conv_direc
 }
 
 template <class C>
-Status conv_direct(void* const* tensors, const int64_t* sizes, void* workspace,
-                   cudaStream_t stream) {
+Status conv_direct(const Arguments& arguments, void* workspace, cudaStream_t stream) {
   using K = Direct<C>;
   using L = Launch<conv_direct_kernel<C>, K::kThreads>;
-  const Product p(tensors, sizes, true);
+  const Product p = Product::of<true>(arguments);
   const Window w = staged_window(p.window, 4);
   int resident;
   INT8CUDA_TRY(L::prepare(&resident));

@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass
 
-from ...gpu import Gpu
 from ...problems import Product
-from ..base import Config, Kernel, ceil_div, config_struct, workspace_bytes
+from ...support.gpu import Gpu
+from ..base import Config, Kernel, ceil_div, workspace_bytes
+from ..source import product_struct
 from .shared import as_convolution, element_types, store_layout
 
 MOST_TAPS = 64  # a lane holds all of its pixels at once
@@ -21,14 +22,19 @@ class Direct(Config):
     occupancy: int
 
 
-def configs(problem: Product, gpu: Gpu, typical: Product) -> list[Direct]:
+def refusal(problem: Product, c: Direct) -> str | None:
     conv = as_convolution(problem)
-    if not conv or conv.channels > 4 or conv.filters > MOST_FILTERS:
-        return []
-    if conv.window.size[0] * conv.window.size[1] > MOST_TAPS:
-        return []
-    tile_n = 64 if conv.filters > 32 else 32 if conv.filters > 16 else 16
+    if not conv or conv.channels > 4 or conv.filters > MOST_FILTERS or conv.window.taps > MOST_TAPS:
+        return f"it is for up to 4 channels, {MOST_FILTERS} filters and {MOST_TAPS} taps"
+    return c.outside(tile_n=(16, 32, 64), fragments=(1, 2), warps=(4, 8), occupancy=(1, 2))
+
+
+def configs(problem: Product, gpu: Gpu, typical: Product) -> list[Direct]:
+    filters = problem.largest().extents[2]
+    tile_n = 64 if filters > 32 else 32 if filters > 16 else 16
     small, large = Direct(tile_n, 1, 8, 2), Direct(tile_n, 2, 8, 1)
+    if refusal(problem, small):
+        return []
     # Two fragments share their loads of the filters, but leave a small image too few blocks.
     return [large, small] if typical.extents[1] >= 16 * 2 * 8 * gpu.sm_count else [small, large]
 
@@ -41,14 +47,15 @@ def kernel(problem: Product, c: Direct) -> Kernel:
         "Fragments": c.fragments,
         "Warps": c.warps,
         "Occupancy": c.occupancy,
-        "Steps": ceil_div(conv.window.size[0] * conv.window.size[1], 8),
+        "Steps": ceil_div(conv.window.taps, 8),
         "ConstantB": conv.constant_b,
         **store_layout(conv, c.tile_n, whole_groups=False),
     }
     return Kernel(
+        problem,
         "cutlass/conv_direct.cuh",
         "conv_direct<Config>",
-        config_struct(element_types(problem), values),
+        product_struct(problem.epilogue, element_types(problem), values),
         workspace_bytes([4 * conv.padded_pixels]),
         prepares=True,
     )

@@ -23,6 +23,7 @@ struct FragmentWriter {
   static constexpr int kRows = 2 * kTiles, kVectors = kWidth / 4 / kVector;
   // A residual that fits beside the accumulators is fetched while the product runs.
   static constexpr bool kPrefetch = E::kResidual && kRows * kVectors * Residual::kWords <= 32;
+  static_assert(kWidth % (4 * kRun) == 0 && kRun % kVector == 0, "a quad stores whole runs");
 
   const Product& p;
   int entry, first_row, first_column;

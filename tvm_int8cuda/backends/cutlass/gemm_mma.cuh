@@ -17,6 +17,9 @@ struct Mma {
   // A thread copies pieces of this size; at alignment 1 it assembles each from single bytes.
   static constexpr int kPiece = C::kAlignment < 4 ? 4 : C::kAlignment;
   static constexpr int kPiecesPerRow = kDepth / kPiece, kRowsPerPass = kThreads / kPiecesPerRow;
+  static_assert(kWarpM % 16 == 0 && kWarpN % 16 == 0, "a warp takes whole 16 x 16 fragments");
+  static_assert(C::kStages >= 2, "one stage loads while another is multiplied");
+  static_assert(C::kPaddedChannels % 4 == 0, "channels are padded to whole words");
 
   struct Patch {
     int offset;  // of its top left corner, which may lie in the padding
@@ -195,9 +198,9 @@ __global__ __launch_bounds__(Mma<C>::kThreads) void gemm_mma_kernel(
 }
 
 template <class C>
-Status gemm_mma(void* const* tensors, const int64_t* sizes, void* workspace, cudaStream_t stream) {
+Status gemm_mma(const Arguments& arguments, void* workspace, cudaStream_t stream) {
   using K = Mma<C>;
-  Product p(tensors, sizes, C::kConvolution);
+  Product p = Product::of<C::kConvolution>(arguments);
   if constexpr (C::kPaddedChannels > 0) {
     Window& w = p.window;
     const int64_t pixels = int64_t(w.images) * w.height * w.width, taps = w.rows * w.columns;

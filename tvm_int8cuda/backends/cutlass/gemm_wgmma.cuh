@@ -34,6 +34,13 @@ struct Wgmma {
   static constexpr int kPartialVectors = kFragments * C::kTileN / 8;
   static constexpr int kColumnBarrier = 1, kTurnBarrier = 3, kRangeBarrier = 5;
   static constexpr uint64_t kHint = uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL);
+  static_assert(kDepth == 64 || kDepth == 128, "a stage's row is one swizzle");
+  static_assert(C::kTileM == 64 * kFragments * kSharing, "a consumer takes whole fragments");
+  static_assert(C::kStages >= 2, "a stage is released one step late");
+  static_assert(!C::kPingPong || C::kConsumers == 2, "two consumers take turns");
+  static_assert(C::kSplit == 1 || (C::kConsumers == 1 && C::kMulticast == 1),
+                "split-K has one consumer, and the cluster to itself");
+  static_assert(C::kMulticast == 1 || !C::kConvolution, "multicast is for GEMMs");
 
   struct Shared {
     uint8_t a[C::kStages][C::kTileM * kDepth];
@@ -331,10 +338,10 @@ __global__ __launch_bounds__(Wgmma<C>::kThreads, C::kOccupancy) void gemm_wgmma_
 }
 
 template <class C>
-Status gemm_wgmma(void* const* tensors, const int64_t* sizes, void*, cudaStream_t stream) {
+Status gemm_wgmma(const Arguments& arguments, void*, cudaStream_t stream) {
   using K = Wgmma<C>;
   using L = Launch<gemm_wgmma_kernel<C>, K::kThreads, sizeof(typename K::Shared), K::kCluster>;
-  const Product p(tensors, sizes, C::kConvolution);
+  const Product p = Product::of<C::kConvolution>(arguments);
   int resident;
   INT8CUDA_TRY(L::prepare(&resident));
 

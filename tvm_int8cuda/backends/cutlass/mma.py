@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass
 
-from ... import dims
-from ...gpu import Gpu
 from ...problems import Product
-from ..base import Config, Kernel, alignment, ceil_div, config_struct, workspace_bytes
+from ...support import dims
+from ...support.gpu import Gpu
+from ..base import Config, Kernel, alignment, ceil_div, workspace_bytes
+from ..source import product_struct
 from .shared import as_convolution, element_types, epilogue_instructions, store_layout
 
 DEPTH = 64  # bytes of K in a stage
@@ -42,11 +43,18 @@ class Mma(Config):
 def refusal(problem: Product, c: Mma, gpu: Gpu) -> str | None:
     conv = as_convolution(problem)
     row = c.padded_channels or (conv.channels if conv else problem.extents[3])
+    sides, warps = (16, 32, 64, 128, 256), (1, 2, 4)
+    if reason := c.outside(tile_m=sides, tile_n=sides, warps_m=warps, warps_n=warps):
+        return reason
+    if c.tile_m * c.tile_n > 4096 * c.warps_m * c.warps_n or c.warps_m * c.warps_n > 8:
+        return "the accumulators do not fit the registers"
     if c.alignment not in (1, 4, 8, 16) or alignment(row) < c.alignment:
         return f"rows of {row} bytes cannot be loaded {c.alignment} at a time"
     if c.alignment == 1 and max(c.tile_m, c.tile_n) > 128:
         return "no tile side may exceed 128 at alignment 1"
-    if c.padded_channels and not (conv and conv.channels < c.padded_channels):
+    if c.padded_channels and not (
+        conv and conv.channels < c.padded_channels == ceil_div(conv.channels, 4) * 4
+    ):
         return "there are no channels to pad"
     if c.tile_m % (16 * c.warps_m) or c.tile_n % (16 * c.warps_n):
         return "a warp's share of the tile is not made of 16 x 16 fragments"
@@ -109,9 +117,10 @@ def kernel(problem: Product, c: Mma) -> Kernel:
     shapes = problem.operand_shapes if c.padded_channels else ()
     workspace = workspace_bytes(dims.product(shape[:-1]) * c.padded_channels for shape in shapes)
     return Kernel(
+        problem,
         "cutlass/gemm_mma.cuh",
         "gemm_mma<Config>",
-        config_struct(element_types(problem), values),
+        product_struct(problem.epilogue, element_types(problem), values),
         workspace,
         prepares=bool(workspace),
     )

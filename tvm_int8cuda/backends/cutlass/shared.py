@@ -3,9 +3,9 @@
 import numpy as np
 
 from ...problems import Conv2d, Product
-from ..base import C_TYPES, alignment, epilogue_type
-
-_STEP_COSTS = {"clip": 2, "round": 2, "gelu": 8, "gelu_tanh": 7, "residual": 3}
+from ...problems.steps import STEPS
+from ..base import alignment
+from ..source import C_TYPES
 
 
 def as_convolution(problem: Product) -> Conv2d | None:
@@ -17,7 +17,6 @@ def element_types(problem: Product) -> dict[str, str]:
     return {
         "A": C_TYPES[problem.a_dtype],
         "B": C_TYPES[problem.b_dtype],
-        "Epilogue": epilogue_type(problem.epilogue),
     }
 
 
@@ -33,6 +32,6 @@ def store_layout(problem: Product, tile_columns: int, whole_groups: bool) -> dic
 def epilogue_instructions(problem: Product) -> float:
     """For each element of the output, roughly."""
     e = problem.epilogue
-    steps = sum(_STEP_COSTS.get(step, 1) for step in e.steps)
+    steps = sum(STEPS[step].instructions for step in e.steps)
     extras = (e.offset or e.a_params) + e.b_zero + 2 * e.out_zero + 2 * e.range + 4 * e.table
     return 3 + steps + extras + np.dtype(e.out_dtype).itemsize / 2

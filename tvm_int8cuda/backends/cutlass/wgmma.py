@@ -4,11 +4,12 @@ import dataclasses
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ... import dims
-from ...gpu import Gpu
 from ...problems import Conv2d, Product
 from ...problems.base import RANGE_SLOTS
-from ..base import Config, Kernel, alignment, ceil_div, config_struct, epilogue_type, wgmma_atom
+from ...support import dims
+from ...support.gpu import Gpu
+from ..base import Config, Kernel, alignment, ceil_div
+from ..source import product_struct, wgmma_atom
 from .shared import as_convolution, epilogue_instructions, store_layout
 
 _WIDTHS = (16, 32, 64, 96, 128, 192, 256)
@@ -48,7 +49,7 @@ def _depth(problem: Product) -> int:
 
 def _steps(problem: Product) -> int:
     if conv := as_convolution(problem):
-        return conv.window.size[0] * conv.window.size[1] * ceil_div(conv.channels, _depth(problem))
+        return conv.window.taps * ceil_div(conv.channels, _depth(problem))
     return ceil_div(dims.largest(problem.extents[3]), _depth(problem))
 
 
@@ -72,6 +73,8 @@ def _window_refusal(conv: Conv2d) -> str | None:
 
 def refusal(problem: Product, c: Wgmma, gpu: Gpu) -> str | None:
     conv, k = as_convolution(problem), problem.extents[3]
+    if reason := c.outside(tile_m=(64, 128, 256), consumers=(1, 2), occupancy=(1, 2)):
+        return reason
     accumulators = c.rows_per_consumer * c.tile_n // 128
     if not gpu.has_wgmma:
         return "wgmma needs sm_90"
@@ -79,6 +82,8 @@ def refusal(problem: Product, c: Wgmma, gpu: Gpu) -> str | None:
         return "TMA needs rows that are multiples of 16 bytes"
     if conv and (reason := _window_refusal(conv)):
         return reason
+    if c.ping_pong and c.consumers != 2:
+        return "ping-pong needs two consumers"
     if c.rows_per_consumer not in (64, 128) or c.tile_n not in _WIDTHS:
         return "wgmma has no such tile"
     if accumulators > (192 if c.occupancy == 1 else 128 if c.consumers == 1 else 32):
@@ -155,7 +160,6 @@ def kernel(problem: Product, c: Wgmma) -> Kernel:
     conv = as_convolution(problem)
     types = {
         "Atom": wgmma_atom(c.tile_n, problem.a_dtype, problem.b_dtype),
-        "Epilogue": epilogue_type(problem.epilogue),
     }
     values = {
         "TileM": c.tile_m,
@@ -171,4 +175,9 @@ def kernel(problem: Product, c: Wgmma) -> Kernel:
         "Depth": _depth(problem),
         **store_layout(problem, c.tile_n // c.multicast, whole_groups=True),
     }
-    return Kernel("cutlass/gemm_wgmma.cuh", "gemm_wgmma<Config>", config_struct(types, values))
+    return Kernel(
+        problem,
+        "cutlass/gemm_wgmma.cuh",
+        "gemm_wgmma<Config>",
+        product_struct(problem.epilogue, types, values),
+    )

@@ -4,11 +4,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ... import dims
-from ...gpu import Gpu
 from ...problems import Attention
 from ...problems.base import BYTES
-from ..base import C_TYPES, Backend, Config, Kernel, ceil_div, config_struct, wgmma_atom
+from ...support import dims
+from ...support.gpu import Gpu
+from ..base import Backend, Config, Kernel, ceil_div
+from ..source import C_TYPES, config_struct, wgmma_atom
 
 
 @dataclass(frozen=True)
@@ -44,8 +45,10 @@ def _warpgroups(problem: Attention, gpu: Gpu, length: int) -> list[Warpgroup]:
     return [Warpgroup(keys, occupancy) for occupancy in ((3, 4) if keys <= 128 else (2,))]
 
 
-class FusedAttention(Backend):
+class FusedAttention(Backend[Attention, Tiling | Warpgroup]):
     name = "cutlass"
+    takes = (Attention,)
+    config_kinds = (Tiling, Warpgroup)
 
     def refusal(self, problem: Attention, gpu: Gpu) -> str | None:
         size = np.dtype(problem.dtype).itemsize
@@ -57,7 +60,7 @@ class FusedAttention(Backend):
             return "Q, K or V is not aligned to 16 bytes"
         return None
 
-    def configs(self, problem: Attention, gpu: Gpu, typical: Attention) -> list[Config]:
+    def configs(self, problem: Attention, gpu: Gpu, typical: Attention) -> list[Tiling | Warpgroup]:
         length = dims.largest(typical.keys)
         drawn = [
             self._tiling(problem, gpu, keys, key_warps, row_warps, one_chunk=True)
@@ -101,6 +104,33 @@ class FusedAttention(Backend):
         loading = 2 * keys  # each block fetches all of K and V
         return rounds * (warps / 4 * warp + loading / c.occupancy) + warp + 8 * keys / warps
 
+    def config_refusal(
+        self, problem: Attention, config: Tiling | Warpgroup, gpu: Gpu, typical: Attention
+    ) -> str | None:
+        length = dims.largest(typical.keys)
+        if isinstance(config, Warpgroup):
+            if not _warpgroups(problem, gpu, length):
+                return "the wgmma kernel does not take this problem"
+            return config.outside(
+                keys=range(64 * ceil_div(length, 64), 385, 64), occupancy=range(1, 5)
+            )
+        if reason := config.outside(
+            keys=(32, 64, 96, 128),
+            key_warps=(1, 2, 3, 4) if config.one_chunk else (1,),
+            row_warps=(1, 2, 4, 8),
+            occupancy=range(1, 5),
+        ):
+            return reason
+        if not 4 <= config.key_warps * config.row_warps <= 12:
+            return "a block has 4 to 12 warps"
+        if config.one_chunk and config.keys * config.key_warps < length:
+            return f"{length} keys do not fit in one chunk"
+        return (
+            "it does not fit shared memory"
+            if config.shared_bytes(problem) > gpu.shared_bytes
+            else None
+        )
+
     def kernel(self, problem: Attention, config: Tiling | Warpgroup, gpu: Gpu) -> Kernel:
         types = {
             "T": C_TYPES[problem.dtype],
@@ -131,4 +161,4 @@ class FusedAttention(Backend):
                 "RowWarps": config.row_warps,
                 "OneChunk": config.one_chunk,
             }
-        return Kernel(f"fused/{name}.cuh", f"{name}<Config>", config_struct(types, values))
+        return Kernel(problem, f"fused/{name}.cuh", f"{name}<Config>", config_struct(types, values))

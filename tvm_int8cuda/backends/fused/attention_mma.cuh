@@ -18,6 +18,8 @@ struct MmaAttention : AttentionRows<C> {
   static constexpr int kThreads = 32 * C::kRowWarps * C::kKeyWarps;
   static constexpr int kChunk = C::kKeys * C::kKeyWarps, kRows = 16 * C::kRowWarps;
   static constexpr int kPitch = kRowBytes + 16;  // an odd count of 16 bytes: no bank conflicts
+  static_assert(C::kOneChunk || C::kKeyWarps == 1, "two passes leave all keys to one warp");
+  static_assert(C::kRowWarps < 16, "each row warp has a barrier of its own");
 
   struct Shared {
     uint8_t k[kChunk * kPitch], v[kChunk * kPitch];
@@ -306,10 +308,10 @@ __global__ __launch_bounds__(MmaAttention<C>::kThreads, C::kOccupancy) void atte
 }
 
 template <class C>
-Status attention_mma(void* const* tensors, const int64_t* sizes, void*, cudaStream_t stream) {
+Status attention_mma(const Arguments& arguments, void*, cudaStream_t stream) {
   using K = MmaAttention<C>;
   using L = Launch<attention_mma_kernel<C>, K::kThreads, sizeof(typename K::Shared)>;
-  const AttentionOperands p(tensors, sizes, sizeof(typename C::T));
+  const AttentionOperands p(arguments, sizeof(typename C::T));
   if (C::kOneChunk && p.keys > K::kChunk) return kTooManyKeys;
   int resident;
   INT8CUDA_TRY(L::prepare(&resident));

@@ -12,7 +12,6 @@
 
 namespace int8cuda {
 
-// In the order of problems/attention.py.
 struct AttentionOperands {
   const uint8_t *q, *k, *v;
   const float *mask, *scalars;
@@ -23,23 +22,23 @@ struct AttentionOperands {
   int64_t mask_batch_stride, mask_head_stride;
   cutlass::FastDivmod by_heads;
 
-  AttentionOperands(void* const* t, const int64_t* s, int element_bytes)
-      : q((uint8_t*)t[0] + s[7] * element_bytes),
-        k((uint8_t*)t[1] + s[8] * element_bytes),
-        v((uint8_t*)t[2] + s[9] * element_bytes),
-        mask((float*)t[3]),
-        scalars((float*)t[4]),
-        out(t[5]),
-        range((float2*)t[6]),
-        batch(s[0]),
-        heads(s[1]),
-        queries(s[2]),
-        keys(s[3]),
-        q_pitch(s[4] * element_bytes),
-        k_pitch(s[5] * element_bytes),
-        v_pitch(s[6] * element_bytes),
-        mask_batch_stride(s[10]),
-        mask_head_stride(s[11]),
+  AttentionOperands(const Arguments& a, int element_bytes)
+      : q((uint8_t*)a.q + a.q_offset * element_bytes),
+        k((uint8_t*)a.k + a.k_offset * element_bytes),
+        v((uint8_t*)a.v + a.v_offset * element_bytes),
+        mask((float*)a.mask),
+        scalars((float*)a.scalars),
+        out(a.out),
+        range((float2*)a.range),
+        batch(a.batch),
+        heads(a.heads),
+        queries(a.queries),
+        keys(a.keys),
+        q_pitch(a.q_width * element_bytes),
+        k_pitch(a.k_width * element_bytes),
+        v_pitch(a.v_width * element_bytes),
+        mask_batch_stride(a.mask_batch_stride),
+        mask_head_stride(a.mask_head_stride),
         by_heads(heads) {}
 };
 
@@ -109,6 +108,9 @@ struct AttentionRows {
   static constexpr bool kInteger = sizeof(T) == 1;
   using Sum = std::conditional_t<kInteger, uint32_t, float>;
   static constexpr int kRowBytes = C::kHeadSize * sizeof(T);
+  static_assert(kRowBytes % 32 == 0 && C::kKeys % 32 == 0, "mma takes 32 bytes at a time");
+  static_assert(kInteger || !(C::kZeroPoints || C::kRoundings || C::kRoundsMasked),
+                "only bytes have zero points and roundings");
 
   using Queries = uint32_t[kRowBytes / 32][4];
   using Scores = float[C::kKeys / 8][4];

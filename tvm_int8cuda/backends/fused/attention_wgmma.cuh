@@ -30,6 +30,8 @@ struct WgmmaAttention : AttentionRows<C> {
   // Each lane finds its own maximum for each piece of the keys, so that a piece's exponentials
   // overlap with the next one's arithmetic. Normalizing makes up for the difference.
   static constexpr int kPieceKeys = kKeys % 128 ? 64 : 128, kPieces = kKeys / kPieceKeys;
+  static_assert(sizeof(T) == 1 && C::kHeadSize == 64, "a head is one row of a 64-byte panel");
+  static_assert(kKeys % 64 == 0 && kKeys <= 384, "the scores are whole panels, in registers");
 
   struct Shared {
     uint8_t k[2][kPanels * kPanelBytes];  // a row is a key
@@ -263,10 +265,10 @@ __global__ __launch_bounds__(
 }
 
 template <class C>
-Status attention_wgmma(void* const* tensors, const int64_t* sizes, void*, cudaStream_t stream) {
+Status attention_wgmma(const Arguments& arguments, void*, cudaStream_t stream) {
   using K = WgmmaAttention<C>;
   using L = Launch<attention_wgmma_kernel<C>, K::kThreads, sizeof(typename K::Shared)>;
-  const AttentionOperands p(tensors, sizes, 1);
+  const AttentionOperands p(arguments, 1);
   if (p.keys > C::kKeys) return kTooManyKeys;
   int resident;
   INT8CUDA_TRY(L::prepare(&resident));

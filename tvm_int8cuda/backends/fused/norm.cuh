@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "../cuda/index_fault.cuh"
+#include "../../toolchain/cuda/index_fault.cuh"
 #include "../cuda/packed.cuh"
 #include "../cuda/range.cuh"
 
@@ -12,7 +12,6 @@ namespace int8cuda {
 
 constexpr int kMaxTerms = 4;
 
-// In the order of problems/norm.py.
 struct NormOperands {
   struct Term {
     const void *data, *ids;
@@ -53,6 +52,8 @@ template <class C>
 struct NormRow {
   static constexpr int kVector = C::kVector, kChunks = ceil_div(C::kWidth, 32 * kVector);
   using Floats = Packed<float, kVector>;
+  static_assert(C::kWidth % kVector == 0, "a row is whole vectors");
+  static_assert(C::kWidth <= 4096, "a row must fit a warp's registers");
 
   __device__ static int column(int chunk) { return (32 * chunk + threadIdx.x % 32) * kVector; }
   __device__ static bool inside(int chunk) {
@@ -152,14 +153,19 @@ __global__ __launch_bounds__(32 *
 }
 
 template <class C, class... Terms>
-Status norm(void* const* t, const int64_t* s, void*, cudaStream_t stream) {
+Status norm(const Arguments& arguments, void*, cudaStream_t stream) {
   using L = Launch<norm_kernel<C, Terms...>, 32 * C::kWarps>;
-  NormOperands p{{},    (float*)t[8],   (float*)t[9], (float*)t[10], t[11],
-                 t[12], (float2*)t[13], nullptr,      int(s[0])};
-  for (int i = 0; i < int(sizeof...(Terms)); ++i) {
-    p.terms[i] = {t[2 * i], t[2 * i + 1], int(s[1 + 2 * i]), int(s[2 + 2 * i])};
-    if (p.terms[i].ids && !(p.fault = index_fault())) return "out of pinned host memory";
-  }
+  static_assert(sizeof...(Terms) <= kMaxTerms);
+  const Arguments& a = arguments;
+  NormOperands p{};
+  p.terms[0] = {a.data0, a.ids0, int(a.period0), int(a.table_rows0)};
+  p.terms[1] = {a.data1, a.ids1, int(a.period1), int(a.table_rows1)};
+  p.terms[2] = {a.data2, a.ids2, int(a.period2), int(a.table_rows2)};
+  p.terms[3] = {a.data3, a.ids3, int(a.period3), int(a.table_rows3)};
+  p.gamma = (float*)a.gamma, p.beta = (float*)a.beta, p.scalars = (float*)a.scalars;
+  p.out = a.out, p.quantized = a.quantized, p.range = (float2*)a.range, p.rows = a.rows;
+  for (const auto& term : p.terms)
+    if (term.ids && !(p.fault = index_fault())) return "out of pinned host memory";
   int resident;
   INT8CUDA_TRY(L::prepare(&resident));
   // The fewest blocks that finish in as many rounds as the most would.

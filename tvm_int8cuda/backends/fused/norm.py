@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass
 
-from ... import dims
-from ...gpu import Gpu
 from ...problems import Norm
-from ..base import C_TYPES, Backend, Config, Kernel, alignment, config_struct
+from ...support import dims
+from ...support.gpu import Gpu
+from ..base import Backend, Config, Kernel, alignment
+from ..source import C_TYPES, config_struct
 
 
 @dataclass(frozen=True)
@@ -20,8 +21,10 @@ def _vector(width: int) -> int:
     return alignment(width // 32, 8) if width % 128 == 0 else alignment(width, 8)
 
 
-class FusedNorm(Backend):
+class FusedNorm(Backend[Norm, Rows]):
     name = "cuda"
+    takes = (Norm,)
+    config_kinds = (Rows,)
 
     def refusal(self, problem: Norm, gpu: Gpu) -> str | None:
         if not gpu.has_int8_tensor_cores:
@@ -30,9 +33,12 @@ class FusedNorm(Backend):
             return "rows of more than 4096 elements do not fit a warp's registers"
         return None
 
-    def configs(self, problem: Norm, gpu: Gpu, typical: Norm) -> list[Config]:
+    def configs(self, problem: Norm, gpu: Gpu, typical: Norm) -> list[Rows]:
         per_sm = dims.largest(typical.rows) / gpu.sm_count
         return [Rows(warps) for warps in ((4, 2, 8) if per_sm < 8 else (8, 4, 2))]
+
+    def config_refusal(self, problem: Norm, config: Rows, gpu: Gpu, typical: Norm) -> str | None:
+        return config.outside(warps=(1, 2, 4, 8))
 
     def kernel(self, problem: Norm, config: Rows, gpu: Gpu) -> Kernel:
         types = {"Out": C_TYPES[problem.out_dtype], "Quantized": C_TYPES[problem.quantized_dtype]}
@@ -47,4 +53,6 @@ class FusedNorm(Backend):
             f"Term<{C_TYPES[t.dtype]}, {C_TYPES[t.index_dtype]}, {int(t.period != problem.rows)}>"
             for t in problem.terms
         )
-        return Kernel("fused/norm.cuh", f"norm<Config, {terms}>", config_struct(types, values))
+        return Kernel(
+            problem, "fused/norm.cuh", f"norm<Config, {terms}>", config_struct(types, values)
+        )

@@ -1,20 +1,16 @@
 // Max pooling of bytes in NHWC. A thread takes kVector channels of one output pixel.
 #pragma once
-#include "../cuda/launch.cuh"
+#include "../../toolchain/cuda/launch.cuh"
 #include "../cuda/packed.cuh"
+#include "../cuda/window.cuh"
 
 namespace int8cuda {
 
 constexpr int kPoolThreads = 256;
 
-// In the order of problems/pool.py.
-struct Pool {
-  int lines, height, width, channels, out_height, out_width;
-  int stride_y, stride_x, dilation_y, dilation_x, top, left;
-};
-
 template <class T, int kVector, int kRows, int kColumns>
-__global__ __launch_bounds__(kPoolThreads) void max_pool_kernel(const void* x, void* out, Pool p) {
+__global__ __launch_bounds__(kPoolThreads) void max_pool_kernel(const void* x, void* out,
+                                                                Window p) {
   using Channels = Packed<T, kVector>;
   constexpr bool kSigned = std::is_signed_v<T>;
   const unsigned item = blockIdx.x * kPoolThreads + threadIdx.x, vectors = p.channels / kVector;
@@ -22,7 +18,7 @@ __global__ __launch_bounds__(kPoolThreads) void max_pool_kernel(const void* x, v
   const int top = line % p.out_height * p.stride_y - p.top,
             left = pixel % p.out_width * p.stride_x - p.left;
   await_inputs();
-  if (line >= p.lines) return;
+  if (image >= p.images) return;
 
   Channels lowest;
 #pragma unroll
@@ -44,13 +40,12 @@ __global__ __launch_bounds__(kPoolThreads) void max_pool_kernel(const void* x, v
 }
 
 template <class T, int kVector, int kRows, int kColumns>
-Status max_pool(void* const* t, const int64_t* sizes, void*, cudaStream_t stream) {
-  auto at = [&](int i) { return int(sizes[i]); };
-  const Pool p{at(0), at(1), at(2), at(3), at(4),  at(5),
-               at(6), at(7), at(8), at(9), at(10), at(11)};
-  const int64_t items = int64_t(p.lines) * p.out_width * (p.channels / kVector);
+Status max_pool(const Arguments& arguments, void*, cudaStream_t stream) {
+  static_assert(sizeof(T) == 1 && kVector % 4 == 0, "it compares whole words of bytes");
+  const Window p = Window::of(arguments);
+  const int64_t items = int64_t(p.images) * p.out_height * p.out_width * (p.channels / kVector);
   return Launch<max_pool_kernel<T, kVector, kRows, kColumns>, kPoolThreads>::run(
-      ceil_div<int64_t>(items, kPoolThreads), stream, (const void*)t[0], t[1], p);
+      ceil_div<int64_t>(items, kPoolThreads), stream, (const void*)arguments.x, arguments.out, p);
 }
 
 }  // namespace int8cuda

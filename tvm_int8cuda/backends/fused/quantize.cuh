@@ -8,6 +8,8 @@
 namespace int8cuda {
 
 constexpr int kQuantizeThreads = kRangeSlots / 2;
+static_assert(kQuantizeThreads * sizeof(float4) == kRangeSlots * sizeof(float2),
+              "a block reads all slots with one load a thread");
 
 // x / scale, correctly rounded: one Newton step from the correctly rounded reciprocal.
 __device__ inline float divide(float x, float scale, float reciprocal) {
@@ -52,16 +54,16 @@ __global__ __launch_bounds__(kQuantizeThreads) void dynamic_quantize_kernel(
 }
 
 template <class T, int kVector>
-Status dynamic_quantize(void* const* t, const int64_t* sizes, void*, cudaStream_t stream) {
+Status dynamic_quantize(const Arguments& arguments, void*, cudaStream_t stream) {
   using L = Launch<dynamic_quantize_kernel<T, kVector, 4>, kQuantizeThreads>;
-  const int64_t vectors = sizes[0] / kVector;
+  const int64_t vectors = arguments.elements / kVector;
   int resident;
   INT8CUDA_TRY(L::prepare(&resident));
   // Every block reads all the slots, so fewer and longer blocks are cheaper.
   const int64_t blocks =
       std::min<int64_t>(ceil_div<int64_t>(vectors, kQuantizeThreads), resident / 2);
-  return L::run(blocks, stream, (const void*)t[0], (const float4*)t[1], t[2], (float*)t[3],
-                vectors);
+  return L::run(blocks, stream, (const void*)arguments.x, (const float4*)arguments.range,
+                arguments.out, (float*)arguments.params, vectors);
 }
 
 // For a tensor whose producer gathers no range.
@@ -82,11 +84,11 @@ __global__ __launch_bounds__(kQuantizeThreads) void find_range_kernel(const void
 }
 
 template <class T, int kVector>
-Status find_range(void* const* t, const int64_t* sizes, void*, cudaStream_t stream) {
-  const int64_t vectors = sizes[0] / kVector;
+Status find_range(const Arguments& arguments, void*, cudaStream_t stream) {
+  const int64_t vectors = arguments.elements / kVector;
   return Launch<find_range_kernel<T, kVector>, kQuantizeThreads>::run(
       std::min<int64_t>(ceil_div<int64_t>(vectors, kQuantizeThreads), kRangeSlots), stream,
-      (const void*)t[0], (float2*)t[1], vectors);
+      (const void*)arguments.x, (float2*)arguments.range, vectors);
 }
 
 }  // namespace int8cuda

@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass
 
-from ...gpu import Gpu
 from ...problems import FindRange
 from ...problems.quantize import FlatProblem
-from ..base import C_TYPES, Backend, Config, Kernel, alignment
+from ...support.gpu import Gpu
+from ..base import Backend, Config, Kernel, alignment
+from ..source import C_TYPES
 
 
 @dataclass(frozen=True)
@@ -15,19 +16,26 @@ class Stream(Config):
     vector: int  # elements that one load fetches
 
 
-class FusedQuantize(Backend):
+class FusedQuantize(Backend[FlatProblem, Stream]):
     name = "cuda"
+    takes = (FlatProblem,)
+    config_kinds = (Stream,)
 
     def refusal(self, problem: FlatProblem, gpu: Gpu) -> str | None:
         if not gpu.has_int8_tensor_cores:
             return f"the fused quantization needs sm_75 or later, not {gpu.name}"
         return None
 
-    def configs(self, problem: FlatProblem, gpu: Gpu, typical: FlatProblem) -> list[Config]:
+    def configs(self, problem: FlatProblem, gpu: Gpu, typical: FlatProblem) -> list[Stream]:
         return [Stream(alignment(problem.elements, 8))]
+
+    def config_refusal(
+        self, problem: FlatProblem, config: Stream, gpu: Gpu, typical: FlatProblem
+    ) -> str | None:
+        return config.outside(vector=[n for n in (1, 2, 4, 8) if n <= alignment(problem.elements)])
 
     def kernel(self, problem: FlatProblem, config: Stream, gpu: Gpu) -> Kernel:
         function = "find_range" if isinstance(problem, FindRange) else "dynamic_quantize"
         return Kernel(
-            "fused/quantize.cuh", f"{function}<{C_TYPES[problem.dtype]}, {config.vector}>"
+            problem, "fused/quantize.cuh", f"{function}<{C_TYPES[problem.dtype]}, {config.vector}>"
         )

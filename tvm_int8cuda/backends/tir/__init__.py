@@ -4,64 +4,18 @@ import functools
 import itertools
 import threading
 from abc import abstractmethod
-from dataclasses import dataclass
 from typing import Any
 
-from ...dims import largest
-from ...generation import import_tvm, is_relay_generation
-from ...gpu import Gpu
 from ...problems import Gemm, Product
-from ..base import Backend, Config, Kernel, ceil_div
+from ...support.dims import largest
+from ...support.gpu import Gpu
+from ...support.tvm_version import is_relay_generation
+from ...toolchain.tvm_loader import import_tvm
+from ..base import Backend, C, Config, Kernel, ceil_div
+from .configs import FRAGMENTS, Dot4, Wmma, padded
 
-FRAGMENTS = ((16, 16), (8, 32), (32, 8))  # M and N; K is 16 in all
 _GENERATING = threading.Lock()  # the tuner builds from many threads
 _MOST_PADDING = 4  # times the real work
-
-
-@dataclass(frozen=True)
-class Wmma(Config):
-    kind = "wmma"
-
-    fragment_m: int
-    fragment_n: int
-    warps_m: int
-    warps_n: int
-    repeats_m: int  # fragments in a warp
-    repeats_n: int
-    tile_k: int
-    stages: int
-    fragment_k: int = 16  # 32 is mma.sync on 16 x 16 fragments, from sm_80 on
-
-    @property
-    def tile(self) -> tuple[int, int, int]:
-        rows = self.fragment_m * self.warps_m * self.repeats_m
-        return rows, self.fragment_n * self.warps_n * self.repeats_n, self.tile_k
-
-    @property
-    def shared_bytes(self) -> int:
-        rows, columns, depth = self.tile
-        # The accumulators pass through the memory that the operands no longer need.
-        return max(self.stages * (rows + columns) * (depth + 16), rows * (columns + 8) * 4)
-
-
-@dataclass(frozen=True)
-class Dot4(Config):
-    kind = "dp4a"
-
-    threads: int  # along each side
-    repeats: int  # outputs of a thread along each side
-    tile_k: int
-
-    @property
-    def tile(self) -> tuple[int, int, int]:
-        return self.threads * self.repeats, self.threads * self.repeats, self.tile_k
-
-
-def padded(problem: Gemm, tile: tuple[int, int, int]) -> tuple[int, ...]:
-    return tuple(
-        ceil_div(n, side) * side
-        for n, side in zip(map(largest, problem.extents[1:]), tile, strict=True)
-    )
 
 
 def _work(problem: Gemm, tile: tuple[int, int, int]) -> int:
@@ -76,7 +30,9 @@ def _estimate(problem: Gemm, tile: tuple[int, int, int], gpu: Gpu) -> float:
     return rounds * k * (rows + columns + rows * columns / 64 + 2000 / depth)
 
 
-class TirBackend(Backend):
+class TirBackend(Backend[Gemm, C]):
+    takes = (Product,)
+
     def refusal(self, problem: Product, gpu: Gpu) -> str | None:
         if not isinstance(problem, Gemm):
             return "it has no convolutions"
@@ -89,10 +45,10 @@ class TirBackend(Backend):
         return None
 
     @abstractmethod
-    def prim_func(self, problem: Gemm, config: Any, gpu: Gpu) -> Any:
+    def prim_func(self, problem: Gemm, config: C, gpu: Gpu) -> Any:
         """Scheduled. It takes the problem's inputs, then "packed" if there is one, then "out"."""
 
-    def kernel(self, problem: Gemm, config: Config, gpu: Gpu) -> Kernel:
+    def kernel(self, problem: Gemm, config: C, gpu: Gpu) -> Kernel:
         return _generated(self, problem, config, gpu)
 
 
@@ -105,8 +61,9 @@ def _generated(backend: TirBackend, problem: Gemm, config: Config, gpu: Gpu) -> 
         return as_kernel(backend.prim_func(problem, config, gpu), problem, gpu)
 
 
-class TensorCore(TirBackend):
+class TensorCore(TirBackend[Wmma]):
     name = "tensorcore"
+    config_kinds = (Wmma,)
 
     def refusal(self, problem: Product, gpu: Gpu) -> str | None:
         if reason := super().refusal(problem, gpu):
@@ -127,7 +84,7 @@ class TensorCore(TirBackend):
         most = min(*work.values(), _MOST_PADDING * _work(problem, (1, 1, 1)))
         return [shape for shape in FRAGMENTS if work[shape] <= most]
 
-    def configs(self, problem: Gemm, gpu: Gpu, typical: Gemm) -> list[Config]:
+    def configs(self, problem: Gemm, gpu: Gpu, typical: Gemm) -> list[Wmma]:
         fragment = self._fragments(problem)[0]
         layouts = (
             (1, 1, 1, 1), (2, 2, 1, 1), (2, 2, 2, 2), (2, 2, 4, 2), (2, 2, 2, 4), (2, 2, 4, 4),
@@ -143,14 +100,7 @@ class TensorCore(TirBackend):
             for depth in depths
             if depth <= tile_k
         ]
-        legal = [
-            c
-            for c in drawn
-            if c.shared_bytes <= gpu.shared_bytes
-            # Asynchronous copies cannot shift bytes, or pad a row's last 16.
-            and (c.stages == 1 or (problem.a_dtype == "int8" and problem.k % c.tile_k == 0))  # type: ignore[operator]
-            and (c.stages == 1 or problem.k // c.tile_k >= c.stages)  # type: ignore[operator]
-        ]
+        legal = [c for c in drawn if not self.config_refusal(problem, c, gpu, typical)]
 
         def estimate(c: Wmma) -> float:
             alone = 2 * c.shared_bytes > gpu.shared_bytes  # no second block hides its epilogue
@@ -161,7 +111,25 @@ class TensorCore(TirBackend):
                 * (1.2 if c.fragment_k == 16 else 1)
             )
 
-        return [*sorted(legal, key=estimate)]
+        return sorted(legal, key=estimate)
+
+    def config_refusal(self, problem: Gemm, config: Wmma, gpu: Gpu, typical: Gemm) -> str | None:
+        fragment, k = (config.fragment_m, config.fragment_n), largest(problem.k)
+        if fragment not in self._fragments(problem):
+            return "another fragment needs less padding"
+        if reason := config.outside(
+            **dict.fromkeys(("warps_m", "warps_n"), (1, 2, 4)),
+            **dict.fromkeys(("repeats_m", "repeats_n"), (1, 2, 3, 4)),
+            fragment_k=(16, 32) if gpu.arch >= 80 and fragment == (16, 16) else (16,),
+            tile_k=[n for n in (16, 32, 64, 128, 256) if n >= config.fragment_k],
+            stages=(1, 2, 3) if gpu.arch >= 80 else (1,),
+        ):
+            return reason
+        if config.stages > 1 and (problem.a_dtype != "int8" or k % config.tile_k):
+            return "asynchronous copies cannot shift bytes, or pad a row"
+        if config.stages > max(k // config.tile_k, 1):
+            return "K is too short for so many stages"
+        return "it does not fit shared memory" if config.shared_bytes > gpu.shared_bytes else None
 
     def prim_func(self, problem: Gemm, config: Wmma, gpu: Gpu) -> Any:
         from .wmma import scheduled
@@ -169,15 +137,16 @@ class TensorCore(TirBackend):
         return scheduled(problem, config)
 
 
-class Dp4a(TirBackend):
+class Dp4a(TirBackend[Dot4]):
     name = "dp4a"
+    config_kinds = (Dot4,)
 
-    def configs(self, problem: Gemm, gpu: Gpu, typical: Gemm) -> list[Config]:
+    def configs(self, problem: Gemm, gpu: Gpu, typical: Gemm) -> list[Dot4]:
         drawn = [
             Dot4(*layout, depth)
             for layout, depth in itertools.product(((16, 8), (16, 4), (8, 4), (8, 1)), (32, 16))
         ]
-        return [*sorted(drawn, key=lambda c: _estimate(problem, c.tile, gpu))]
+        return sorted(drawn, key=lambda c: _estimate(problem, c.tile, gpu))
 
     def prim_func(self, problem: Gemm, config: Dot4, gpu: Gpu) -> Any:
         from .dp4a import scheduled

@@ -1,5 +1,6 @@
 """A GEMM problem as a TVM computation, and the schedule steps that both TIR backends share."""
 
+from types import SimpleNamespace
 from typing import Any
 
 from tvm import te, tirx
@@ -7,24 +8,12 @@ from tvm.s_tir import Schedule
 
 from ...problems import Gemm
 from ...problems.base import BYTES
+from ...problems.steps import STEPS
 from ..base import alignment
 
-
-def _gelu_tanh(v: Any) -> Any:
-    return v * 0.5 * (1 + te.tanh(0.7978845608 * (v + 0.044715 * v * v * v)))
-
-
-# As STEPS in problems/epilogue.py.
-_STEPS = {
-    "scale": lambda v, x, y, _: v * x,
-    "relu": lambda v, x, y, _: tirx.max(v, 0.0),
-    "clip": lambda v, x, y, _: tirx.min(tirx.max(v, x), y),
-    "round": lambda v, x, y, _: te.nearbyint(v),
-    "gelu": lambda v, x, y, _: v * 0.5 * (1 + te.erf(v * 0.5**0.5)) * x,
-    "gelu_tanh": lambda v, x, y, _: _gelu_tanh(v) * x,
-    "bias": lambda v, x, y, bias: v + bias,
-    "residual": lambda v, x, y, residual: v + (residual.astype("float32") - y) * x,
-}
+_MATH = SimpleNamespace(
+    maximum=tirx.max, minimum=tirx.min, rint=te.nearbyint, exp=te.exp, tanh=te.tanh, erf=te.erf
+)
 
 
 def _finish(problem: Gemm, t: dict[str, Any], total: Any, entry: Any, row: Any, column: Any) -> Any:
@@ -49,8 +38,10 @@ def _finish(problem: Gemm, t: dict[str, Any], total: Any, entry: Any, row: Any, 
     if "bias" not in e.steps:
         value += t["bias"][column]
     for i, step in enumerate(e.steps):
-        operand = t[step][entry, row, column] if step == "residual" else t["bias"][column]
-        value = _STEPS[step](value, t["scalars"][2 * i], t["scalars"][2 * i + 1], operand)
+        x, y, operand = t["scalars"][2 * i], t["scalars"][2 * i + 1], t["bias"][column]
+        if STEPS[step].operand == "residual":
+            operand = t["residual"][entry, row, column].astype("float32") - y
+        value = STEPS[step].formula(_MATH, value, x, y, operand)
     if e.out_dtype in BYTES:
         low = -128.0 if e.out_dtype == "int8" and not e.table else 0.0
         value = te.nearbyint(value) + (t["scalars"][e.scalar_count - 1] if e.out_zero else 0.0)

@@ -6,10 +6,15 @@ import numpy as np
 import tvm
 import tvm_ffi
 
-from ...gpu import Gpu
 from ...problems import Gemm
-from ...relax.workarounds import WMMA_LOWERING, source_only, with_mixed_dp4a, with_private_helpers
+from ...support.gpu import Gpu
 from ...toolchain.cache import digest
+from ...toolchain.tvm_source import (
+    WMMA_LOWERING,
+    source_only,
+    with_mixed_dp4a,
+    with_private_helpers,
+)
 from ..base import Kernel
 
 
@@ -41,9 +46,13 @@ def as_kernel(function: Any, problem: Gemm, gpu: Gpu) -> Kernel:
         buffers, launch = _launch_of(function, target)
     name = f"generated_{digest(source)}"
     keys = ("blockIdx.x", "threadIdx.x", "threadIdx.y")
-    numbers = [launch.get(key, 1) for key in keys] + [launch.get("tirx.use_dyn_shared_memory", 0)]
-    numbers += [problem.slots.index(buffer) for buffer in buffers]
+    numbers: list[int | str] = [
+        *(launch.get(key, 1) for key in keys),
+        launch.get("tirx.use_dyn_shared_memory", 0),
+    ]
+    numbers += [f"&Arguments::{buffer}" for buffer in buffers]
     return Kernel(
+        problem,
         "tir/launch_generated.cuh",
         f"launch_generated<{name}, {', '.join(map(str, numbers))}>",
         generated=with_private_helpers(with_mixed_dp4a(source.replace("main_kernel", name))),

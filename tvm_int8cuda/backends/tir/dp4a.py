@@ -4,10 +4,10 @@ from typing import Any
 
 from tvm.s_tir import Schedule
 
-from ...gpu import Gpu
 from ...problems import Gemm
-from . import Dot4, padded
+from ...support.gpu import Gpu
 from .compute import describe, finished, load_width, share_out
+from .configs import Dot4, padded
 from .intrinsics import dp4a
 
 

@@ -1,15 +1,17 @@
 // Launches a kernel that TVM generated.
 #pragma once
-#include "../cuda/launch.cuh"
+#include "../../toolchain/cuda/launch.cuh"
 
 namespace int8cuda {
 
-// kSlots are the places of the kernel's parameters among the launcher's tensors.
-template <auto Kernel, int kBlocks, int kThreadsX, int kThreadsY, int kSharedBytes, int... kSlots>
-Status launch_generated(void* const* tensors, const int64_t*, void*, cudaStream_t stream) {
+// kTensors are the members of Arguments that the kernel takes, in its order.
+template <auto Kernel, int kBlocks, int kThreadsX, int kThreadsY, int kSharedBytes,
+          auto... kTensors>
+Status launch_generated(Arguments given, void*, cudaStream_t stream) {
+  static_assert(kThreadsX * kThreadsY <= 1024, "a block has at most 1024 threads");
   int resident;
   INT8CUDA_TRY((Launch<Kernel, kThreadsX * kThreadsY, kSharedBytes>::prepare(&resident)));
-  void* arguments[] = {const_cast<void**>(tensors) + kSlots...};
+  void* arguments[] = {&(given.*kTensors)...};
   return to_status(cudaLaunchKernel(reinterpret_cast<const void*>(Kernel), dim3(kBlocks),
                                     dim3(kThreadsX, kThreadsY), arguments, kSharedBytes, stream));
 }

@@ -6,8 +6,8 @@ from tvm.s_tir import Schedule
 
 from ...problems import Gemm
 from ..base import alignment
-from . import Wmma, padded
 from .compute import describe, finished, load_width, share_out
+from .configs import Wmma, padded
 from .fragments import fragment_of
 from .intrinsics import SHARED
 

@@ -1,0 +1,185 @@
+"""A user's own Relax graph, through TVM's extension points."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import tvm
+from tvm import relax
+
+import tvm_int8cuda
+from python_tests.llvm_runner import run_on_llvm
+from tvm_int8cuda import Int8CudaError
+from tvm_int8cuda.codegen.relax import pipeline
+from tvm_int8cuda.toolchain.tvm_loader import import_tvm
+
+R, RNG = relax.op, np.random.default_rng(0)
+import_tvm()
+
+
+def module_of(build, *types):
+    builder = relax.BlockBuilder()
+    params = [relax.Var(f"x{i}", relax.TensorType(*ty)) for i, ty in enumerate(types)]
+    with builder.function("main", params):
+        with builder.dataflow():
+            result = builder.emit_output(build(*params))
+        builder.emit_func_output(result)
+    return builder.get()
+
+
+def weights(*shape):
+    return relax.const(RNG.integers(-128, 128, shape).astype("int8"))
+
+
+def real(x, scale, zero=0):
+    return R.dequantize(x, relax.const(scale, "float32"), relax.const(zero, "int8"))
+
+
+def mlp(rows):
+    """Two quantized layers, with operators between and after them that are not ours."""
+    first, second = weights(64, 48), weights(32, 48)
+
+    def build(x):
+        hidden = R.nn.gelu(
+            R.matmul(real(x, 0.02, 3), real(first, 0.002)) + relax.const(np.ones(48, "float32"))
+        )
+        stored = R.quantize(
+            R.flip(hidden, 1), relax.const(0.0513, "float32"), relax.const(0, "int8")
+        )
+        return R.nn.silu(R.matmul(real(stored, 0.0513), R.permute_dims(real(second, 0.003))))
+
+    return module_of(build, ((rows, 64), "int8"))
+
+
+def convolution():
+    filters = weights(16, 16, 3, 3)
+    return module_of(
+        lambda x: R.nn.conv2d(x, filters, padding=1, out_dtype="int32"), ((2, 16, 7, 7), "int8")
+    )
+
+
+def batched():
+    shapes = ((3, 5, 32), "uint8"), ((3, 32, 7), "int8")
+    return module_of(lambda a, b: R.matmul(a, b, out_dtype="int32"), *shapes)
+
+
+CASES = {
+    "mlp": (lambda: mlp(5), [(5, 64)], 2),
+    "symbolic": (lambda: mlp(tvm.ir.Var("rows", "int64")), [(9, 64)], 2),
+    "conv2d": (convolution, [(2, 16, 7, 7)], 1),
+    "batched": (batched, [(3, 5, 32), (3, 32, 7)], 1),
+}
+
+
+def prepared(name):
+    make, shapes, kernels = CASES[name]
+    module = make()
+    arrays = [
+        RNG.integers(0, 256, s).astype(str(p.ty.dtype))
+        for s, p in zip(shapes, module["main"].params, strict=True)
+    ]
+    return module, arrays, run_on_llvm(module, *arrays)[0], kernels
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_partitioning_makes_composite_functions_that_mean_the_same(name):
+    module, arrays, want, kernels = prepared(name)
+    partitioned = tvm_int8cuda.partition_for_int8cuda(module, tvm_int8cuda.target("sm_90"))
+    ours = [f for f in partitioned.functions.values() if f.attrs.get("Codegen") == "int8cuda"]
+    assert len(ours) == kernels
+    assert all('"Composite": "int8cuda.' in function.script() for function in ours)
+    np.testing.assert_allclose(run_on_llvm(partitioned, *arrays)[0], want, 1e-5, 1e-4)
+
+
+def test_the_registered_pipeline_and_code_generator_build_with_no_gpu(tmp_path):
+    target = tvm_int8cuda.target("sm_90")
+    assert "int8cuda" in target.keys
+    tvm.compile(mlp(5), target, relax_pipeline="int8cuda").export_library(str(tmp_path / "m.so"))
+    assert "int8cuda_gemm" in tvm.runtime.load_module(str(tmp_path / "m.so"))["as_text"]()
+    generated = relax.transform.RunCodegen()(tvm_int8cuda.partition_for_int8cuda(mlp(5), target))
+    assert generated["main"].script().count("call_dps_packed") == 2
+    assert generated.attrs["external_mods"][-1].kind == "static_library"
+
+
+def test_a_module_partitioned_for_another_gpu_is_refused():
+    module = tvm_int8cuda.partition_for_int8cuda(mlp(5), tvm_int8cuda.target("sm_80"))
+    with pytest.raises(Int8CudaError, match="partitioned for sm_80"):
+        pipeline.schedule(module, tvm_int8cuda.target("sm_90"))
+
+
+def test_a_vulkan_target_selects_and_lowers_dp4a():
+    target = tvm.target.Target(
+        {"kind": "vulkan", "supports_int8": True, "supports_8bit_buffer": True}, host="llvm"
+    )
+    with target:
+        module = relax.get_pipeline("int8cuda")(mlp(5))
+    ours = {
+        n.name_hint: f
+        for n, f in module.functions_items()
+        if n.name_hint.startswith("int8cuda_dp4a")
+    }
+    assert len(ours) == 2
+    bound = tvm.tirx.transform.BindTarget(target)(
+        tvm.IRModule({n: f.with_attr("global_symbol", n) for n, f in ours.items()})
+    )
+    text = tvm.tirx.get_default_tir_pipeline(target)[0](bound).script()
+    assert "__dp4a" in text
+    assert '"vulkan"' in text
+
+
+def test_importing_tvm_registers_the_plugin_and_loads_none_of_it():
+    program = (
+        "import sys, tvm; tvm.relax.get_pipeline; "
+        "assert 'int8cuda' in tvm.relax.pipeline.PIPELINE_MAP; "
+        "print(sorted(m for m in sys.modules if m.startswith(('tvm_int8cuda.', 'onnx'))))"
+    )
+    loaded = subprocess.run(
+        [sys.executable, "-c", program], capture_output=True, text=True, check=True
+    )
+    assert loaded.stdout.strip() == "['tvm_int8cuda.errors', 'tvm_int8cuda.plugin']"
+
+
+def test_a_function_of_the_other_generation_says_what_to_use():
+    with pytest.raises(Int8CudaError, match=r"Use tvm_int8cuda\.compile"):
+        tvm_int8cuda.relay_from_onnx("model.onnx")
+
+
+def test_the_search_space_gives_schedules_that_metaschedule_can_replay_and_build():
+    from tvm.s_tir import meta_schedule as ms
+
+    space = tvm_int8cuda.tuning_space(64, 64, 64, arch="sm_90")
+    context = ms.TuneContext(space["mod"], target=space["target"], space_generator=space["space"])
+    schedules = context.generate_design_space()
+    assert len({schedule.mod.script() for schedule in schedules}) == len(schedules) > 1
+    replayed = tvm.s_tir.Schedule(context.mod)
+    schedules[0].trace.apply_to_schedule(replayed, remove_postproc=False)
+    assert "m16n8k32" in replayed.mod.script()
+    assert any("tvm_mma_sync" in schedule.mod.script() for schedule in schedules)
+    (built,) = space["builder"].build([ms.builder.BuilderInput(replayed.mod, space["target"])])
+    assert built.error_msg is None
+    assert tvm.runtime.load_module(built.artifact_path).implements_function("main")
+
+
+@pytest.mark.gpu
+def test_metaschedule_tunes_the_search_space(tmp_path):
+    from tvm.s_tir import meta_schedule as ms
+
+    space = tvm_int8cuda.tuning_space(64, 64, 64)
+    database = ms.tune_tir(
+        **space, work_dir=str(tmp_path), max_trials_global=2, num_trials_per_iter=2
+    )
+    times = [float(record.run_secs[0]) for record in database.get_all_tuning_records()]
+    assert len(times) == 2
+    assert max(times) < 1  # a failed run is recorded as 1e10
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", CASES)
+def test_the_pipeline_on_the_gpu(name):
+    module, arrays, want, _ = prepared(name)
+    executable = tvm.compile(module, tvm_int8cuda.target(), relax_pipeline="int8cuda")
+    main = relax.VirtualMachine(executable, tvm.cuda())["main"]
+    for _ in range(3):
+        got = main(*(tvm.runtime.tensor(array, tvm.cuda()) for array in arrays)).numpy()
+        np.testing.assert_allclose(got, want, 1e-5, 1e-4)

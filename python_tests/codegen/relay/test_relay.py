@@ -1,0 +1,463 @@
+"""Against real TVM 0.19. scripts/test runs these in an environment of their own."""
+
+import dataclasses
+import re
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+import tvm
+from onnx.reference import ReferenceEvaluator
+from tvm import autotvm, relay, te
+from tvm.contrib.graph_executor import GraphModule
+
+import tvm_int8cuda
+from python_tests.graph_generator import generate
+from python_tests.onnx_builder import Builder, encoder
+from tvm_int8cuda.cli import main
+from tvm_int8cuda.codegen.relay.lift import lift
+from tvm_int8cuda.driver.verify import cosine
+from tvm_int8cuda.graph.interpreter import interpret
+from tvm_int8cuda.passes import canonicalize, fuse
+from tvm_int8cuda.problems import Window
+from tvm_int8cuda.strategy.selection import Strategy
+from tvm_int8cuda.support.gpu import Gpu, devices
+
+ARCH = devices()[0].gpu.name if devices() else "sm_90"
+RNG = np.random.default_rng(0)
+
+
+def random_bytes(shape, dtype="int8"):
+    return RNG.integers(0, 256, shape).astype(dtype)
+
+
+@dataclasses.dataclass
+class Case:
+    x: np.ndarray
+    build: object
+    want: np.ndarray
+
+    @property
+    def module(self):
+        x = relay.var("x", shape=self.x.shape, dtype=self.x.dtype.name)
+        return relay.transform.InferType()(tvm.IRModule.from_expr(self.build(x)))
+
+
+def dense(dtype="int8", m=128, n=256, k=128):
+    x, w = random_bytes((m, k), dtype), random_bytes((n, k))
+    return Case(
+        x, lambda v: relay.nn.dense(v, relay.const(w), out_dtype="int32"), x.astype(int) @ w.T
+    )
+
+
+def batch_matmul(transposed=True):
+    x, w = random_bytes((4, 64, 128)), random_bytes((4, 128, 128))
+
+    def build(v):
+        return relay.nn.batch_matmul(v, relay.const(w), "int32", transpose_b=transposed)
+
+    return Case(x, build, x.astype(int) @ (w.swapaxes(1, 2) if transposed else w))
+
+
+def conv2d():
+    x, w = random_bytes((2, 16, 9, 10)), random_bytes((32, 16, 3, 3))
+    patches = Window((3, 3), padding=(1, 1, 1, 1)).patches(x.transpose(0, 2, 3, 1).astype(int), 0)
+
+    def build(v):
+        return relay.nn.conv2d(
+            v, relay.const(w), padding=1, channels=32, kernel_size=3, out_dtype="int32"
+        )
+
+    return Case(x, build, np.einsum("npqrsc,ocrs->nopq", patches, w))
+
+
+def placeholders(call):
+    return [te.placeholder(x.checked_type.shape, x.checked_type.dtype) for x in call.args]
+
+
+def offered(case, target):
+    call = case.module["main"].body
+    with target:
+        found = relay.backend.te_compiler.get_valid_implementations(
+            call.op, call.attrs, placeholders(call), call.checked_type, target
+        )
+    return [each.name for each in sorted(found, key=lambda each: -each.plevel)]
+
+
+def exported(module, target, folder):
+    path = str(folder / f"{len(list(folder.iterdir()))}.so")
+    with tvm.transform.PassContext(opt_level=3):
+        relay.build(module, target=target).export_library(path)
+    return path
+
+
+def run(path, device=None, **inputs):
+    executor = GraphModule(tvm.runtime.load_module(path)["default"](device or tvm.cuda()))
+    executor.run(**inputs)
+    return [executor.get_output(i).numpy() for i in range(executor.get_num_outputs())]
+
+
+def ours(op, *backends):
+    return [f"{op}_{backend}.int8cuda" for backend in backends]
+
+
+@pytest.mark.parametrize(
+    ("case", "backends", "expected"),
+    [
+        (dense(), None, ours("dense", "cutlass", "cublas", "tensorcore", "dp4a")),
+        (dense(), "tensorcore,cutlass", ours("dense", "tensorcore", "cutlass")),
+        (dense("uint8"), None, ours("dense", "cutlass", "cublas")),
+        (dense(m=1, n=2, k=10), None, ours("dense", "cutlass")),
+        (batch_matmul(), None, ours("batch_matmul", "cutlass", "cublas", "tensorcore", "dp4a")),
+        (batch_matmul(False), None, ours("batch_matmul", "cutlass", "cublas")),
+        (conv2d(), None, ours("conv2d", "cutlass", "cudnn")),
+    ],
+)
+def test_strategies_come_in_the_shared_order_and_under_its_guards(case, backends, expected):
+    names = offered(case, tvm_int8cuda.target(ARCH, backends=backends))
+    assert names == expected
+
+
+@pytest.mark.parametrize("sizes", [(32, 32, 32), (1, 2, 10), (33, 7, 12)])
+@pytest.mark.parametrize("b_dtype", ["int8", "uint8"])
+@pytest.mark.parametrize("a_dtype", ["int8", "uint8"])
+@pytest.mark.parametrize("op", ["dense", "batch_matmul"])
+def test_nothing_on_offer_raises(op, a_dtype, b_dtype, sizes):
+    """relay.build computes every implementation before it picks one."""
+    (m, n, k), batch, target = sizes, (2,) * (op != "dense"), tvm_int8cuda.target(ARCH)
+    w = relay.const(random_bytes((*batch, n, k), b_dtype))
+    x = random_bytes((*batch, m, k), a_dtype)
+    call = Case(x, lambda v: getattr(relay.nn, op)(v, w, out_dtype="int32"), x).module["main"].body
+    with target:
+        chosen, _ = relay.backend.te_compiler.select_implementation(
+            call.op, call.attrs, placeholders(call), call.checked_type, target
+        )
+    assert chosen.name == f"{op}_cutlass.int8cuda"
+
+
+def test_other_types_and_other_targets_are_untouched():
+    x = np.zeros((64, 64), "float32")
+    floats, stock = (
+        Case(x, lambda v: relay.nn.dense(v, v), x),
+        tvm.target.Target(f"cuda -arch={ARCH}"),
+    )
+    assert offered(floats, tvm_int8cuda.target(ARCH)) == offered(floats, stock)
+    assert offered(dense(), stock) == ["dense_tensorcore.cuda", "dense_int8.cuda"]
+
+
+def tasks_of(case):
+    return {
+        t.name: t
+        for t in autotvm.task.extract_from_program(case.module, {}, tvm_int8cuda.target(ARCH))
+    }
+
+
+def embedded(path):
+    return set(re.findall(rb"int8cuda_[0-9a-f]{16}\0", Path(path).read_bytes()))
+
+
+def test_a_log_changes_the_backend_and_the_config_that_are_built(tmp_path):
+    case, target = dense(), tvm_int8cuda.target(ARCH)
+    tasks = tasks_of(case)
+    assert set(tasks) == {*ours("dense", "cutlass", "cublas", "tensorcore"), "dense_int8.cuda"}
+    assert (
+        tasks["dense_cutlass.int8cuda"]
+        .config_space.get(0)["config"]
+        .val.startswith(("wgmma", "mma"))
+    )
+    built = [embedded(exported(case.module, target, tmp_path))]
+    for name, index in (("dense_cutlass.int8cuda", 1), ("dense_cublas.int8cuda", 0)):
+        with as_best(tasks[name], tasks[name].config_space.get(index)):
+            built.append(embedded(exported(case.module, target, tmp_path)))
+    assert [len(kernels) for kernels in built] == [1, 1, 1]
+    assert len(set.union(*built)) == 3
+
+
+def tensorcore_config(case, op, **knobs):
+    """The task, and its first config with these knobs."""
+    task = tasks_of(case)[f"{op}_tensorcore.int8cuda"]
+    space = task.config_space
+    point = [
+        [entity.val for entity in choices.entities].index(knobs[name]) if name in knobs else 0
+        for name, choices in space.space_map.items()
+    ]
+    return task, space.get(space.knob2point(point))
+
+
+def as_best(task, config):
+    measured = autotvm.MeasureInput(task.target, task, config)
+    line = autotvm.record.encode(measured, autotvm.MeasureResult((1e-6,), 0, 0, 0))
+    return autotvm.apply_history_best([autotvm.record.decode(line)])
+
+
+WIDE = {"block_row_warps": 2, "block_col_warps": 2, "chunk": 4, "offset": 16, "wmma_m": 16}
+
+
+@pytest.mark.parametrize("make", [dense, batch_matmul])
+def test_the_tensorcore_space_keeps_rows_aligned_and_tiles_inside(make):
+    case, op = make(), make.__name__
+    task, config = tensorcore_config(case, op, **WIDE)
+    assert [entity.val for entity in task.config_space.space_map["offset"].entities] == [0, 16]
+    with as_best(task, config):
+        source = relay.build(case.module, task.target).get_lib().imported_modules[0].get_source()
+    assert set(re.findall(r"load_matrix_sync\(.*, (\d+)\);", source)) == {"80"}
+
+    with pytest.raises(IndexError):
+        tensorcore_config(case, op, block_row_warps=4, block_col_warps=4, warp_row_tiles=4)
+
+
+def drawn_tensorcore_config(case, op, seed):
+    task = tasks_of(case)[f"{op}_tensorcore.int8cuda"]
+    space = task.config_space
+    valid = [i for i in range(space.range_length) if space.is_index_valid(i)]
+    return task, space.get(int(np.random.default_rng(seed).choice(valid)))
+
+
+@pytest.mark.parametrize("make", [dense, batch_matmul])
+def test_no_trial_is_spent_on_a_tensorcore_config_that_cannot_be_built(make):
+    case = make()
+    for seed in range(8):
+        task, config = drawn_tensorcore_config(case, make.__name__, seed)
+        with task.target:
+            (kernel,) = tvm.lower(*task.instantiate(config)).functions.values()
+        assert tvm.tir.analysis.verify_gpu_code(kernel, {"max_shared_memory_per_block": 48 * 1024})
+
+
+def test_tvms_own_tensorcore_space_still_misaligns_rows_of_bytes():
+    stock = tvm.target.Target(f"cuda -arch={ARCH}")
+    tasks = autotvm.task.extract_from_program(dense().module, {}, stock)
+    (space,) = (task.config_space for task in tasks if task.name == "dense_tensorcore.cuda")
+    assert [entity.val for entity in space.space_map["offset"].entities] == [0, 8]
+
+
+def qnn_chain(kind):
+    """A product with its bias, requantization and activation, as Relay's front ends write them."""
+    c, shapes = (
+        relay.const,
+        {
+            "dense": ((8, 32), (16, 32)),
+            "conv2d": ((1, 32, 6, 6), (16, 32, 3, 3)),
+            "batch_matmul": ((2, 8, 32), (2, 16, 32)),
+        },
+    )
+    x, w = (random_bytes(shape, "uint8") for shape in shapes[kind])
+    more = {
+        "dense": {"units": 16},
+        "conv2d": {"kernel_size": (3, 3), "channels": 16, "padding": (1, 1)},
+    }
+
+    def build(v):
+        sums = getattr(relay.qnn.op, kind)(
+            v, c(w), c(120), c(131), c(0.02), c(0.01), **more.get(kind, {})
+        )
+        axis = 1 if kind == "conv2d" else -1
+        biased = relay.nn.bias_add(sums, c(np.arange(16, dtype="int32") * 99), axis)
+        wide = relay.qnn.op.requantize(
+            biased, c(0.0002), c(0), c(0.2137), c(9), axis, out_dtype="int32"
+        )
+        return relay.cast(relay.clip(wide, 9, 255), "uint8")
+
+    return Case(x, build, None)
+
+
+def reference_of(module, *inputs):
+    graph = lift(module["main"])
+    canonicalize(graph)
+    fuse(graph, Strategy(Gpu(90)))
+    return interpret(graph, {str(i): x for i, x in enumerate(inputs)}, {})["result"]
+
+
+@pytest.mark.parametrize("kind", ["dense", "batch_matmul", "conv2d"])
+def test_qnn_chains_become_one_kernel_that_means_the_same(kind, tmp_path):
+    case = qnn_chain(kind)
+    text = tvm_int8cuda.partition_for_int8cuda(case.module, tvm_int8cuda.target(ARCH)).astext(False)
+    assert 'Compiler="int8cuda"' in text
+    assert not re.search(r"qnn\.|bias_add\(|clip\(", text)
+    (stock,) = run(exported(case.module, "llvm", tmp_path), tvm.cpu(), x=case.x)
+    difference = np.abs(reference_of(case.module, case.x).astype(int) - stock)
+    assert difference.max() <= 1
+    assert difference.mean() < 0.01
+
+
+@pytest.mark.parametrize("seed", [s for s in range(18) if not generate(s).exact])
+def test_onnx_graphs_mean_the_same_in_relay(seed, tmp_path):
+    case = generate(seed)
+    module = tvm_int8cuda.relay_from_onnx(
+        case.model, {"batch": len(next(iter(case.feeds.values())))}
+    )
+    used = {param.name_hint for param in relay.analysis.free_vars(module["main"].body)}
+    outputs = run(
+        exported(module, "llvm", tmp_path),
+        tvm.cpu(),
+        **{k: v for k, v in case.feeds.items() if k in used},
+    )
+    case.check(dict(zip((value.name for value in case.model.graph.output), outputs, strict=True)))
+
+
+def test_a_partitioned_encoder_builds_into_one_library(tmp_path):
+    target = tvm_int8cuda.target(ARCH)
+    module = tvm_int8cuda.partition_for_int8cuda(
+        tvm_int8cuda.relay_from_onnx(encoder()[0], "batch=2,seq=9"), target
+    )
+    kinds = []
+
+    def note(expr):
+        if (
+            isinstance(expr, relay.Call)
+            and isinstance(expr.op, relay.Function)
+            and "Compiler" in dict(expr.op.attrs)
+        ):
+            kinds.append(expr.op.body.op.attrs["Composite"].removeprefix("int8cuda."))
+
+    relay.analysis.post_order_visit(module["main"], note)
+    assert [kinds.count(kind) for kind in ("gemm", "attention", "norm")] == [8, 2, 5]
+    assert len(embedded(exported(module, target, tmp_path))) >= 5
+
+
+@pytest.mark.parametrize("on_gpu", [False, pytest.param(True, marks=pytest.mark.gpu)])
+def test_a_table_and_a_pool_are_partitioned(on_gpu, tmp_path):
+    b, target = Builder(), tvm_int8cuda.target(ARCH)
+    w = b.DequantizeLinear(b.bytes((16, 3, 3, 3), "int8"), 0.00313, np.int8(0))
+    x = b.fake_quantize(b.Conv(b.fake_quantize(b.input(b.normal(2, 3, 9, 9)), 0.03), w), 0.0413)
+    x = b.fake_quantize(b.Mul(x, b.fake_quantize(b.Sigmoid(x), 0.0079)), 0.0517)
+    model = b.model(b.MaxPool(x, kernel_shape=[2, 2]))
+    module = tvm_int8cuda.partition_for_int8cuda(tvm_int8cuda.relay_from_onnx(model, None), target)
+    text = module.astext(False)
+    assert "int8cuda.max_pool" in text
+    assert "sigmoid" not in text
+    if on_gpu:
+        (got,) = run(exported(module, target, tmp_path), **b.feeds)
+        assert np.mean(np.abs(got - ReferenceEvaluator(model).run(None, b.feeds)[0]) > 1e-5) < 0.01
+
+
+def test_the_command_line_compiles(tmp_path, capsys):
+    onnx.save(encoder()[0], tmp_path / "m.onnx")
+    arguments = ["compile", str(tmp_path / "m.onnx"), "-o", str(tmp_path / "m.so"), "--arch", ARCH]
+    assert main([*arguments, "--shapes", "batch=2,seq=9"]) == 0
+    assert "16 of 16 int8 products offloaded" in capsys.readouterr().out
+    assert len(embedded(tmp_path / "m.so")) >= 5
+    assert main([*arguments, "--max-shapes", "batch=2,seq=9"]) == 1
+    assert "give --shapes" in capsys.readouterr().err
+
+
+def test_a_function_of_the_other_generation_says_what_to_use():
+    with pytest.raises(tvm_int8cuda.Int8CudaError, match="extract_from_program"):
+        tvm_int8cuda.tuning_space(64, 64, 64, arch=ARCH)
+
+
+def test_the_examples_in_the_docs_run(tmp_path, monkeypatch):
+    text = (Path(__file__).parents[3] / "docs/relay.md").read_text()
+    monkeypatch.chdir(tmp_path)
+    model, feeds = encoder()
+    onnx.save(model, "bert.onnx")
+    scope = {"inputs": feeds}
+    for block in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
+        if devices() or "# needs a GPU" not in block:
+            exec(block, scope)
+    assert embedded("strategies.so")
+    assert embedded("partitioned.so")
+    if devices():
+        assert cosine(scope["hidden"], ReferenceEvaluator(model).run(None, feeds)[0]) > 0.999
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("case", "backend"),
+    [
+        *(
+            (make(), b)
+            for make in (dense, batch_matmul)
+            for b in ("cutlass", "cublas", "tensorcore", "dp4a")
+        ),
+        *(
+            (case, b)
+            for case in (dense("uint8"), batch_matmul(False))
+            for b in ("cutlass", "cublas")
+        ),
+        *((conv2d(), backend) for backend in ("cutlass", "cudnn")),
+    ],
+)
+def test_each_implementation_is_exact(case, backend, tmp_path):
+    target = tvm_int8cuda.target(backends=backend)
+    assert backend in offered(case, target)[0]
+    np.testing.assert_array_equal(
+        run(exported(case.module, target, tmp_path), x=case.x)[0], case.want
+    )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["dense", "batch_matmul", "conv2d"])
+def test_partitioned_qnn_chains_run(kind, tmp_path):
+    case, target = qnn_chain(kind), tvm_int8cuda.target()
+    (got,) = run(
+        exported(tvm_int8cuda.partition_for_int8cuda(case.module), target, tmp_path), x=case.x
+    )
+    assert np.abs(got.astype(int) - reference_of(case.module, case.x)).max() <= 1
+
+
+@pytest.mark.gpu
+def test_autotvm_measures_with_its_stock_tuner_builder_and_runner(tmp_path):
+    case, log = dense(), str(tmp_path / "log.json")
+    option = autotvm.measure_option(
+        autotvm.LocalBuilder(timeout=120), autotvm.LocalRunner(timeout=60)
+    )
+    tuner = autotvm.tuner.GridSearchTuner(tasks_of(case)["dense_cublas.int8cuda"])
+    tuner.tune(2, option, callbacks=[autotvm.callback.log_to_file(log)])
+    assert [result.error_no for _, result in autotvm.record.load_from_file(log)] == [0, 0]
+    default = exported(case.module, tvm_int8cuda.target(), tmp_path)
+    with autotvm.apply_history_best(log):
+        tuned = exported(case.module, tvm_int8cuda.target(), tmp_path)
+    assert embedded(tuned) != embedded(default)
+    np.testing.assert_array_equal(run(tuned, x=case.x)[0], case.want)
+
+
+def assert_config_is_exact(case, task, config, folder):
+    with as_best(task, config):
+        library = exported(case.module, task.target, folder)
+    np.testing.assert_array_equal(run(library, x=case.x)[0], case.want)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("make", [dense, batch_matmul])
+def test_a_padded_tensorcore_config_is_exact(make, tmp_path):
+    case = make()
+    assert_config_is_exact(case, *tensorcore_config(case, make.__name__, **WIDE), tmp_path)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("make", [dense, batch_matmul])
+def test_any_tensorcore_config_is_exact(make, seed, tmp_path):
+    case = make()
+    assert_config_is_exact(case, *drawn_tensorcore_config(case, make.__name__, seed), tmp_path)
+
+
+@pytest.mark.gpu
+def test_the_command_line_tunes_and_runs(tmp_path):
+    case = generate(8)
+    onnx.save(case.model, tmp_path / "m.onnx")
+    np.savez(tmp_path / "in.npz", **case.feeds)
+    common = [
+        str(tmp_path / "m.onnx"),
+        "--records",
+        str(tmp_path / "r.jsonl"),
+        "--backends",
+        "cutlass",
+    ]
+    batch = len(next(iter(case.feeds.values())))
+    assert main(["tune", *common, "--shapes", f"batch={batch}", "--budget", "2"]) == 0
+    assert (
+        main(
+            [
+                "run",
+                *common,
+                "--inputs",
+                str(tmp_path / "in.npz"),
+                "--outputs",
+                str(tmp_path / "out.npz"),
+            ]
+        )
+        == 0
+    )
+    case.check(dict(np.load(tmp_path / "out.npz")))

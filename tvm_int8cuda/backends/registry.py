@@ -1,0 +1,39 @@
+"""Every backend, a line each."""
+
+from collections.abc import Sequence
+from pkgutil import resolve_name
+
+from ..problems import Problem, Product
+from ..support.errors import Int8CudaError
+from .base import Backend
+
+# Of those that take the same kind of problem, the earlier is preferred.
+_ALL: list[Backend] = [
+    resolve_name(f"{__package__}.{name}")()
+    for name in (
+        "cutlass:Cutlass",
+        "cublas:Cublas",
+        "cudnn:Cudnn",
+        "tir:TensorCore",
+        "tir:Dp4a",
+        "fused.attention:FusedAttention",
+        "fused.norm:FusedNorm",
+        "fused.pool:FusedPool",
+        "fused.quantize:FusedQuantize",
+    )
+]
+# Those that --backends chooses among.
+BACKENDS = {backend.name: backend for backend in _ALL if Product in backend.takes}
+
+
+def backends_for(problem: Problem) -> dict[str, Backend]:
+    return {backend.name: backend for backend in _ALL if isinstance(problem, backend.takes)}
+
+
+def parse_backends(names: str | Sequence[str] | None) -> tuple[str, ...]:
+    if names is None:
+        return tuple(BACKENDS)
+    listed = names.replace(",", " ").lower().split() if isinstance(names, str) else list(names)
+    if not listed or any(name not in BACKENDS for name in listed):
+        raise Int8CudaError(f"unknown backend in {names!r}. Choose from {', '.join(BACKENDS)}.")
+    return tuple(dict.fromkeys(listed))

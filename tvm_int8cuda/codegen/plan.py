@@ -1,0 +1,88 @@
+"""An ONNX model, partitioned for one GPU: all that compiling decides before anything is built."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import onnx
+from numpy.typing import ArrayLike
+
+from ..graph.interpreter import interpret
+from ..graph.ir import Graph
+from ..graph.text import as_text
+from ..importer import import_onnx
+from ..importer.loading import load_onnx
+from ..importer.shapes import Shapes
+from ..passes import canonicalize, fuse
+from ..problems import Arrays
+from ..runtime.signature import Signature
+from ..strategy.choice import Choice
+from ..strategy.selection import Strategy
+from ..support.errors import Int8CudaError
+from ..support.files import PathLike
+from ..support.gpu import Gpu
+from ..support.tracing import NO_DUMP, Dump, phase
+from .signature import signature_of
+
+
+@dataclass(frozen=True)
+class Options:
+    shapes: Shapes = None
+    max_shapes: Shapes = None
+    backends: str | Sequence[str] | None = None
+    records: PathLike | None = None
+    float: str = "fp16"
+    dump: PathLike | None = None
+
+
+@dataclass(frozen=True)
+class Plan:
+    graph: Graph
+    strategy: Strategy
+    signature: Signature
+    dump: Dump = NO_DUMP
+
+    @property
+    def choices(self) -> list[Choice]:
+        """One for each distinct problem, in order."""
+        problems = dict.fromkeys(kernel.attrs["problem"] for kernel in self.graph.find("kernel"))
+        return [self.strategy.choose(problem) for problem in problems]
+
+    def run_reference(self, inputs: Mapping[str, ArrayLike]) -> Arrays:
+        """On the CPU, with NumPy in place of each kernel."""
+        arrays = self.signature.host_arrays(inputs)
+        return interpret(
+            self.graph, arrays, self.signature.sizes({n: a.shape for n, a in arrays.items()})
+        )
+
+
+def read_graph(
+    model: PathLike | onnx.ModelProto,
+    shapes: Shapes,
+    max_shapes: Shapes = None,
+    dump: Dump = NO_DUMP,
+) -> Graph:
+    with phase("import"):
+        loaded = load_onnx(model)
+        graph = import_onnx(loaded, shapes, max_shapes)
+    dump.stage("import.txt", lambda: as_text(graph))
+    kinds = {node.op_type for node in loaded.graph.node}
+    if not any(
+        kind.startswith(("Q", "Dequantize", "Dynamic")) or "Integer" in kind
+        for kind in kinds - {"QuickGelu"}
+    ):
+        raise Int8CudaError(
+            "nothing in the model is quantized. Quantize it first, for example with "
+            'onnxruntime.quantization.quantize_dynamic("in.onnx", "out.onnx", per_channel=True).'
+        )
+    canonicalize(graph, dump)
+    return graph
+
+
+def make_plan(model: PathLike | onnx.ModelProto, gpu: Gpu, options: Options) -> Plan:
+    strategy, dump = Strategy(gpu, options.backends, options.records), Dump(options.dump)
+    graph = read_graph(model, options.shapes, options.max_shapes, dump)
+    fuse(graph, strategy, options.float, dump)
+    for kernel in graph.find("kernel"):
+        strategy.choose(kernel.attrs["problem"])
+    strategy.warn_if_records_are_unused()
+    return Plan(graph, strategy, signature_of(graph), dump)

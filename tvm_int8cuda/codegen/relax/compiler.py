@@ -1,0 +1,58 @@
+"""From a plan to a report and a shared library, through Relax."""
+
+from pathlib import Path
+from typing import Any
+
+import tvm
+
+from ...runtime.report import Report
+from ...support.tracing import phase
+from ...toolchain.build import run_tool
+from ...toolchain.locate import find_cxx
+from ..plan import Plan
+from ..report import Call, make_report
+from ..targets import make_target
+from . import pipeline
+from .emit import to_module
+from .provenance import place_of
+
+
+class Compiler:
+    runtime = "relax"
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan, self._target = plan, make_target(plan.strategy.gpu)
+        with phase("write Relax"):
+            module = to_module(plan.graph, plan.strategy)
+        plan.dump.stage("relax.py", module.script)
+        with phase("schedule"):
+            self._module, self._choices = pipeline.schedule(module, self._target)
+        plan.dump.stage("scheduled.py", self._module.script)
+
+    def report(self) -> Report:
+        calls, nodes = [], self._plan.graph.nodes()
+        for block in self._module["main"].body.blocks:
+            for binding in block.bindings:
+                kind = getattr(getattr(binding.value, "op", None), "name", "")
+                node = None if (place := place_of(binding.var)) is None else nodes[place]
+                if kind == "relax.call_dps_packed":
+                    name = str(binding.value.args[0].global_symbol)
+                    calls.append(Call(name, node, self._choices.get(name)))
+                elif kind == "relax.call_tir":
+                    callee = binding.value.args[0]
+                    body = self._module[callee].body
+                    # Each loop nest at the top of a function is a launch of its own.
+                    nests = len(getattr(getattr(body, "block", body).body, "seq", [body]))
+                    calls += [Call(f"int8cuda_tvm_{callee.name_hint}", node)] * nests
+        return make_report(self._plan, calls)
+
+    def export(self, library: Path) -> None:
+        def link(output: str, objects: list[str], **options: Any) -> None:
+            run_tool(
+                [find_cxx(), "-shared", *objects, "-ldl", "-lrt", "-lpthread", "-o", output],
+                library.parent,
+            )
+
+        built = pipeline.build(self._module, self._choices, self._target, self._plan.dump)
+        executable = tvm.relax.build(built, self._target, relax_pipeline=None)
+        executable.export_library(str(library), fcompile=link, workspace_dir=str(library.parent))

@@ -1,0 +1,71 @@
+"""From a plan to a report and a shared library, through Relay."""
+
+from pathlib import Path
+from typing import Any
+
+import tvm
+from tvm import autotvm, relay
+
+from ...graph.ir import Node
+from ...runtime.report import Report
+from ...strategy.choice import Choice
+from ...support import dims
+from ...support.errors import Int8CudaError
+from ...toolchain.build import compile_units
+from ..plan import Plan
+from ..report import Call, make_report
+from ..targets import make_target
+from . import embedding
+from .emit import to_module
+
+
+class Compiler:
+    runtime = "relay"
+
+    def __init__(self, plan: Plan) -> None:
+        if dims.symbols(dim for spec in plan.signature.inputs.values() for dim in spec.shape):
+            raise Int8CudaError("--max-shapes needs today's TVM. Under 0.19, give --shapes.")
+        self._plan, self._target = plan, make_target(plan.strategy.gpu)
+        # Numbered, as their names would reach generated code.
+        self._module = to_module(
+            plan.graph, plan.strategy, [f"input{i}" for i in range(len(plan.graph.inputs))]
+        )
+        plan.dump.stage("relay.txt", lambda: self._module.astext(show_meta_data=False))
+
+    def report(self) -> Report:
+        T = relay.transform  # noqa: N806
+        with self._target, tvm.transform.PassContext(opt_level=3):
+            steps = [
+                relay.qnn.transform.CanonicalizeOps(),
+                T.SimplifyInference(),
+                T.FoldConstant(),
+                T.FuseOps(),
+            ]
+            fused = tvm.transform.Sequential(steps)(self._module)
+        calls, nodes = list[Call](), self._plan.graph.nodes()
+
+        def node_of(call: Any) -> Node | None:
+            return nodes[call.span.line] if isinstance(call.span, tvm.ir.Span) else None
+
+        def note(expr: Any) -> None:
+            if not (isinstance(expr, relay.Call) and isinstance(expr.op, relay.Function)):
+                return
+            marks = dict(expr.op.attrs)
+            if "Compiler" in marks:
+                choice = Choice.loads(str(marks["choice"]))
+                calls.append(Call(str(marks["global_symbol"]), node_of(expr), choice))
+            elif "Primitive" in marks and "relay.reshape_only" not in marks:
+                operators = relay.analysis.list_op_freqs(tvm.IRModule.from_expr(expr.op))
+                calls.append(Call("_".join(["fused", *map(str, operators)]), node_of(expr.op.body)))
+
+        relay.analysis.post_order_visit(fused["main"].body, note)
+        return make_report(self._plan, calls)
+
+    def export(self, library: Path) -> None:
+        compile_units(
+            [unit for choice in self._plan.choices for unit in embedding.units(choice)],
+            self._plan.dump,
+        )
+        # Any context but the fallback keeps relay.build from downloading tuning logs.
+        with autotvm.apply_history_best([]), tvm.transform.PassContext(opt_level=3):
+            relay.build(self._module, target=self._target).export_library(str(library))

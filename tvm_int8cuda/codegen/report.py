@@ -1,0 +1,58 @@
+"""What runs where, and why: the answer of `inspect`, which a compiled file also carries."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from ..graph.ir import Node
+from ..runtime.report import Launch, Report
+from ..strategy.choice import Choice
+from ..support import dims
+from .plan import Plan
+
+
+@dataclass(frozen=True)
+class Call:
+    """One that a module makes."""
+
+    name: str
+    node: Node | None  # whose value it computes, where that is known
+    choice: Choice | None = None  # none for one that TVM schedules
+
+
+def _entries(call: Call) -> list[Launch]:
+    choice, node = call.choice, call.node.name if call.node else ""
+    if choice is None:
+        op = call.name.removeprefix("int8cuda_tvm_")
+        return [{"op": op, "backend": "tvm", "node": node, "call": call.name}]
+    problem, kernel = choice.problem, choice.kernels[-1]
+    main: Launch = {
+        "op": problem.op,
+        "backend": choice.backend.name,
+        "node": node,
+        "call": call.name,
+        "problem": str(problem),
+        "config": str(choice.variants[-1].config),
+        "config_from": choice.variants[-1].origin,
+        "reasons": dict(choice.reasons),
+        "operations": dims.largest(problem.operations),
+        "bytes": problem.traffic,
+    }
+    if len(choice.variants) > 1:
+        main["smaller_sizes"] = [
+            {"up_to": v.up_to, "config": str(v.config)} for v in choice.variants[:-1]
+        ]
+    before, after = (Launch(op=op, backend="cuda", node=node) for op in ("prepare", "epilogue"))
+    return [*[before] * kernel.prepares, main, *[after] * kernel.finishes]
+
+
+def make_report(plan: Plan, calls: Iterable[Call]) -> Report:
+    return {
+        "arch": plan.strategy.gpu.name,
+        "int8_ops": plan.graph.int8_ops,
+        "int8_ops_offloaded": sum(kernel.attrs["int8_ops"] for kernel in plan.graph.find("kernel")),
+        "kernels": [entry for call in calls for entry in _entries(call)],
+        "libraries": sorted(
+            {name for c in plan.choices for k in c.kernels for name in k.libraries}
+        ),
+        "notes": plan.graph.notes,
+    }

@@ -1,0 +1,1 @@
+"""Whole jobs: compiling, verifying, and the report on this machine."""

@@ -1,0 +1,149 @@
+"""What each operator computes, in NumPy: for folding constants, and for running on a CPU."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..problems import Window
+from ..problems.norm import index_error
+from ..problems.product import exact_product
+from ..problems.quantize import dynamic_params
+from ..problems.steps import NUMPY, gelu, gelu_tanh
+from ..support.dims import Dim, largest
+from .ir import Node
+
+
+def _divide(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    return a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b
+
+
+def _quantize(x: np.ndarray, scale: np.ndarray, zero: np.ndarray) -> np.ndarray:
+    limits = np.iinfo(zero.dtype)
+    return np.clip(np.rint(x / scale).astype("float64") + zero, limits.min, limits.max)
+
+
+def _dequantize(x: np.ndarray, scale: np.ndarray, zero: np.ndarray) -> np.ndarray:
+    return (x.astype("int32") - zero.astype("int32")).astype("float32") * scale.astype("float32")
+
+
+PREDICATES: dict[str, Callable[..., Any]] = {
+    "equal": np.equal,
+    "less": np.less,
+    "less_equal": np.less_equal,
+    "logical_and": np.logical_and,
+    "logical_or": np.logical_or,
+    "logical_not": np.logical_not,
+    "isnan": np.isnan,
+}
+# These all broadcast their operands.
+ELEMENTWISE: dict[str, Callable[..., Any]] = {
+    **PREDICATES,
+    **{name: getattr(np, name) for name in ("add", "subtract", "multiply", "power", "maximum")},
+    **{name: getattr(np, name) for name in ("minimum", "where", "negative", "abs", "sqrt", "exp")},
+    **{name: getattr(np, name) for name in ("log", "tanh", "sin", "cos", "floor", "ceil", "sign")},
+    "divide": _divide,  # integers round towards zero
+    "floor_mod": np.mod,
+    "round": np.rint,
+    "erf": NUMPY.erf,
+    "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
+    "relu": lambda x: np.maximum(x, 0),
+    "gelu": gelu,
+    "gelu_tanh": gelu_tanh,
+    "cast": lambda x: x,
+    "quantize": _quantize,
+    "dequantize": _dequantize,
+}
+REDUCTIONS: dict[str, Callable[..., Any]] = {
+    "sum": np.sum,
+    "mean": np.mean,
+    "max": np.max,
+    "min": np.min,
+}
+
+
+def reduced_in(dtype: str) -> str:
+    """Sums are never accumulated in fp16, and TVM cannot reduce bools."""
+    return {"float16": "float32", "bool": "int8"}.get(dtype, dtype)
+
+
+def _softmax(x: np.ndarray, axis: int) -> np.ndarray:
+    weights = np.exp(x - x.max(axis, keepdims=True))
+    return weights / weights.sum(axis, keepdims=True)
+
+
+def _layer_norm(x: np.ndarray, gamma: np.ndarray, beta: np.ndarray, epsilon: float) -> np.ndarray:
+    centred = x - x.mean(-1, "float32", keepdims=True)
+    return centred / np.sqrt(np.square(centred).mean(-1, keepdims=True) + epsilon) * gamma + beta
+
+
+def _take(x: np.ndarray, indices: np.ndarray, axis: int) -> np.ndarray:
+    for index in (indices.min(), indices.max()) if indices.size else ():
+        if not -x.shape[axis] <= index < x.shape[axis]:
+            raise index_error(index, x.shape[axis])
+    return np.take(x, indices, axis)
+
+
+def _conv(
+    x: np.ndarray,
+    w: np.ndarray,
+    window: Window,
+    groups: int,
+    multiply: Callable[[np.ndarray, np.ndarray], np.ndarray],
+) -> np.ndarray:
+    patches = window.patches(x, 0)
+    rows = patches.reshape(-1, w.shape[1] * w.shape[2], groups, w.shape[3]).transpose(2, 0, 1, 3)
+    out = multiply(rows.reshape(groups, -1, w[0].size), w.reshape(groups, -1, w[0].size))
+    return out.swapaxes(0, 1).reshape(*patches.shape[:3], -1)
+
+
+def _centred(x: np.ndarray, zero: np.ndarray) -> np.ndarray:
+    return x.astype("int16") - zero
+
+
+_OTHERS: dict[str, Callable[..., Any]] = {
+    "transpose": np.transpose,
+    "concat": lambda *parts, axis: np.concatenate(parts, axis),
+    "take": _take,
+    "pad": lambda x, widths, value: np.pad(x, widths, constant_values=value),
+    "cumsum": lambda x, axis: np.cumsum(x, axis),
+    "argmax": lambda x, axis: np.argmax(x, axis, keepdims=True),
+    "softmax": _softmax,
+    "layer_norm": _layer_norm,
+    "matmul": np.matmul,
+    "int_matmul": lambda a, b, za, zb: exact_product(
+        _centred(a, za), _centred(b, zb).swapaxes(-1, -2)
+    ),
+    "conv": lambda x, w, **how: _conv(x, w, multiply=lambda a, b: a @ b.swapaxes(1, 2), **how),
+    "int_conv": lambda x, w, zx, zw, **how: _conv(
+        _centred(x, zx), _centred(w, zw), multiply=exact_product, **how
+    ),
+    "max_pool": lambda x, window: window.maxima(x),
+    "sum_pool": lambda x, window: window.patches(x, 0).sum((3, 4)),
+    "dynamic_params": dynamic_params,
+}
+
+
+def compute(
+    node: Node, arrays: Sequence[np.ndarray], size: Callable[[Dim], int] = largest
+) -> np.ndarray:
+    """The node's value from its inputs'. `size` gives the value of a dimension."""
+    shape, attrs = tuple(map(size, node.shape)), node.attrs
+    with np.errstate(all="ignore"):
+        if node.op in ELEMENTWISE:
+            result = ELEMENTWISE[node.op](*arrays)
+        elif node.op in REDUCTIONS:
+            result = REDUCTIONS[node.op](arrays[0], attrs["axes"], keepdims=True)
+        elif node.op == "reshape":
+            result = arrays[0].reshape(shape)
+        elif node.op == "broadcast":
+            result = np.broadcast_to(arrays[0], shape)
+        elif node.op == "arange":
+            result = np.arange(shape[0])
+        elif node.op == "slice":
+            picked = size(attrs["start"]) + attrs["step"] * np.arange(shape[attrs["axis"]])
+            result = np.take(arrays[0], picked, attrs["axis"])
+        else:
+            result = _OTHERS[node.op](*arrays, **attrs)
+        symbolic = any(array.dtype == object for array in arrays)
+        return np.asarray(result, object if symbolic else node.dtype)

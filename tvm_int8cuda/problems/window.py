@@ -1,0 +1,57 @@
+"""The geometry of convolutions and pools."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..support import dims
+from ..support.dims import Dim, Shape
+
+_SIZE_NAMES = (
+    *("images", "height", "width", "channels", "out_height", "out_width", "rows", "columns"),
+    *("stride_y", "stride_x", "dilation_y", "dilation_x", "top", "left", "bottom", "right"),
+)
+
+
+@dataclass(frozen=True)
+class Window:
+    """How a filter or a pool slides over an image. Pairs are (y, x)."""
+
+    size: tuple[int, int]
+    stride: tuple[int, int] = (1, 1)
+    dilation: tuple[int, int] = (1, 1)
+    padding: tuple[int, int, int, int] = (0, 0, 0, 0)  # top, left, bottom, right
+
+    @property
+    def taps(self) -> int:
+        return self.size[0] * self.size[1]
+
+    def reach(self, axis: int) -> int:
+        return (self.size[axis] - 1) * self.dilation[axis] + 1
+
+    def output(self, height: int, width: int) -> tuple[int, int]:
+        y, x = (
+            (extent + self.padding[i] + self.padding[i + 2] - self.reach(i)) // self.stride[i] + 1
+            for i, extent in enumerate((height, width))
+        )
+        return y, x
+
+    def sizes(self, image: Shape) -> dict[str, Dim]:
+        """For a launcher, over an NHWC image."""
+        output = self.output(*map(dims.largest, image[1:3]))
+        numbers = *image, *output, *self.size, *self.stride, *self.dilation, *self.padding
+        return dict(zip(_SIZE_NAMES, numbers, strict=True))
+
+    def patches(self, image: np.ndarray, pad_value: float) -> np.ndarray:
+        """NHWC to [N, out height, out width, filter height, filter width, C]."""
+        top, left, bottom, right = self.padding
+        margins = ((0, 0), (top, bottom), (left, right), (0, 0))
+        padded = np.pad(image, margins, constant_values=pad_value)
+        reach = self.reach(0), self.reach(1)
+        views = np.lib.stride_tricks.sliding_window_view(padded, reach, (1, 2))
+        (sy, sx), (dy, dx) = self.stride, self.dilation
+        return views[:, ::sy, ::sx, :, ::dy, ::dx].transpose(0, 1, 2, 4, 5, 3)
+
+    def maxima(self, image: np.ndarray) -> np.ndarray:
+        lowest = -np.inf if image.dtype.kind == "f" else np.iinfo(image.dtype).min
+        return self.patches(image, lowest).max((3, 4))

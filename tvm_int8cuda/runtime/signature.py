@@ -1,0 +1,128 @@
+"""A model's inputs and outputs, and checking a caller's arguments against them."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from ..problems import Spec, serial
+from ..problems.norm import index_error
+from ..support import dims
+from ..support.dims import Symbol
+from ..support.errors import Int8CudaError, unknown_name
+
+
+@dataclass(frozen=True)
+class Signature:
+    """Each dimension of an input is a number or one symbol."""
+
+    inputs: dict[str, Spec]
+    outputs: dict[str, Spec]
+    table_rows: dict[str, int] = field(default_factory=dict)
+
+    def to_json(self) -> dict[str, Any]:
+        def specs(given: dict[str, Spec]) -> list[Any]:
+            return [[name, serial.encode(s.shape), s.dtype] for name, s in given.items()]
+
+        return {
+            "inputs": specs(self.inputs),
+            "outputs": specs(self.outputs),
+            "table_rows": self.table_rows,
+        }
+
+    @staticmethod
+    def from_json(stored: Mapping[str, Any]) -> "Signature":
+        inputs, outputs = (
+            {name: Spec(serial.decode(shape), dtype) for name, shape, dtype in stored[key]}
+            for key in ("inputs", "outputs")
+        )
+        return Signature(inputs, outputs, stored["table_rows"])
+
+    def check_names(self, given: Collection[str]) -> None:
+        for name in given:
+            if name not in self.inputs:
+                raise unknown_name(name, self.inputs)
+        if missing := [name for name in self.inputs if name not in given]:
+            raise Int8CudaError(f"no value was given for {', '.join(missing)}. Pass every input.")
+
+    def sizes(self, shapes: Mapping[str, tuple[int, ...]]) -> dict[Symbol, int]:
+        """The values of the symbols, if the shapes are ones that the model takes."""
+        found: dict[Symbol, int] = {}
+        for name, spec in self.inputs.items():
+            shape = tuple(shapes[name])
+            problem = f"input {name!r} has the shape {shape}"
+            if len(shape) != len(spec.shape):
+                raise Int8CudaError(
+                    f"{problem}, of rank {len(shape)}. Pass rank {len(spec.shape)}."
+                )
+            for extent, dim in zip(shape, spec.shape, strict=True):
+                symbol = next(iter(dims.symbols([dim])), None)
+                if symbol is None and extent != dim:
+                    raise Int8CudaError(
+                        f"{problem}, but the model was compiled for {spec.largest_shape}. "
+                        "Compile with these --shapes, or with --max-shapes to take many."
+                    )
+                if symbol and not 1 <= extent <= symbol.limit:
+                    raise Int8CudaError(
+                        f"{problem}, but the model takes sizes from 1 to {spec.largest_shape}. "
+                        "Compile with larger --max-shapes, or split the batch."
+                    )
+                if symbol and found.setdefault(symbol, extent) != extent:
+                    raise Int8CudaError(
+                        f"{problem}, but an earlier input has {found[symbol]} where it has {extent}. "
+                        "Give them the same size."
+                    )
+        return found
+
+    def check_dtype(self, name: str, dtype: str) -> None:
+        """Ids and masks come in any integer type, and floats in any width."""
+        wanted = self.inputs[name].dtype
+        loose = {"int64": "iub", "int32": "iub", "bool": "iub", "float32": "f", "float16": "f"}
+        kind = {"bfloat16": "f"}.get(dtype) or np.dtype(dtype).kind
+        if dtype != wanted and kind not in loose.get(wanted, ""):
+            raise Int8CudaError(
+                f"input {name!r} is {dtype}, but the model takes {wanted}. Convert it."
+            )
+
+    def host_array(self, name: str, value: ArrayLike) -> np.ndarray:
+        try:
+            array = np.asarray(value)
+            kind = array.dtype.name if array.dtype.kind in "iubf" else array.dtype.str
+        except ValueError as error:
+            raise Int8CudaError(f"input {name!r} is ragged. Pad its rows to one length.") from error
+        self.check_dtype(name, kind)
+        if (rows := self.table_rows.get(name)) and array.size:
+            for index in (int(array.min()), int(array.max())):
+                if not -rows <= index < rows:
+                    raise index_error(index, rows, f"input {name!r}")
+        converted = np.asarray(array, self.inputs[name].dtype, order="C")
+        if (
+            converted.dtype != array.dtype
+            and array.dtype.kind != "f"
+            and (converted != array).any()
+        ):
+            raise Int8CudaError(f"input {name!r} has values that do not fit {converted.dtype}.")
+        return converted
+
+    def host_arrays(self, given: Mapping[str, ArrayLike]) -> dict[str, np.ndarray]:
+        self.check_names(given)
+        arrays = {name: self.host_array(name, given[name]) for name in self.inputs}
+        self.sizes({name: array.shape for name, array in arrays.items()})
+        return arrays
+
+    def sample(self, seed: int = 0) -> dict[str, np.ndarray]:
+        """Plausible inputs of the largest shapes: random tokens or pixels, and masks of ones."""
+        rng, drawn = np.random.default_rng(seed), {}
+        for name, spec in self.inputs.items():
+            shape = spec.largest_shape
+            array: np.ndarray
+            if name in self.table_rows:
+                array = rng.integers(0, self.table_rows[name], shape)
+            elif spec.dtype in ("int8", "uint8"):
+                array = rng.integers(0, 256, shape)
+            else:
+                array = rng.standard_normal(shape) if "float" in spec.dtype else np.ones(shape)
+            drawn[name] = np.asarray(array).astype(spec.dtype)
+        return drawn

@@ -1,0 +1,1 @@
+"""What every layer uses: errors, files, sizes, the GPU's description, logs and dumps."""

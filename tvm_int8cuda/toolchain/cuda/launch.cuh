@@ -1,0 +1,104 @@
+// The launcher ABI, and launching with programmatic dependent launch.
+#pragma once
+#include <cuda_runtime.h>
+
+#include <atomic>
+#include <cstdint>
+
+// Null on success, else a message that outlives the call.
+using Status = const char*;
+using Launcher = Status(void* const* tensors, const int64_t* sizes, void* workspace, void* stream);
+
+#define INT8CUDA_EXPORT extern "C" __attribute__((visibility("default")))
+
+#define INT8CUDA_TRY(expression) \
+  if (Status status = int8cuda::to_status(expression)) return status
+
+// Before its include, a kernel's source defines `Arguments`, with a member for each of the
+// problem's slots and sizes: see backends/source.py. An absent operand is null.
+#define INT8CUDA_LAUNCHER(name, ...)                                                       \
+  INT8CUDA_EXPORT Status name(void* const* tensors, const int64_t* sizes, void* workspace, \
+                              void* stream) {                                              \
+    return __VA_ARGS__(Arguments::from(tensors, sizes), workspace,                         \
+                       static_cast<cudaStream_t>(stream));                                 \
+  }
+
+namespace int8cuda {
+
+inline Status to_status(Status status) { return status; }
+inline Status to_status(cudaError_t error) {
+  return error == cudaSuccess ? nullptr : cudaGetErrorString(error);
+}
+
+template <class T>
+__host__ __device__ constexpr T ceil_div(T a, T b) {
+  return (a + b - 1) / b;
+}
+
+// Lets the next kernel start its prologue, then waits for the results of all earlier ones.
+// Before this, a kernel may read constants only, and write nothing to global memory.
+__device__ inline void await_inputs() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+__device__ inline void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+// A barrier among `threads` threads of the block. Barrier 0 is __syncthreads().
+__device__ inline void sync_group(int barrier, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
+constexpr int kMaxDevices = 64;
+
+namespace {
+
+template <auto Kernel, int kThreads, int kSharedBytes = 0, int kCluster = 1>
+struct Launch {
+  static_assert(kThreads % 32 == 0 && kThreads <= 1024, "a block is up to 32 whole warps");
+  static_assert(kCluster == 1 || INT8CUDA_ARCH >= 90, "clusters need sm_90");
+
+  // Sets the kernel up, once for each device, and says how many blocks the GPU holds at a time.
+  static Status prepare(int* resident) {
+    static std::atomic<int> known[kMaxDevices];
+    int device, sms, per_sm;
+    INT8CUDA_TRY(cudaGetDevice(&device));
+    if ((*resident = known[device % kMaxDevices])) return nullptr;
+    INT8CUDA_TRY(
+        cudaFuncSetAttribute(Kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes));
+#if INT8CUDA_ARCH >= 90
+    // Two kernels overlap on an SM only if they split its L1 the same way.
+    INT8CUDA_TRY(cudaFuncSetAttribute(Kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
+                                      cudaSharedmemCarveoutMaxShared));
+#endif
+    INT8CUDA_TRY(cudaDeviceGetAttribute(&sms, cudaDevAttrMultiProcessorCount, device));
+    INT8CUDA_TRY(
+        cudaOccupancyMaxActiveBlocksPerMultiprocessor(&per_sm, Kernel, kThreads, kSharedBytes));
+    if (per_sm == 0) return "the kernel does not fit on this GPU";
+    known[device % kMaxDevices] = *resident = sms * per_sm;
+    return nullptr;
+  }
+
+  template <class... Parameters>
+  static Status run(int64_t blocks, cudaStream_t stream, const Parameters&... arguments) {
+    int resident;
+    INT8CUDA_TRY(prepare(&resident));
+    cudaLaunchAttribute attributes[2] = {};
+    cudaLaunchConfig_t config = {dim3(blocks), dim3(kThreads), kSharedBytes, stream, attributes, 0};
+#if INT8CUDA_ARCH >= 90
+    attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[0].val.programmaticStreamSerializationAllowed = 1;
+    attributes[1].id = cudaLaunchAttributeClusterDimension;
+    attributes[1].val.clusterDim = {kCluster, 1, 1};
+    config.numAttrs = kCluster > 1 ? 2 : 1;
+#endif
+    return to_status(cudaLaunchKernelEx(&config, Kernel, arguments...));
+  }
+};
+
+}  // namespace
+}  // namespace int8cuda

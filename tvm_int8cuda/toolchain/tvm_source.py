@@ -1,0 +1,66 @@
+"""Getting CUDA source from TVM 0.27 that nvcc takes. Each workaround has a test of its fault."""
+
+import contextlib
+import os
+import re
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import tvm
+from tvm.backend.cuda import export_cuda_host
+
+_ENVIRONMENT = threading.RLock()
+_WORDS = {"s32": "int", "u32": "unsigned"}
+_FORCE_FALLBACK = "TVM_COMPILE_FORCE_FALLBACK"
+
+# StorageRewrite lends an int8 shared buffer to an int32 one, which LowerIntrin then rejects.
+WMMA_LOWERING = {"tirx.use_async_copy": True, "tirx.disable_storage_rewrite": True}
+
+
+@contextlib.contextmanager
+def source_only() -> Iterator[None]:
+    """Has TVM generate CUDA source and stop.
+
+    With a GPU it would compile the source with fast math, whose division misrounds quantization;
+    without one it would not compile it at all. We compile it ourselves in both cases.
+    """
+    with _ENVIRONMENT:
+        before = os.environ.get(_FORCE_FALLBACK)
+        os.environ[_FORCE_FALLBACK] = "1"
+        try:
+            yield
+        finally:
+            if before is None:
+                del os.environ[_FORCE_FALLBACK]
+            else:
+                os.environ[_FORCE_FALLBACK] = before
+
+
+def with_mixed_dp4a(source: str) -> str:
+    """TVM calls __dp4a with signed and unsigned operands mixed, which CUDA does not declare."""
+    overloads = "".join(
+        f"static __device__ int mixed_dp4a({_WORDS[a]} a, {_WORDS[b]} b, int c) {{ "
+        f'asm("dp4a.{a}.{b} %0, %1, %2, %0;" : "+r"(c) : "r"(a), "r"(b)); return c; }}\n'
+        for a in _WORDS
+        for b in _WORDS
+    )
+    return (
+        overloads + source.replace("+ __dp4a(", "+ mixed_dp4a(") if "__dp4a(" in source else source
+    )
+
+
+def with_private_helpers(source: str) -> str:
+    """TVM's helpers for fp16 have external linkage, so two of its sources cannot share a library."""
+    return re.sub(r"^(?=(__host__ )?__device__ )", "static ", source, flags=re.MULTILINE)
+
+
+def cuda_source_with_host(functions: Any, target: Any, is_entry: bool = False) -> str:
+    """Kernels and their packed functions as one translation unit that links beside TVM's own."""
+    with source_only():
+        source = export_cuda_host(tvm.tirx.build(functions, target.with_host("cuda_host")))
+    # The generated source defines what must exist once in a library, and TVM's export adds it too.
+    if is_entry:
+        return source
+    source = source.replace("void* __tvm_ffi__library_ctx = NULL;", "")
+    return source.replace("TVM_DLL int32_t __tvm_ffi_main(", "int32_t int8cuda_unused_main(")
