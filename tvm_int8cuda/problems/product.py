@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ..support import dims
 from ..support.dims import Dim, Shape
 from .base import BYTES, RANGE, Arrays, Problem, Spec, middle, random_tensor
 from .epilogue import Epilogue
@@ -89,12 +90,12 @@ class Product(Problem):
         return 2 * batch * m * n * k
 
     def evaluate(self, operands: Arrays) -> Arrays:
-        _, _, n, k = self.extents
+        _, _, n, k = map(dims.largest, self.extents)
         sums = exact_product(self.rows_of_a(operands), operands["b"].reshape(-1, n, k))
         return self.epilogue.apply(sums, k, operands)
 
     def sample(self, rng: np.random.Generator) -> Arrays:
-        (_, _, n, k), e = self.extents, self.epilogue
+        (_, _, n, k), e = map(dims.largest, self.extents), self.epilogue
         drawn = {name: random_tensor(spec, rng) for name, spec in self.inputs.items()}
         drawn["a_params"] = np.array([0.5, middle(self.a_dtype) + 3], "float32")
         drawn["b_zero"] = rng.integers(-5, 6, n, "int32") + middle(self.b_dtype)

@@ -132,12 +132,14 @@ def test_importing_tvm_registers_the_plugin_and_loads_none_of_it():
     program = (
         "import sys, tvm; tvm.relax.get_pipeline; "
         "assert 'int8cuda' in tvm.relax.pipeline.PIPELINE_MAP; "
-        "print(sorted(m for m in sys.modules if m.startswith(('tvm_int8cuda.', 'onnx'))))"
+        "print(*(m for m in sys.modules if m.startswith(('tvm_int8cuda.', 'onnx'))))"
     )
     loaded = subprocess.run(
         [sys.executable, "-c", program], capture_output=True, text=True, check=True
     )
-    assert loaded.stdout.strip() == "['tvm_int8cuda.errors', 'tvm_int8cuda.plugin']"
+    ours = {name.removeprefix("tvm_int8cuda.") for name in loaded.stdout.split()}
+    small = {"support", "support.errors", "support.names", "support.tvm_version"}
+    assert ours == {"plugin", "codegen", "codegen.registration", *small}
 
 
 def test_a_function_of_the_other_generation_says_what_to_use():

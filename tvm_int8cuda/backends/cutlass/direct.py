@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from ...problems import Product
+from ...support.dims import largest
 from ...support.gpu import Gpu
 from ..base import Config, Kernel, ceil_div, workspace_bytes
 from ..source import product_struct
@@ -30,13 +31,17 @@ def refusal(problem: Product, c: Direct) -> str | None:
 
 
 def configs(problem: Product, gpu: Gpu, typical: Product) -> list[Direct]:
-    filters = problem.largest().extents[2]
+    filters = largest(problem.extents[2])
     tile_n = 64 if filters > 32 else 32 if filters > 16 else 16
     small, large = Direct(tile_n, 1, 8, 2), Direct(tile_n, 2, 8, 1)
     if refusal(problem, small):
         return []
     # Two fragments share their loads of the filters, but leave a small image too few blocks.
-    return [large, small] if typical.extents[1] >= 16 * 2 * 8 * gpu.sm_count else [small, large]
+    return (
+        [large, small]
+        if largest(typical.extents[1]) >= 16 * 2 * 8 * gpu.sm_count
+        else [small, large]
+    )
 
 
 def kernel(problem: Product, c: Direct) -> Kernel:

@@ -72,7 +72,7 @@ def _depth(problem: Product, c: Mma) -> int:
 
 def estimate(problem: Product, c: Mma, gpu: Gpu) -> float:
     """Cycles, roughly."""
-    batch, m, n, _ = problem.extents
+    batch, m, n, _ = map(dims.largest, problem.extents)
     rounds = ceil_div(batch * ceil_div(m, c.tile_m) * ceil_div(n, c.tile_n), gpu.sm_count)
     area, sides = c.tile_m * c.tile_n, c.tile_m + c.tile_n
     fragments = (c.tile_m * c.warps_n + c.tile_n * c.warps_m) * DEPTH / 128

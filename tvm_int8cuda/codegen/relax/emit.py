@@ -322,7 +322,11 @@ def to_module(graph: Graph, strategy: Strategy) -> Any:
         with builder.dataflow():
             emitter.emit(graph)
             outputs = [emitter.result(node) for node in graph.outputs.values()]
-            result = builder.emit_output(outputs[0] if len(outputs) == 1 else relax.Tuple(outputs))
+            if len(outputs) == 1:  # TVM gives the last call this name in place of its own
+                last = graph.nodes().index(base(*graph.outputs.values()))
+                result = builder.emit_output(outputs[0], variable_name(last))
+            else:
+                result = builder.emit_output(relax.Tuple(outputs))
         builder.emit_func_output(result)
     module = builder.get()
     module["main"] = module["main"].with_attr(
