@@ -179,7 +179,7 @@ def test_a_float_model_and_a_damaged_one(refused):
     b = Builder()
     x = b.input(b.normal(2, 2), free=("batch", "seq"))
     onnx.save(b.model(b.Relu(x)), "a model.onnx")
-    refused(COMPILE, "nothing in the model is quantized", "quantize_dynamic")
+    refused(COMPILE, "nothing in the model is quantized", "tvm-int8cuda quantize")
     onnx.save(b.model(b.Relu("Relu_1:0")), "a model.onnx")
     refused(COMPILE, "nothing computes 'Relu_1:0'")
 

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from ..support.errors import Int8CudaError
 from ..support.names import __version__
 from ..support.tracing import log
-from . import bench, compile, env, inspect, run, tune, verify
+from . import bench, compile, env, inspect, quantize, run, tune, verify
 
 
 @contextlib.contextmanager
@@ -30,7 +30,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser("tvm-int8cuda", description="Int8 models on NVIDIA GPUs.")
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (compile, run, inspect, verify, bench, tune, env):
+    for module in (quantize, compile, run, inspect, verify, bench, tune, env):
         name = module.__name__.rpartition(".")[2]
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         command.set_defaults(main=module.main)

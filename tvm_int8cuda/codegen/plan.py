@@ -10,7 +10,7 @@ from ..graph.interpreter import interpret
 from ..graph.ir import Graph
 from ..graph.text import as_text
 from ..importer import import_onnx
-from ..importer.loading import load_onnx
+from ..importer.loading import is_quantized, load_onnx
 from ..importer.shapes import Shapes
 from ..passes import canonicalize, fuse
 from ..problems import Arrays
@@ -65,14 +65,9 @@ def read_graph(
         loaded = load_onnx(model)
         graph = import_onnx(loaded, shapes, max_shapes)
     dump.stage("import.txt", lambda: as_text(graph))
-    kinds = {node.op_type for node in loaded.graph.node}
-    if not any(
-        kind.startswith(("Q", "Dequantize", "Dynamic")) or "Integer" in kind
-        for kind in kinds - {"QuickGelu"}
-    ):
+    if not is_quantized(loaded):
         raise Int8CudaError(
-            "nothing in the model is quantized. Quantize it first, for example with "
-            'onnxruntime.quantization.quantize_dynamic("in.onnx", "out.onnx", per_channel=True).'
+            "nothing in the model is quantized. Run: tvm-int8cuda quantize FLOAT.onnx -o INT8.onnx"
         )
     canonicalize(graph, dump)
     return graph

@@ -101,6 +101,11 @@ def _check_size(model: onnx.ModelProto) -> None:
         )
 
 
+def is_quantized(model: onnx.ModelProto) -> bool:
+    kinds = {node.op_type for node in model.graph.node} - {"QuickGelu"}
+    return any(k.startswith(("Q", "Dequantize", "DynamicQ")) or "Integer" in k for k in kinds)
+
+
 def load_onnx(source: PathLike | onnx.ModelProto) -> onnx.ModelProto:
     """With its external data read, and its functions inlined."""
     model = source if isinstance(source, onnx.ModelProto) else _parse(Path(source))
