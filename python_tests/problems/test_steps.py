@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from onnx.reference import ReferenceEvaluator
 
 from python_tests.onnx_builder import Builder
 from tvm_int8cuda.codegen.plan import Options, make_plan
@@ -35,6 +36,38 @@ def test_a_factor_commutes_as_the_table_says(name):
         folded = VALUES * factor, x * factor, y * factor, scaled
     expected = factor * step.formula(NUMPY, VALUES, x, y, OPERAND)
     np.testing.assert_allclose(step.formula(NUMPY, *folded), expected, atol=1e-9)
+
+
+SPELLINGS = [
+    ("swish", lambda b, x: b.Mul(x, b.Sigmoid(x))),
+    ("swish", lambda b, x: b.Mul(b.Sigmoid(b.Mul(1.702, x)), x)),
+    ("swish", lambda b, x: b.Div(x, b.Add(b.Exp(b.Neg(x)), 1.0))),
+    ("sigmoid", lambda b, x: b.Sigmoid(x)),
+    ("hard_swish", lambda b, x: b.HardSwish(x)),
+    ("hard_swish", lambda b, x: b.Div(b.Mul(x, b.Clip(b.Add(x, 3.0), 0.0, 6.0)), 6.0)),
+    ("hard_sigmoid", lambda b, x: b.HardSigmoid(x)),
+    ("leaky_relu", lambda b, x: b.LeakyRelu(x, alpha=0.1)),
+    ("leaky_relu", lambda b, x: b.Max(x, b.Mul(x, 0.2))),
+]
+
+
+@pytest.mark.parametrize(("name", "spell"), SPELLINGS)
+def test_an_activation_joins_the_epilogue_however_it_is_spelled(name, spell):
+    b = Builder()
+    model = b.model(
+        b.Mul(spell(b, b.dense(b.fake_quantize(b.input(b.normal(4, 16)), 0.05), 16, 8)), 3.0)
+    )
+    plan = make_plan(model, Gpu(90), Options())
+    assert [
+        node.attrs["problem"].epilogue.steps
+        for node in plan.graph.find("kernel")
+        if node.attrs["int8_ops"]
+    ] == [(name,)]
+    (have,), (want,) = (
+        plan.run_reference(b.feeds).values(),
+        ReferenceEvaluator(model).run(None, b.feeds),
+    )
+    np.testing.assert_allclose(have, want, 1e-4, 1e-5)
 
 
 def test_tanh_joins_the_epilogue():

@@ -11,6 +11,7 @@ from ..graph.kernels import base
 from ..problems.base import BYTES
 from ..problems.steps import STEPS, Factor
 from .byte_tables import furthest_table
+from .curves import curve_after
 from .match import FLOAT_TYPES, either_order, other_operand, static_params, stored_form
 
 _MOST_STEPS = 12
@@ -55,7 +56,7 @@ class Tail:
             step.x *= factor
             if kind.operand == "bias":
                 self.bias = self.bias * factor
-            elif kind.operand is None:  # otherwise y is the operand's zero point
+            elif kind.operand is None and kind.factor is Factor.PASSES:  # y is a bound
                 step.y *= factor
             if step.name == "scale" and abs(step.x - 1) < 1e-12:
                 del self.steps[at]
@@ -204,10 +205,15 @@ def longest_tail(graph: Graph, product: Node, columns: int) -> Tail:
         product, columns, np.zeros(columns, "int64"), np.ones(columns), np.zeros(columns)
     )
     chain = [tail]
-    while user := graph.only_user(tail.node):
+    while True:
         tail = copy.copy(tail)
         tail.steps = copy.deepcopy(tail.steps)
-        if not _absorb(tail, user):
+        if len(tail.steps) < _MOST_STEPS and (curve := curve_after(graph, tail.node)):
+            user: Node | None = curve.end
+            tail.steps.append(Step(curve.name, curve.x, curve.y))
+        elif (user := graph.only_user(tail.node)) and not _absorb(tail, user):
+            break
+        if user is None:
             break
         if user.op in ("reshape", "cast") and tail.node.dtype in FLOAT_TYPES and not user.origin:
             user.origin = tail.node.origin  # the same values, so `verify` can still find them

@@ -120,7 +120,7 @@ class Product(Problem):
             if of_bytes
             else (gain, 0),
         }
-        pairs = [x for step in e.steps for x in arguments.get(step, (gain, 0))]
+        pairs = [x for step in e.steps for x in arguments.get(step, (gain, STEPS[step].usual_y))]
         stored = "uint8" if e.table else e.out_dtype
         drawn["scalars"] = np.array([*pairs, middle(stored) - 7], "float32")
         if e.table:  # neighbours differ by one step, which is as far as an output may be off

@@ -29,6 +29,10 @@ def gelu_tanh(x: Any, math: SimpleNamespace = NUMPY) -> Any:
     return x * 0.5 * (1 + math.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x * x * x)))
 
 
+def _ramp(x: Any, math: SimpleNamespace) -> Any:
+    return math.minimum(math.maximum(x + 0.5, 0.0), 1.0)
+
+
 class Factor(Enum):
     """What becomes of a positive factor that follows a step."""
 
@@ -48,6 +52,7 @@ class Step:
     operator: str | None = None  # the graph's unary operator that it is, with x = 1
     instructions: int = 1  # roughly, for the cost models
     is_curve: bool = False  # so test data should lie near 0
+    usual_y: float = 0  # for test data
 
 
 STEPS = {
@@ -85,6 +90,49 @@ STEPS = {
         operator="tanh",
         instructions=8,
         is_curve=True,
+    ),
+    # With y = 1 it is SiLU, and with 1.702 QuickGelu.
+    "swish": Step(
+        lambda m, v, x, y, _: v * x / (1 + m.exp(-y * v)),
+        "kPrecise ? v * x / (1 + expf(-y * v)) "
+        ": fmaf(v * (0.5f * x), tanh_approx(v * (0.5f * y)), v * (0.5f * x))",
+        Factor.JOINS,
+        instructions=5,
+        is_curve=True,
+        usual_y=1.702,
+    ),
+    # Not through tanh, which would lose the digits of a small probability.
+    "sigmoid": Step(
+        lambda m, v, x, y, _: x / (1 + m.exp(-y * v)),
+        "kPrecise ? x / (1 + expf(-y * v)) : __fdividef(x, 1 + __expf(-y * v))",
+        Factor.JOINS,
+        instructions=8,
+        is_curve=True,
+        usual_y=1,
+    ),
+    "hard_swish": Step(
+        lambda m, v, x, y, _: v * x * _ramp(v * y, m),
+        "v * x * __saturatef(fmaf(v, y, 0.5f))",
+        Factor.JOINS,
+        instructions=3,
+        is_curve=True,
+        usual_y=1 / 6,
+    ),
+    "hard_sigmoid": Step(
+        lambda m, v, x, y, _: x * _ramp(v * y, m),
+        "x * __saturatef(fmaf(v, y, 0.5f))",
+        Factor.JOINS,
+        instructions=2,
+        is_curve=True,
+        usual_y=0.2,
+    ),
+    "leaky_relu": Step(
+        lambda m, v, x, y, _: (m.maximum(v, 0.0) + m.minimum(v, 0.0) * y) * x,
+        "v * (v < 0 ? x * y : x)",
+        Factor.JOINS,
+        instructions=3,
+        is_curve=True,
+        usual_y=0.1,
     ),
     "bias": Step(lambda _, v, x, y, bias: v + bias, "v + operand", Factor.PASSES, operand="bias"),
     "residual": Step(
