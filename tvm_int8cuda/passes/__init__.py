@@ -19,6 +19,7 @@ from .narrow_floats import narrow_floats
 from .offload_pools import offload_pools
 from .simplify import simplify
 from .unsign_padded_images import unsign_padded_images
+from .widen_halves import widen_halves
 
 FLOATS = ("fp16", "fp32")
 
@@ -37,6 +38,7 @@ def canonicalize(graph: Graph, dump: Dump = NO_DUMP) -> None:
         dump,
         partial(simplify),
         partial(find_gelu),
+        partial(widen_halves),
         partial(find_layer_norm),
         partial(find_integer_products),
         partial(simplify),

@@ -55,6 +55,8 @@ def static_params(node: Node) -> tuple[float, int] | None:
 
 def stored_form(node: Node) -> tuple[Node, float, float]:
     """(x, scale, zero) such that the node is (x - zero) * scale, with x as narrow as can be."""
+    if base(node).op == "cast" and base(node).inputs[0].dtype == "float16":
+        return ops.reshape(base(node).inputs[0], node.shape), 1.0, 0.0
     params = static_params(base(node)) if base(node).op == "dequantize" else None
     return (ops.reshape(base(node).inputs[0], node.shape), *params) if params else (node, 1.0, 0.0)
 
