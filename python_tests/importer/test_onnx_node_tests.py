@@ -35,10 +35,12 @@ QUANTIZATION = [
 
 
 def arrays(values):
-    return [
+    """We compute bfloat16 as float32."""
+    found = [
         onnx.numpy_helper.to_array(v) if isinstance(v, onnx.TensorProto) else np.asarray(v)
         for v in values
     ]
+    return [x.astype("float32") if x.dtype.name == "bfloat16" else x for x in found]
 
 
 def feeds(case):
@@ -136,7 +138,7 @@ def planned(case):
 
 def check_loosely(case, outputs):
     try:
-        check(case, outputs, 5e-3 if "16" in case.name else 1e-4)
+        check(case, outputs, 2e-2 if "bf16" in case.name else 5e-3 if "16" in case.name else 1e-4)
     except AssertionError as error:
         raise AssertionError(case.name) from error
 

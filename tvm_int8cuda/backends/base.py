@@ -139,4 +139,13 @@ def size_refusal(problem: Problem) -> str | None:
             counts.append(4 * problem.inputs["a"].largest_bytes)
     if max(map(dims.largest, counts)) >= 2**31 - 2**16:
         return "it has 2^31 or more rows or bytes"
-    return "it is empty" if 0 in problem.outputs[next(iter(problem.outputs))].shape else None
+    elements = dims.product(next(iter(problem.outputs.values())).shape)
+    operands = (dim for spec in problem.inputs.values() for dim in spec.shape)
+    if elements == 0 or any(not _empties(dim, elements) for dim in operands):
+        return "it is empty, or an operand may be"
+    return None
+
+
+def _empties(dim: Dim, elements: Dim) -> bool:
+    """Whether there are no elements whenever `dim` is 0."""
+    return not dims.may_be_zero(dim) or dims.divide(elements, dim) is not None

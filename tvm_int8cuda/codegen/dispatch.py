@@ -10,6 +10,8 @@ from ..strategy.choice import Choice
 from ..support import dims
 from ..toolchain.cache import digest
 
+_QUOTIENT = "({0} > 0 ? ({0}) / {1} : 0)"
+
 
 def name_of(choice: Choice) -> str:
     return f"int8cuda_{choice.problem.op}_{digest(choice.dumps())[:12]}"
@@ -39,7 +41,11 @@ def dispatcher(choice: Choice) -> str:
         return f"arguments[{order.index(slot)}]" if slot in order else "nullptr"
 
     def size(dim: dims.Dim) -> str:
-        return dims.spell(dim, lambda symbol: f"symbols[{problem.symbols.index(symbol)}]")
+        return dims.spell(dim, lambda s: f"symbols[{problem.symbols.index(s)}]", _QUOTIENT)
+
+    # A backend takes a problem only if it has no result while an operand is empty.
+    elements = dims.product(next(iter(problem.outputs.values())).shape)
+    if_empty = [f"  if ({size(elements)} == 0) return nullptr;"] * dims.may_be_zero(elements)
 
     launchers = [kernel.name for kernel in choice.kernels]
     pairs = zip(choice.variants[:-1], launchers, strict=False)
@@ -52,6 +58,7 @@ def dispatcher(choice: Choice) -> str:
             f"  if (symbols[{i}] < 1) return nullptr;"
             for i, s in enumerate(problem.symbols)
         ),
+        *if_empty,
         f"  void* const tensors[] = {{{', '.join(map(argument, problem.slots))}}};",
         f"  const int64_t sizes[] = {{{', '.join(map(size, problem.sizes.values()))}}};",
         f"  return ({picked}{launchers[-1]})(tensors, sizes, {argument('workspace')}, stream);",

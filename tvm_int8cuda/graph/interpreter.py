@@ -25,17 +25,21 @@ def interpret(
     def size(dim: dims.Dim) -> int:
         return dims.substitute(dim, sizes)
 
+    def launch(problem: Problem, arrays: list[np.ndarray]) -> Arrays:
+        if 0 in next(iter(problem.outputs.values())).shape:
+            return {n: np.zeros(s.largest_shape, s.dtype) for n, s in problem.outputs.items()}
+        shaped = zip(problem.inputs.items(), arrays, strict=True)
+        return run_kernel(problem, {n: x.reshape(s.largest_shape) for (n, s), x in shaped})
+
     values: dict[Node, Any] = {node: inputs[name] for name, node in graph.inputs.items()}
     waiting = Counter({node: len(graph.users(node)) for node in graph.nodes()})
     for node in graph.nodes():
         arrays = [values[each] for each in node.inputs]
         if node.op == "const":
-            bound = node.value if node.is_constant else np.vectorize(size)(node.value)
+            bound = node.value if node.is_constant else np.frompyfunc(size, 1, 1)(node.value)
             values[node] = np.asarray(bound, node.dtype)
         elif node.op == "kernel":
-            problem = node.attrs["problem"].at(sizes)
-            shaped = zip(problem.inputs.items(), arrays, strict=True)
-            values[node] = run_kernel(problem, {n: x.reshape(s.shape) for (n, s), x in shaped})
+            values[node] = launch(node.attrs["problem"].at(sizes), arrays)
         elif node.op == "output":
             values[node] = observe(node, arrays[0][node.attrs["name"]])
         elif node.op != "input":

@@ -1,6 +1,6 @@
 """Building nodes: shapes are inferred and checked, and constants fold at once."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,8 +8,8 @@ import numpy as np
 from ..problems import Window
 from ..support import dims
 from ..support.dims import Dim, Polynomial, Shape
-from .ir import Node
-from .reference import PREDICATES, compute
+from .ir import Node, in_order
+from .reference import PREDICATES, REDUCTIONS, compute
 from .sizes import fold_sizes
 
 MOST_ELEMENTS = 2**33  # in a constant that folding makes
@@ -19,9 +19,27 @@ class GraphError(ValueError):
     """The operands do not suit the operator."""
 
 
+class SizeError(GraphError):
+    """With other sizes they might. `unequal` holds two that would have to be equal."""
+
+    def __init__(self, message: str, unequal: Sequence[Dim] = ()) -> None:
+        super().__init__(message)
+        self.unequal = tuple(unequal)
+
+
 def require(condition: object, message: str) -> None:
     if not condition:
         raise GraphError(message)
+
+
+def require_size(condition: object, message: str) -> None:
+    if not condition:
+        raise SizeError(message)
+
+
+def require_equal(sizes: Iterable[Dim], message: str) -> None:
+    if len(distinct := list(dict.fromkeys(sizes))) > 1:
+        raise SizeError(message, distinct[:2])
 
 
 def placeholder(shape: Shape, dtype: str) -> Node:
@@ -40,9 +58,44 @@ def const(value: Any, dtype: str | None = None) -> Node:
     return Node("const", (), array.shape, array.dtype.name, {"value": array})
 
 
+def _fold_empty(node: Node) -> Node | None:
+    """No operator computes or reads a tensor that is always empty."""
+    if node.op == "broadcast" or all(0 not in each.shape for each in (node, *node.inputs)):
+        return None
+    if node.op == "concat" and 0 not in node.shape:
+        return None
+    fill = np.asarray(node.attrs.get("value", 0))
+    if node.op in REDUCTIONS:
+        fill = REDUCTIONS[node.op](np.zeros(0, node.dtype), 0)
+    elif node.op == "dynamic_params":
+        fill = np.array([1, 0])
+    return make("broadcast", [const(fill, node.dtype)], node.shape, node.dtype)
+
+
+def known_value(node: Node) -> np.ndarray | None:
+    """Also of what `fold` leaves alone: constants behind a dequantize."""
+    if node.op == "const":
+        return node.value
+    values: dict[Node, np.ndarray] = {}
+    nodes = in_order([node])
+    if any(not each.inputs and not each.is_constant for each in nodes):
+        return None
+    if dims.symbols(dim for each in nodes for dim in each.shape):
+        return None
+    for each in nodes:
+        values[each] = (
+            compute(each, [values[x] for x in each.inputs]) if each.inputs else each.value
+        )
+    return values[node]
+
+
 def fold(node: Node) -> Node | None:
     """Dequantized weights are kept as they are, so that products can be recognized as int8."""
-    if node.op in ("const", "input", "foreign", "kernel") or dims.symbols(node.shape):
+    if node.op in ("const", "input", "foreign", "kernel", "output"):
+        return None
+    if empty := _fold_empty(node):
+        return empty
+    if dims.symbols(node.shape):
         return None
     if any(each.op != "const" for each in node.inputs) or dims.symbols(
         [node.attrs.get("start", 0)]
@@ -68,9 +121,10 @@ def broadcast_shape(*shapes: Shape) -> Shape:
     rank = max(map(len, shapes))
     result = []
     for column in zip(*((1,) * (rank - len(shape)) + shape for shape in shapes), strict=True):
-        wide = set(column) - {1}
-        require(len(wide) <= 1, f"the shapes {' and '.join(map(str, shapes))} do not broadcast")
-        result.append(wide.pop() if wide else 1)
+        wide = [dim for dim in column if dim != 1]
+        if len(set(wide)) > 1:
+            require_equal(wide, f"the shapes {' and '.join(map(str, shapes))} do not broadcast")
+        result.append(wide[0] if wide else 1)
     return tuple(result)
 
 
@@ -114,7 +168,6 @@ def _with_params(op: str, x: Node, scale: Node, zero: Node, dtype: str) -> Node:
 
 def quantize(x: Node, scale: Node, zero: Node) -> Node:
     """The scale and zero point broadcast, so there is no axis."""
-    require(not scale.is_constant or scale.value.all(), "its scale is 0")
     return _with_params("quantize", cast(x, scale.dtype), scale, zero, zero.dtype)
 
 
@@ -156,9 +209,8 @@ def reshape(x: Node, shape: Sequence[Dim]) -> Node:
     if -1 in shape:
         rest = dims.divide(x.size, dims.product(dim for dim in shape if dim != -1))
         shape = tuple(rest if dim == -1 and rest is not None else dim for dim in shape)
-    require(
-        dims.product(shape) == x.size and -1 not in shape, f"cannot reshape {x.shape} to {shape}"
-    )
+    if dims.product(shape) != x.size or -1 in shape:
+        raise SizeError(f"cannot reshape {x.shape} to {shape}", (dims.product(shape), x.size))
     source = x.inputs[0] if x.op == "reshape" else x
     if shape in (x.shape, source.shape):
         return x if shape == x.shape else source
@@ -193,16 +245,20 @@ def to_nchw(x: Node) -> Node:
 
 def broadcast(x: Node, shape: Sequence[Dim]) -> Node:
     shape = broadcast_shape(x.shape, tuple(shape))
-    if dims.product(shape) == x.size:
+    if dims.product(shape) == x.size != 0:
         return reshape(x, shape)
+    if 0 in shape:
+        return make("broadcast", [const(0, x.dtype)], shape, x.dtype)
     return make("broadcast", [x.inputs[0] if x.op == "broadcast" else x], shape, x.dtype)
 
 
 def concat(parts: Sequence[Node], axis: int) -> Node:
     axis = axis_of(parts[0], axis)
     parts = [part for part in parts if part.shape[axis] != 0] or parts[:1]
-    alike = {(resized(part.shape, axis), part.dtype) for part in parts}
-    require(len(alike) == 1, f"cannot join {parts} along axis {axis}")
+    refusal = f"cannot join {parts} along axis {axis}"
+    require(len({(part.rank, part.dtype) for part in parts}) == 1, refusal)
+    for column in zip(*(resized(part.shape, axis) for part in parts), strict=True):
+        require_equal(column, refusal)
     shape = resized(parts[0].shape, axis, sum((part.shape[axis] for part in parts), start=0))
     return parts[0] if len(parts) == 1 else make("concat", parts, shape, parts[0].dtype, axis=axis)
 
@@ -219,7 +275,7 @@ def take(x: Node, indices: Node, axis: int) -> Node:
     require(indices.dtype in ("int32", "int64"), f"indices cannot be {indices.dtype}")
     if indices.is_constant and indices.size != 0:
         reach = max(int(indices.value.max()) + 1, -int(indices.value.min()))
-        require(reach <= dims.largest(x.shape[axis]), f"an index is past the end of {x.shape}")
+        require_size(reach <= dims.largest(x.shape[axis]), f"an index is past the end of {x.shape}")
     return make("take", [x, indices], resized(x.shape, axis, *indices.shape), x.dtype, axis=axis)
 
 
@@ -253,7 +309,7 @@ def matmul(a: Node, b: Node, *zeros: Node) -> Node:
     """As NumPy's. With zero points it is the int32 product of the two byte tensors, less them."""
     require(a.rank and b.rank, "a matrix product needs operands of rank 1 or more")
     left, right = with_rank(a, 2), reshape(b, (-1, 1)) if b.rank == 1 else b
-    require(left.shape[-1] == right.shape[-2], f"cannot multiply {a.shape} by {b.shape}")
+    require_equal((left.shape[-1], right.shape[-2]), f"cannot multiply {a.shape} by {b.shape}")
     batch = broadcast_shape(left.shape[:-2], right.shape[:-2])
     op, dtype = ("int_matmul", "int32") if zeros else ("matmul", a.dtype)
     out = make(op, [left, right, *zeros], (*batch, left.shape[-2], right.shape[-1]), dtype)
@@ -262,9 +318,13 @@ def matmul(a: Node, b: Node, *zeros: Node) -> Node:
 
 def _slide(x: Node, window: Window) -> Shape:
     require(x.rank == 4, "only images of one or two dimensions are supported")
-    require(not dims.symbols(x.shape[1:]), "an image's height, width and channels must be fixed")
+    require_size(
+        not dims.symbols(x.shape[1:]), "an image's height, width and channels must be fixed"
+    )
     extents = window.output(*map(dims.largest, x.shape[1:3]))
-    require(min(extents) > 0, f"the window {window.size} is larger than the image {x.shape[1:3]}")
+    require_size(
+        min(extents) > 0, f"the window {window.size} is larger than the image {x.shape[1:3]}"
+    )
     return (x.shape[0], *extents)
 
 

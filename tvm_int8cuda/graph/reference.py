@@ -19,8 +19,8 @@ def _divide(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 
 
 def _quantize(x: np.ndarray, scale: np.ndarray, zero: np.ndarray) -> np.ndarray:
-    limits = np.iinfo(zero.dtype)
-    return np.clip(np.rint(x / scale).astype("float64") + zero, limits.min, limits.max)
+    limits, steps = np.iinfo(zero.dtype), np.rint(x / scale).astype("float64")
+    return np.clip(np.nan_to_num(steps) + zero, limits.min, limits.max)
 
 
 def _dequantize(x: np.ndarray, scale: np.ndarray, zero: np.ndarray) -> np.ndarray:
@@ -43,7 +43,8 @@ ELEMENTWISE: dict[str, Callable[..., Any]] = {
     **{name: getattr(np, name) for name in ("minimum", "where", "negative", "abs", "sqrt", "exp")},
     **{name: getattr(np, name) for name in ("log", "tanh", "sin", "cos", "floor", "ceil", "sign")},
     "divide": _divide,  # integers round towards zero
-    "floor_mod": np.mod,
+    "floor_mod": np.mod,  # of integers
+    "mod": np.fmod,
     "round": np.rint,
     "erf": NUMPY.erf,
     "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
@@ -56,10 +57,17 @@ ELEMENTWISE: dict[str, Callable[..., Any]] = {
 }
 REDUCTIONS: dict[str, Callable[..., Any]] = {
     "sum": np.sum,
-    "mean": np.mean,
-    "max": np.max,
-    "min": np.min,
+    "mean": lambda x, axes, **how: np.mean(x, axes, **how) if x.size else np.sum(x, axes, **how),
+    "max": lambda x, axes, **how: np.max(x, axes, initial=extremes(x.dtype.name)[0], **how),
+    "min": lambda x, axes, **how: np.min(x, axes, initial=extremes(x.dtype.name)[1], **how),
 }
+
+
+def extremes(dtype: str) -> tuple[Any, Any]:
+    """The maximum and the minimum of no values."""
+    if "int" in dtype:
+        return np.iinfo(dtype).min, np.iinfo(dtype).max
+    return (False, True) if dtype == "bool" else (-np.inf, np.inf)
 
 
 def reduced_in(dtype: str) -> str:
@@ -132,6 +140,8 @@ def compute(
     with np.errstate(all="ignore"):
         if node.op in ELEMENTWISE:
             result = ELEMENTWISE[node.op](*arrays)
+        elif 0 in shape:
+            result = np.zeros(shape)
         elif node.op in REDUCTIONS:
             result = REDUCTIONS[node.op](arrays[0], attrs["axes"], keepdims=True)
         elif node.op == "reshape":

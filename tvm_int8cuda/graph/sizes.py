@@ -21,13 +21,17 @@ def _equal(a: Dim, b: Dim) -> bool | None:
     return True if a == b else False if decide_less(a, b) or decide_less(b, a) else None
 
 
-def smaller(a: Dim, b: Dim) -> Dim | None:
-    return a if decide_less(a, b + 1) else b if decide_less(b, a + 1) else None
+def _divide(a: Dim, b: Dim) -> Dim | None:
+    """Towards zero."""
+    if (exact := dims.divide(a, b)) is not None or not isinstance(b, int) or b == 0:
+        return exact
+    return (dims.quotient(a, abs(b)) - dims.quotient(-a, abs(b))) * (1 if b > 0 else -1)
 
 
-def larger(a: Dim, b: Dim) -> Dim | None:
-    least = smaller(-a, -b)
-    return None if least is None else -least
+def _floor_mod(a: Dim, b: Dim) -> Dim | None:
+    if not isinstance(b, int) or b <= 0:
+        return None
+    return a - b * (dims.quotient(a, b) - dims.quotient(b - 1 - a, b))
 
 
 _RULES: dict[str, Callable[..., Any]] = {
@@ -35,15 +39,15 @@ _RULES: dict[str, Callable[..., Any]] = {
     "subtract": lambda a, b: a - b,
     "multiply": lambda a, b: a * b,
     "negative": lambda a: -a,
-    "abs": lambda a: larger(a, -a),
-    "divide": lambda a, b: (
-        int(a / b) if isinstance(a, int) and isinstance(b, int) and b else dims.divide(a, b)
-    ),
+    "abs": lambda a: dims.maximum(a, -a),
+    "relu": dims.quotient,
+    "divide": _divide,
+    "floor_mod": _floor_mod,
     "equal": _equal,
     "less": decide_less,
     "less_equal": lambda a, b: decide_less(a, b + 1),
-    "minimum": smaller,
-    "maximum": larger,
+    "minimum": dims.minimum,
+    "maximum": dims.maximum,
     "where": lambda condition, a, b: a if condition else b,
     "cast": lambda a: a,
 }
@@ -58,6 +62,8 @@ def fold_sizes(node: Node) -> np.ndarray | None:
         return compute(node, arrays)
     if node.op == "take":
         return compute(node, arrays) if node.inputs[1].is_constant else None
+    if node.op == "sum" and arrays[0].size:
+        return compute(node, arrays)
     if node.op not in _RULES:
         return None
     rule = np.frompyfunc(_RULES[node.op], len(arrays), 1)

@@ -1,6 +1,8 @@
 """Reading an ONNX model, in any of its int8 dialects, into a graph."""
 
-from collections import defaultdict
+from collections import ChainMap, defaultdict
+from collections.abc import MutableMapping
+from operator import itemgetter
 
 import onnx
 
@@ -9,11 +11,18 @@ from ..graph.ir import Graph, Node, Origin
 from ..support.errors import Int8CudaError
 from . import arithmetic, layers, layout, microsoft, quantized  # noqa: F401 - they fill CONVERTERS
 from .operator import CONVERTERS, TYPES, Operator, array_of, describe, key_of
-from .shapes import Shapes, input_nodes
+from .shapes import Shapes, equated, input_nodes
+
+Values = MutableMapping[str, Node]
+_IF = ("", "If")
+
+
+class ConverterCrashError(Int8CudaError):
+    """Not a refusal: the converter met a node that it neither takes nor has a reason against."""
 
 
 def _refusal(node: onnx.NodeProto, types: dict[str, int]) -> str | None:
-    if key_of(node) not in CONVERTERS:
+    if key_of(node) not in CONVERTERS and key_of(node) != _IF:
         return f"operator {'.'.join(filter(None, key_of(node)))}"
     used = [types[name] for name in (*node.input, *node.output) if name in types]
     for attribute in node.attribute:
@@ -28,11 +37,11 @@ def _refusal(node: onnx.NodeProto, types: dict[str, int]) -> str | None:
     return None if odd is None else f"type {names.get(odd, odd)}"
 
 
-def _check_supported(graph: onnx.GraphProto) -> None:
+def _check_supported(graph: onnx.GraphProto, nodes: list[onnx.NodeProto]) -> None:
     types = {tensor.name: tensor.data_type for tensor in graph.initializer}
     types |= {value.name: value.type.tensor_type.elem_type for value in graph.input}
     refused = defaultdict(list)
-    for node in graph.node:
+    for node in nodes:
         if reason := _refusal(node, types):
             refused[reason].append(describe(node))
     if refused:
@@ -42,6 +51,17 @@ def _check_supported(graph: onnx.GraphProto) -> None:
         ]
         cure = "Export the model without them; docs/operators.md lists what is supported."
         raise Int8CudaError("\n".join(["the model uses what is not supported:", *lines, cure]))
+
+
+def _reads(node: onnx.NodeProto) -> list[str]:
+    """Its inputs, and what its branches take from outside."""
+    names = list(node.input)
+    for branch in (attribute.g for attribute in node.attribute if attribute.HasField("g")):
+        own = {value.name for value in (*branch.input, *branch.initializer)}
+        own |= {name for inner in branch.node for name in inner.output}
+        read = [name for inner in branch.node for name in _reads(inner)]
+        names += [name for name in (*read, *(v.name for v in branch.output)) if name not in own]
+    return names
 
 
 def _in_dependency_order(graph: onnx.GraphProto, known: set[str]) -> list[onnx.NodeProto]:
@@ -63,35 +83,106 @@ def _in_dependency_order(graph: onnx.GraphProto, known: set[str]) -> list[onnx.N
             done[producers[name]] = None
         else:
             open_.add(producers[name])
-            stack += [(name, True), *((each, False) for each in nodes[producers[name]].input)]
+            stack += [(name, True), *((each, False) for each in _reads(nodes[producers[name]]))]
     return [nodes[i] for i in done]
 
 
-def import_onnx(model: onnx.ModelProto, shapes: Shapes = None, max_shapes: Shapes = None) -> Graph:
-    _check_supported(model.graph)
-    opset = next((o.version for o in model.opset_import if o.domain in ("", "ai.onnx")), 0)
-    values: dict[str, Node] = {
-        tensor.name: ops.const(array_of(tensor))
-        for tensor in model.graph.initializer
-        if tensor.data_type in TYPES
-    }
-    inputs = input_nodes([v for v in model.graph.input if v.name not in values], shapes, max_shapes)
-    values |= inputs
-    for proto in _in_dependency_order(model.graph, set(values)):
-        operator = Operator(proto, [values[name] if name else None for name in proto.input], opset)
+def _constants(graph: onnx.GraphProto) -> dict[str, Node]:
+    return {t.name: ops.const(array_of(t)) for t in graph.initializer if t.data_type in TYPES}
+
+
+def _taken_branch(operator: Operator, values: Values) -> list[Node]:
+    condition = ops.known_value(operator[0])
+    if condition is None or condition.size != 1:
+        raise ops.GraphError(
+            "its condition is known only at run time, from the inputs' values or a free size"
+        )
+    branch = operator.attribute("then_branch" if condition.item() else "else_branch")
+    inner = ChainMap(_constants(branch), values)
+    _convert(branch, inner, operator.opset, is_branch=True)
+    return [inner[value.name] for value in branch.output]
+
+
+def _failure(proto: onnx.NodeProto, opset: int, error: Exception) -> Int8CudaError:
+    start = f"cannot convert {describe(proto)}: "
+    if isinstance(error, ops.SizeError):
+        return Int8CudaError(
+            f"{start}{error}. Check that --shapes or --max-shapes suit the model; else export it again."
+        )
+    if isinstance(error, ops.GraphError):
+        return Int8CudaError(
+            f"{start}{error}. Export the model without it; docs/operators.md lists what is refused."
+        )
+    context = onnx.checker.C.CheckerContext()
+    context.ir_version, context.opset_imports = onnx.IR_VERSION, {proto.domain: 1, "": opset}
+    try:
+        if key_of(proto) != _IF:  # out of its graph, a branch's outer names are unknown
+            onnx.checker.check_node(proto, context)
+    except onnx.checker.ValidationError as invalid:
+        reason = str(invalid).splitlines()[0].rstrip(".")
+        return Int8CudaError(
+            f"the model is damaged at {describe(proto)}: {reason}. Export it again."
+        )
+    return ConverterCrashError(
+        f"the converter crashed on {describe(proto)} ({type(error).__name__}: {error}). "
+        "If onnxruntime runs the model, this is a fault of tvm-int8cuda: please report it."
+    )
+
+
+def _convert(graph: onnx.GraphProto, values: Values, opset: int, is_branch: bool = False) -> None:
+    """Adds to `values` all that the graph's outputs need."""
+    given = {value.name for value in (*graph.input, *graph.initializer)}
+    nodes = _in_dependency_order(graph, given | set(values))
+    if is_branch:
+        _check_supported(graph, nodes)
+    read = {name for node in nodes for name in _reads(node)} | {v.name for v in graph.output}
+    for original in nodes:
+        proto = _without_unread_outputs(original, read)
         try:
-            converted = CONVERTERS[key_of(proto)](operator)
-            results = converted if isinstance(converted, list) else [converted]
+            operands = [values[name] if name else None for name in proto.input]
+            operator = Operator(proto, operands, opset)
+            if key_of(proto) == _IF:
+                results = _taken_branch(operator, values)
+            else:
+                converted = CONVERTERS[key_of(proto)](operator)
+                results = converted if isinstance(converted, list) else [converted]
             ops.require(
                 not any(proto.output[len(results) :]), "its optional outputs are not supported"
             )
-        except (ValueError, IndexError, KeyError, TypeError, ZeroDivisionError) as error:
-            raise Int8CudaError(
-                f"cannot convert {describe(proto)}: {error}. "
-                "Check that --shapes or --max-shapes suit the model; else export it again."
-            ) from error
+        except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError) as error:
+            raise _failure(original, opset, error) from error
         for name, node in zip(proto.output, results, strict=False):
             values[name] = node
             node.inherit(proto.name or name)
-            node.adopt(Origin(describe(proto), (name,), lambda found, name=name: found[name]))  # type: ignore[misc]
-    return Graph(inputs, {value.name: values[value.name] for value in model.graph.output})
+            if name and not is_branch:  # onnxruntime cannot show `verify` what a branch computes
+                node.adopt(Origin(describe(original), (name,), itemgetter(name)))
+
+
+def _without_unread_outputs(node: onnx.NodeProto, read: set[str]) -> onnx.NodeProto:
+    if read.issuperset(node.output):
+        return node
+    blanked = onnx.NodeProto()
+    blanked.CopyFrom(node)
+    blanked.output[:] = [name if name in read else "" for name in node.output]
+    return blanked
+
+
+def import_onnx(model: onnx.ModelProto, shapes: Shapes = None, max_shapes: Shapes = None) -> Graph:
+    opset = next((o.version for o in model.opset_import if o.domain in ("", "ai.onnx")), 0)
+    declared = {tensor.name for tensor in model.graph.initializer}
+    given = declared | {value.name for value in model.graph.input}
+    _check_supported(model.graph, _in_dependency_order(model.graph, given))
+    constants = _constants(model.graph)
+    inputs = input_nodes(
+        [v for v in model.graph.input if v.name not in declared], shapes, max_shapes
+    )
+    while True:
+        values = constants | inputs
+        try:
+            _convert(model.graph, values, opset)
+            return Graph(inputs, {value.name: values[value.name] for value in model.graph.output})
+        except Int8CudaError as error:
+            # Inputs may have their own names for one size, which shows only where they meet.
+            if not (fewer := equated(inputs, getattr(error.__cause__, "unequal", ()))):
+                raise
+            inputs = fewer

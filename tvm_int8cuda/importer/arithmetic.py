@@ -6,7 +6,9 @@ import numpy as np
 
 from ..graph import ops
 from ..graph.ir import Node
+from ..graph.reference import reduced_in
 from ..support import dims
+from .layout import flip
 from .operator import TYPES, Operator, converts
 
 _SAME_MEANING = {
@@ -14,13 +16,20 @@ _SAME_MEANING = {
     "Equal": "equal", "Erf": "erf", "Exp": "exp", "Floor": "floor", "IsNaN": "isnan", "Less": "less",
     "LessOrEqual": "less_equal", "Log": "log", "Mul": "multiply", "Neg": "negative",
     "Not": "logical_not", "Or": "logical_or", "Relu": "relu", "Round": "round", "Sigmoid": "sigmoid",
-    "Sign": "sign", "Sin": "sin", "Sqrt": "sqrt", "Sub": "subtract", "Tanh": "tanh", "Where": "where",
+    "Sin": "sin", "Sqrt": "sqrt", "Sub": "subtract", "Tanh": "tanh", "Where": "where",
 }  # fmt: skip
 
 
 @converts(*_SAME_MEANING)
 def _same_meaning(op: Operator) -> Node:
     return ops.elementwise(_SAME_MEANING[op.proto.op_type], *op.inputs)
+
+
+@converts("Sign")
+def _sign(op: Operator) -> Node:
+    if op[0].dtype.startswith("uint"):  # TVM's has a -1 in it
+        return ops.elementwise("minimum", op[0], 1)
+    return ops.elementwise("sign", op[0])
 
 
 @converts("Greater", "GreaterOrEqual")
@@ -50,8 +59,17 @@ def _power(op: Operator) -> Node:
 
 @converts("Mod")
 def _modulo(op: Operator) -> Node:
-    op.refuse(fmod=0)
-    return ops.elementwise("floor_mod", op[0], op[1])
+    """With the sign of the dividend if fmod is set, and else of the divisor."""
+    dtype = op[0].dtype
+    if "float" not in dtype:
+        return ops.elementwise("mod" if op.attribute("fmod") else "floor_mod", op[0], op[1])
+    # TVM's floor_mod of floats is a - b * floor(a / b), which is inexact, and NaN if b is infinite.
+    a, b = (ops.cast(x, reduced_in(dtype)) for x in (op[0], op[1]))
+    rest = ops.elementwise("mod", a, b)
+    if not op.attribute("fmod"):
+        differ = ops.elementwise("less", ops.multiply(rest, ops.elementwise("sign", b)), 0)
+        rest = ops.elementwise("where", differ, ops.add(rest, b), rest)
+    return ops.cast(rest, dtype)
 
 
 @converts("Reciprocal")
@@ -59,10 +77,15 @@ def _reciprocal(op: Operator) -> Node:
     return ops.divide(1, op[0])
 
 
-@converts("Identity", "Dropout")
+@converts("Identity")
 def _identity(op: Operator) -> Node:
-    ops.require(not any(op.numbers(2, default=[])), "training mode is not supported")
     return op[0]
+
+
+@converts("Dropout")
+def _dropout(op: Operator) -> list[Node]:
+    ops.require(not any(op.numbers(2, default=[])), "training mode is not supported")
+    return [op[0], ops.broadcast(ops.const(True), op[0].shape)]
 
 
 @converts("Cast", "CastLike")
@@ -130,17 +153,22 @@ def _argmax(op: Operator) -> Node:
 
 @converts("CumSum")
 def _cumulative_sum(op: Operator) -> Node:
-    op.refuse(reverse=0)
-    sums = ops.scan("cumsum", op[0], op.numbers(1)[0])
-    return ops.subtract(sums, op[0]) if op.attribute("exclusive") else sums
+    axis = ops.axis_of(op[0], op.numbers(1)[0])
+    x = flip(op[0], axis) if op.attribute("reverse") else op[0]
+    if op.attribute("exclusive"):  # subtracting each element again would lose the small ones
+        widths = [(int(each == axis), 0) for each in range(x.rank)]
+        x = ops.slice_(ops.pad(x, widths, 0), axis, 0, x.shape[axis])
+    sums = ops.cast(ops.scan("cumsum", ops.cast(x, reduced_in(x.dtype)), axis), x.dtype)
+    return flip(sums, axis) if op.attribute("reverse") else sums
 
 
 @converts("Range")
 def _range(op: Operator) -> Node:
     (start,), (limit,), (step,) = map(op.numbers, range(3))
+    ops.require(step != 0, "its step is 0")
     if dims.symbols(x for x in (start, limit, step) if not isinstance(x, float)):
-        ops.require(step == 1, "a range whose length is free must have a step of 1")
-        length = limit - start
+        ops.require_size(isinstance(step, int), "the step of a range must be fixed")
+        length = dims.quotient((limit - start) * (1 if step > 0 else -1) + abs(step) - 1, abs(step))
     else:
         length = max(int(np.ceil((limit - start) / step)), 0)
     counted = ops.cast(ops.arange(length), op[0].dtype)

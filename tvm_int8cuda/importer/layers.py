@@ -11,6 +11,7 @@ from ..problems import Window
 from ..support import dims
 from .layout import flatten
 from .operator import Operator, converts
+from .pool_windows import pooled, taps_inside
 
 
 @converts("MatMul")
@@ -95,18 +96,11 @@ def pool(op: Operator, x: Node, is_max: bool) -> Node:
     given = _window(op, image, op.attribute("kernel_shape"))
     window = _rounded_up(given, image) if op.attribute("ceil_mode") else given
     if is_max:
-        return _like(ops.pool("max_pool", image, window), x)
-    counted = ops.const(np.ones((1, *map(dims.largest, image.shape[1:3]), 1)), x.dtype)
-    rest = window
-    if op.attribute("count_include_pad"):
-        top, left, bottom, right = given.padding
-        counted = ops.pad(counted, [(0, 0), (top, bottom), (left, right), (0, 0)], 1)
-        rest = dataclasses.replace(
-            window, padding=(0, 0, window.padding[2] - bottom, window.padding[3] - right)
-        )
-    return _like(
-        ops.divide(ops.pool("sum_pool", image, window), ops.pool("sum_pool", counted, rest)), x
+        return _like(pooled("max_pool", image, window), x)
+    counts = taps_inside(
+        image, window, given.padding if op.attribute("count_include_pad") else None
     )
+    return _like(ops.divide(pooled("sum_pool", image, window), ops.const(counts, x.dtype)), x)
 
 
 @converts("MaxPool", "AveragePool")

@@ -1,10 +1,13 @@
 """Converters for operators that make, measure or rearrange tensors."""
 
+import itertools
+from typing import Any
+
 import numpy as np
 
 from ..graph import ops
 from ..graph.ir import Node
-from ..graph.sizes import decide_less, larger, smaller
+from ..graph.sizes import decide_less
 from ..support import dims
 from ..support.dims import Dim
 from .operator import Operator, array_of, converts
@@ -58,8 +61,13 @@ def _flatten(op: Operator) -> Node:
 @converts("Squeeze")
 def _squeeze(op: Operator) -> Node:
     x = op[0]
-    axes = op.numbers(1, "axes") or [axis for axis, dim in enumerate(x.shape) if dim == 1]
+    if not (axes := op.numbers(1, "axes")):
+        sure = all(dim == 1 or decide_less(1, dim) for dim in x.shape if dims.symbols([dim]))
+        ops.require_size(sure, "it names no axes, so the rank of its result depends on a free size")
+        axes = [axis for axis, dim in enumerate(x.shape) if dim == 1]
     dropped = {ops.axis_of(x, axis) for axis in axes}
+    for axis in dropped:
+        ops.require_equal((x.shape[axis], 1), f"axis {axis} of {x.shape} is not always 1")
     return ops.reshape(x, [dim for axis, dim in enumerate(x.shape) if axis not in dropped])
 
 
@@ -99,25 +107,46 @@ def _split(op: Operator) -> list[Node]:
     x, count = op[0], len(op.proto.output)
     axis, lengths = ops.axis_of(x, op.attribute("axis", 0)), op.numbers(1, "split")
     if not lengths:
-        extent = x.shape[axis]
-        share = -(-extent // count) if isinstance(extent, int) else dims.divide(extent, count)
-        lengths = [share] * (count - 1) + [extent - share * (count - 1)]  # type: ignore[operator]
-    ops.require(
-        sum(lengths) == x.shape[axis], f"the parts {lengths} do not add up to {x.shape[axis]}"
+        share = dims.quotient(x.shape[axis] + count - 1, count)
+        ends = [dims.minimum(x.shape[axis], share * i) for i in range(count + 1)]
+        lengths = [end - start for start, end in itertools.pairwise(ends)]
+    ops.require_equal(
+        (sum(lengths), x.shape[axis]), f"the parts {lengths} do not add up to {x.shape[axis]}"
+    )
+    ops.require_size(
+        all(dims.bounds(length)[0] >= 0 for length in lengths),
+        f"a part of {lengths} may be negative",
     )
     return [ops.slice_(x, axis, sum(lengths[:i]), length) for i, length in enumerate(lengths)]
 
 
-def _clamped(index: Dim, extent: Dim) -> Dim:
-    if decide_less(index, 0):
-        inside = larger(index + extent, 0)
+def flip(x: Node, axis: int) -> Node:
+    return x if x.shape[axis] == 1 else ops.slice_(x, axis, x.shape[axis] - 1, x.shape[axis], -1)
+
+
+def _from_start(index: Dim, extent: Dim) -> Dim:
+    """A negative index counts from the end."""
+    negative = decide_less(index, 0)
+    ops.require_size(negative is not None, f"its index {index} may count from either end")
+    return index + extent if negative else index
+
+
+def _sliced(x: Node, axis: int, start: Dim, end: Dim, step: int) -> Node:
+    extent = x.shape[axis]
+    # A table of positions that is too short, which is better told here than where it is added.
+    overruns = dims.symbols([end]) and isinstance(extent, int) and dims.largest(end) > extent
+    ops.require_size(not overruns, f"it may slice up to {dims.largest(end)} of {extent} entries")
+    if step > 0:
+        start = dims.quotient(_from_start(start, extent))
+        span = dims.minimum(extent, _from_start(end, extent)) - start
     else:
-        inside = smaller(index, extent)
-    if inside is None:
-        raise ops.GraphError(
-            f"it may slice up to {dims.largest(index)} of {dims.largest(extent)} entries"
-        )
-    return inside
+        start = dims.minimum(extent - 1, dims.quotient(_from_start(start, extent)))
+        # As onnxruntime has it, the largest integer also means "to the very end".
+        last = 0 if end in (2**31 - 1, 2**63 - 1) else dims.quotient(_from_start(end, extent) + 1)
+        span = start + 1 - last
+    stride = min(abs(step), max(dims.largest(span), 1))
+    length = dims.quotient(span + stride - 1, stride)
+    return ops.slice_(x, axis, start if length != 0 else 0, length, stride if step > 0 else -stride)
 
 
 @converts("Slice")
@@ -127,16 +156,10 @@ def _slice(op: Operator) -> Node:
         op.numbers(3, default=range(len(starts))),
         op.numbers(4, default=[1] * len(starts)),
     )
+    ops.require(len(starts) == len(ends) == len(axes) == len(steps), "its lists differ in length")
+    ops.require(0 not in steps and not dims.symbols(steps), "its steps must be fixed, and not 0")
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
-        axis = ops.axis_of(x, axis)
-        extent = x.shape[axis]
-        if dims.symbols([start, end, extent]):
-            ops.require(step == 1, "a slice whose length is free must have a step of 1")
-            start = _clamped(start, extent)
-            x = ops.slice_(x, axis, start, _clamped(end, extent) - start)
-        else:
-            picked = range(dims.largest(extent))[start:end:step]
-            x = ops.slice_(x, axis, picked.start, len(picked), step)
+        x = _sliced(x, ops.axis_of(x, axis), start, end, step)
     return x
 
 
@@ -185,13 +208,25 @@ def _triangle(op: Operator) -> Node:
     return ops.elementwise("where", ops.elementwise("less_equal", *ordered), op[0], 0)
 
 
+def _margin(x: Node, axis: int, width: Dim, value: Node) -> Node:
+    return ops.broadcast(value, ops.resized(x.shape, axis, width))
+
+
 @converts("Pad")
 def _pad(op: Operator) -> Node:
+    """A negative width crops."""
     op.refuse(mode="constant")
     x, pads = op[0], op.numbers(1, "pads")
-    ops.require(not dims.symbols(pads) and min(pads) >= 0, "pads must be fixed, and not negative")
-    widths = [(0, 0)] * x.rank
-    for i, axis in enumerate(op.numbers(3, default=range(x.rank))):
-        widths[axis] = pads[i], pads[i + len(pads) // 2]
-    value = op.numbers(2, default=[op.attribute("value", 0)])[0]
-    return ops.pad(x, widths, value) if any(pads) else x
+    value = ops.reshape(op.optional(2) or ops.const(op.attribute("value", 0), x.dtype), ())
+    axes = [ops.axis_of(x, axis) for axis in op.numbers(3, default=range(x.rank))]
+    ops.require(len(pads) == 2 * len(axes), f"it has {len(pads)} pads for {len(axes)} axes")
+    widths: list[Any] = [(0, 0)] * x.rank
+    for axis, before, after in zip(axes, pads, pads[len(axes) :], strict=False):
+        first = dims.quotient(-before)
+        x = ops.slice_(x, axis, first, dims.quotient(x.shape[axis] - first - dims.quotient(-after)))
+        widths[axis] = dims.quotient(before), dims.quotient(after)
+    if (fill := ops.known_value(value)) is not None and not dims.symbols(pads):
+        return ops.pad(x, widths, fill.item()) if any(map(any, widths)) else x
+    for axis, (before, after) in enumerate(widths):
+        x = ops.concat([_margin(x, axis, before, value), x, _margin(x, axis, after, value)], axis)
+    return x

@@ -10,7 +10,7 @@ from . import layers
 from .arithmetic import leaky, swish
 from .operator import MICROSOFT, Operator
 from .operator import converts as converts_in
-from .quantized import integer_matmul, per_row, rescaled, zero_or_default
+from .quantized import integer_matmul, rescaled, zero_or_default
 
 converts = functools.partial(converts_in, domain=MICROSOFT)
 
@@ -124,8 +124,9 @@ def _dynamic_quantize_matmul(op: Operator) -> Node:
 
 @converts("MatMulIntegerToFloat")
 def _matmul_integer_to_float(op: Operator) -> Node:
+    """Either scale may be the one for each column."""
     sums = integer_matmul(op[0], op[1], *(zero_or_default(op, i + 4, op[i].dtype) for i in (0, 1)))
-    return _plus(ops.cast(rescaled(sums, per_row(op[2]), op[3]), op[2].dtype), op.optional(6))
+    return _plus(ops.cast(rescaled(sums, op[2], op[3]), op[2].dtype), op.optional(6))
 
 
 @converts("QGemm")

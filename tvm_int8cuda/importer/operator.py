@@ -15,14 +15,15 @@ TYPES: dict[int, str] = {
     TensorProto.BOOL: "bool", TensorProto.FLOAT16: "float16", TensorProto.FLOAT: "float32",
     TensorProto.DOUBLE: "float64", TensorProto.INT8: "int8", TensorProto.UINT8: "uint8",
     TensorProto.INT16: "int16", TensorProto.UINT16: "uint16", TensorProto.INT32: "int32",
-    TensorProto.INT64: "int64",
+    TensorProto.INT64: "int64", TensorProto.BFLOAT16: "float32",
 }  # fmt: skip
 MICROSOFT = "com.microsoft"
 
 
 def array_of(tensor: TensorProto) -> np.ndarray:
     try:
-        return onnx.numpy_helper.to_array(tensor)
+        array = onnx.numpy_helper.to_array(tensor)
+        return array.astype("float32") if tensor.data_type == TensorProto.BFLOAT16 else array
     except ValueError as error:
         raise Int8CudaError(
             f"the model is damaged: the data of {tensor.name!r} does not fit its shape. "
@@ -63,8 +64,9 @@ class Operator:
         """An input that must be known at compile time, as a list. Old opsets made it an attribute."""
         if (node := self.optional(index)) is None:
             return self.attribute(attribute, default)
-        ops.require(node.op == "const", f"its input {index} is known only at run time")
-        return node.value.ravel().tolist()
+        if (value := ops.known_value(node)) is None:
+            raise ops.GraphError(f"its input {index} is known only at run time")
+        return value.ravel().tolist()
 
     def refuse(self, **usual: Any) -> None:
         """Attributes that are supported only at these values."""

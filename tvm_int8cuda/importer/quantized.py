@@ -51,7 +51,12 @@ def integer_matmul(a: Node, b: Node, a_zero: Node, b_zero: Node) -> Node:
         ops.require(
             ops.broadcast_shape(x.shape, zero.shape) == x.shape, "a zero point does not fit"
         )
-    return ops.matmul(a, b, per_row(a_zero), b_zero)
+    a_zero = per_row(a_zero)
+    summed = a_zero.shape[-1:], b_zero.shape[-2:-1] if b.rank > 1 else b_zero.shape
+    if any(extent != 1 for part in summed for extent in part):  # no correction can follow the sum
+        pairs = (a, a_zero), (b, b_zero)
+        return ops.matmul(*(ops.subtract(*(ops.cast(x, "int32") for x in pair)) for pair in pairs))
+    return ops.matmul(a, b, a_zero, b_zero)
 
 
 def rescaled(sums: Node, a_scale: Node, b_scale: Node) -> Node:

@@ -9,7 +9,7 @@ import onnx
 
 from ..graph import ops
 from ..graph.ir import Node
-from ..support.dims import Dim, Symbol, largest, variable
+from ..support.dims import Dim, Symbol, largest, symbols, variable
 from ..support.errors import Int8CudaError, unknown_name
 from .operator import TYPES
 
@@ -112,3 +112,23 @@ def input_nodes(
                 f"input {value.name!r} is over the limit of 2^31 elements. Use smaller shapes."
             )
     return nodes
+
+
+def equated(inputs: dict[str, Node], unequal: Sequence[Dim]) -> dict[str, Node] | None:
+    """The inputs with one symbol fewer, if that can make two sizes equal."""
+    if not unequal:
+        return None
+    left, right = (symbols([size]) for size in unequal)
+    only_left, only_right = [s for s in left if s not in right], [s for s in right if s not in left]
+    new: Dim
+    if only_left and len(only_left) == len(only_right):
+        kept, old = sorted((only_left[0], only_right[0]), key=lambda s: (s.limit, s.index))
+        new = variable(kept)
+    elif left and tuple(unequal) == (variable(left[0]), 1):
+        old, new = left[0], 1
+    else:
+        return None
+    return {
+        name: ops.placeholder(tuple(new if d == variable(old) else d for d in x.shape), x.dtype)
+        for name, x in inputs.items()
+    }

@@ -5,12 +5,12 @@ import json
 from typing import Any
 
 from .. import problems
-from ..support.dims import Polynomial, Symbol
+from ..support.dims import Polynomial, Quotient, Symbol
 from .base import Problem
 
 _CLASSES = {
     cls.__name__: cls
-    for cls in (*vars(problems).values(), Polynomial, Symbol)
+    for cls in (*vars(problems).values(), Polynomial, Quotient, Symbol)
     if isinstance(cls, type) and dataclasses.is_dataclass(cls)
 }
 

@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
+
+import numpy as np
+
+_MOST_TRIED = 2**20  # combinations of the symbols' values, to find exact bounds
 
 
 @dataclass(frozen=True, order=True)
@@ -20,7 +25,16 @@ class Symbol:
         return f"d{self.index}"
 
 
-Monomial = tuple[Symbol, ...]
+@dataclass(frozen=True)
+class Quotient:
+    """max(dividend, 0) // divisor: the length of a slice. `quotient` makes them."""
+
+    dividend: Polynomial
+    divisor: int
+
+
+Factor = Symbol | Quotient
+Monomial = tuple[Factor, ...]
 
 
 @dataclass(frozen=True)
@@ -59,12 +73,22 @@ def _terms(dim: Dim) -> tuple[tuple[Monomial, int], ...]:
     return dim.terms if isinstance(dim, Polynomial) else (((), int(dim)),)
 
 
+def _order(factor: Factor) -> tuple[int, int, str]:
+    if isinstance(factor, Symbol):
+        return 0, factor.index, str(factor.limit)
+    return 1, factor.divisor, repr(factor.dividend)
+
+
 def _collect(terms: Iterable[tuple[Monomial, int]]) -> Dim:
     totals: Counter[Monomial] = Counter()
     for monomial, factor in terms:
-        totals[tuple(sorted(monomial))] += factor
-    kept = tuple(sorted(item for item in totals.items() if item[1]))
-    return Polynomial(kept) if any(monomial for monomial, _ in kept) else totals[()]
+        totals[tuple(sorted(monomial, key=_order))] += factor
+    kept = sorted((item for item in totals.items() if item[1]), key=lambda t: [*map(_order, t[0])])
+    return Polynomial(tuple(kept)) if any(monomial for monomial, _ in kept) else totals[()]
+
+
+def _leading(dim: Dim) -> tuple[Monomial, int]:
+    return max(_terms(dim), key=lambda term: (len(term[0]), [*map(_order, term[0])]))
 
 
 def variable(symbol: Symbol) -> Polynomial:
@@ -80,43 +104,111 @@ def product(dims: Iterable[Dim]) -> Dim:
 
 def divide(dividend: Dim, divisor: Dim) -> Dim | None:
     """The quotient, if it is exact for every value of the symbols."""
-    if divisor != 0 and dividend in (0, divisor):
-        return int(dividend != 0)
-    (by_symbols, by_factor), *rest = _terms(divisor)
-    if rest or by_factor == 0:
+    if divisor == 0:
         return None
-    quotient = []
-    for monomial, factor in _terms(dividend):
-        if factor % by_factor or Counter(by_symbols) - Counter(monomial):
+    by, by_factor = _leading(divisor)
+    result: Dim = 0
+    while dividend != 0:
+        monomial, factor = _leading(dividend)
+        if factor % by_factor or Counter(by) - Counter(monomial):
             return None
-        left = Counter(monomial) - Counter(by_symbols)
-        quotient.append((tuple(left.elements()), factor // by_factor))
-    return _collect(quotient)
+        left = Counter(monomial) - Counter(by)
+        part = _collect([(tuple(left.elements()), factor // by_factor)])
+        result, dividend = result + part, dividend - part * divisor
+    return result
+
+
+def quotient(dividend: Dim, divisor: int = 1) -> Dim:
+    """max(dividend, 0) // divisor, in one form where it can be, so that equal lengths are `==`."""
+    low, high = bounds(dividend)
+    if max(low, 0) // divisor == max(high, 0) // divisor:
+        return max(high, 0) // divisor
+    assert isinstance(dividend, Polynomial)
+    if low >= 0 and (exact := divide(dividend, divisor)) is not None:
+        return exact
+    monomial, factor = _leading(dividend)
+    if divisor == 1 and factor < 0:
+        return dividend + quotient(-dividend)
+    inner, rest = monomial[0], dividend - Polynomial(((monomial[:1], 1),))
+    if isinstance(inner, Quotient) and isinstance(rest, int) and rest < divisor:
+        return quotient(inner.dividend + rest * inner.divisor, inner.divisor * divisor)
+    return Polynomial((((Quotient(dividend, divisor),), 1),))
+
+
+def maximum(a: Dim, b: Dim) -> Dim:
+    return b + quotient(a - b)
+
+
+def minimum(a: Dim, b: Dim) -> Dim:
+    return a - quotient(a - b)
+
+
+def _factors(dim: Dim) -> list[Factor]:
+    return [factor for monomial, _ in _terms(dim) for factor in monomial]
 
 
 def symbols(dims: Iterable[Dim]) -> list[Symbol]:
-    return sorted({symbol for dim in dims for monomial, _ in _terms(dim) for symbol in monomial})
+    found: set[Symbol] = set()
+    for factor in {factor for dim in dims for factor in _factors(dim)}:
+        found.update([factor] if isinstance(factor, Symbol) else symbols([factor.dividend]))
+    return sorted(found)
 
 
-def substitute(dim: Dim, values: Mapping[Symbol, Any]) -> Any:
-    """Works for any values with + and *, TVM's expressions among them."""
-    parts = [math.prod((values[s] for s in monomial), start=k) for monomial, k in _terms(dim)]
+def substitute(
+    dim: Dim, values: Mapping[Symbol, Any], larger: Callable[[Any, int], Any] = max
+) -> Any:
+    """Works for any values with +, * and //, TVM's expressions among them, given their `larger`."""
+
+    def value(factor: Factor) -> Any:
+        if isinstance(factor, Symbol):
+            return values[factor]
+        return larger(substitute(factor.dividend, values, larger), 0) // factor.divisor
+
+    parts = [math.prod(map(value, monomial), start=k) for monomial, k in _terms(dim)]
     return sum(parts[1:], start=parts[0])
 
 
+def _factor_bounds(factor: Factor) -> tuple[int, int]:
+    if isinstance(factor, Symbol):
+        return 1, factor.limit
+    low, high = bounds(factor.dividend)
+    return max(low, 0) // factor.divisor, max(high, 0) // factor.divisor
+
+
+@functools.lru_cache(4096)
 def bounds(dim: Dim) -> tuple[int, int]:
-    """A range that holds every value; the tightest one if all terms grow together."""
-    ends = [(k, k * math.prod(s.limit for s in monomial)) for monomial, k in _terms(dim)]
-    return sum(map(min, ends)), sum(map(max, ends))
+    """A range that holds every value; the tightest one unless the symbols' limits are huge."""
+    ends = [
+        [k * math.prod(_factor_bounds(factor)[end] for factor in monomial) for end in (0, 1)]
+        for monomial, k in _terms(dim)
+    ]
+    low, high = sum(map(min, ends)), sum(map(max, ends))
+    pull_apart = len({k > 0 for monomial, k in _terms(dim) if monomial}) > 1
+    free = symbols([dim]) if pull_apart and max(-low, high) < 2**62 else []
+    if not free or math.prod(symbol.limit for symbol in free) > _MOST_TRIED:
+        return low, high
+    grid = np.ix_(*(np.arange(1, symbol.limit + 1) for symbol in free))
+    values = substitute(dim, dict(zip(free, grid, strict=True)), np.maximum)
+    return int(values.min()), int(values.max())
 
 
 def largest(dim: Dim) -> int:
     return bounds(dim)[1]
 
 
-def spell(dim: Dim, name: Callable[[Symbol], str]) -> str:
-    """As an expression that is valid in both C and Python."""
+def may_be_zero(dim: Dim) -> bool:
+    return bounds(dim)[0] <= 0
+
+
+def spell(dim: Dim, name: Callable[[Symbol], str], quotient: str = "(max({}, 0) // {})") -> str:
+    """As an expression in Python, or in C given its spelling of a quotient."""
+
+    def word(factor: Factor) -> str:
+        if isinstance(factor, Symbol):
+            return name(factor)
+        return quotient.format(spell(factor.dividend, name, quotient), factor.divisor)
+
     return " + ".join(
-        "*".join(([str(k)] if k != 1 or not monomial else []) + [name(s) for s in monomial])
+        "*".join(([str(k)] if k != 1 or not monomial else []) + [*map(word, monomial)])
         for monomial, k in _terms(dim)
     )

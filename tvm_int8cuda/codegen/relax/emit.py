@@ -132,7 +132,7 @@ class Emitter:
         self.values: dict[Node, Any] = {}
 
     def shape(self, shape: dims.Shape, symbols: dict[Symbol, Any] | None = None) -> list[Any]:
-        return [dims.substitute(dim, symbols or self.symbols) for dim in shape]
+        return [dims.substitute(dim, symbols or self.symbols, tirx.max) for dim in shape]
 
     def emit(self, graph: Graph, foreign: Callable[[Node], Any] | None = None) -> None:
         names = {node: variable_name(place) for place, node in enumerate(graph.nodes())}
