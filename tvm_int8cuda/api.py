@@ -9,6 +9,7 @@ from .backends.registry import parse_backends
 from .codegen.plan import Options, make_plan, read_graph
 from .codegen.targets import backends_of, gpu_of, make_target
 from .driver.compile import compile_plan, registered_tvm, report_on
+from .importer.outputs import OutputNames
 from .importer.shapes import Shapes
 from .runtime.model import Model
 from .runtime.report import Report
@@ -32,9 +33,10 @@ def compile(
     records: PathLike | None = None,
     float: str = "fp16",
     dump: PathLike | None = None,
+    only_outputs: OutputNames = None,
 ) -> Model:
     """Compiles an int8 ONNX model for `arch`, or for this machine's GPU."""
-    options = Options(shapes, max_shapes, backends, records, float, dump)
+    options = Options(shapes, max_shapes, backends, records, float, dump, only_outputs)
     return compile_plan(make_plan(model, choose_gpu(arch), options))
 
 
@@ -48,9 +50,10 @@ def inspect(
     records: PathLike | None = None,
     float: str = "fp16",
     dump: PathLike | None = None,
+    only_outputs: OutputNames = None,
 ) -> Report:
     """What `compile` would run where, and why. It builds nothing, and needs no GPU."""
-    options = Options(shapes, max_shapes, backends, records, float, dump)
+    options = Options(shapes, max_shapes, backends, records, float, dump, only_outputs)
     return report_on(make_plan(model, choose_gpu(arch, or_default=True), options))
 
 
@@ -65,13 +68,13 @@ def tune(
     budget: float = 90,
     rpc: str | None = None,
     rpc_key: str | None = None,
+    only_outputs: OutputNames = None,
 ) -> dict[str, Any]:
     """Measures a model's problems for about `budget` seconds, and appends to the file `records`."""
     from .tuning.tuner import tune_model
 
-    return tune_model(
-        model, Options(shapes, max_shapes, backends, records, float), budget, rpc, rpc_key
-    )
+    options = Options(shapes, max_shapes, backends, records, float, only_outputs=only_outputs)
+    return tune_model(model, options, budget, rpc, rpc_key)
 
 
 def target(arch: str | None = None, *, backends: Backends = None) -> Any:

@@ -1,6 +1,7 @@
 """The options that subcommands share, and printing."""
 
 import argparse
+import dataclasses
 import zipfile
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -15,7 +16,7 @@ from ..support.errors import Int8CudaError
 from ..support.files import atomic_path
 from ..support.gpu import Gpu
 
-_COMPILE_OPTIONS = ("shapes", "max_shapes", "arch", "backends", "records", "float", "dump")
+_COMPILE_OPTIONS = ("arch", *(option.name for option in dataclasses.fields(Options)))
 
 
 def add_model(parser: argparse.ArgumentParser, or_compiled: bool = False) -> None:
@@ -35,6 +36,12 @@ def add_model(parser: argparse.ArgumentParser, or_compiled: bool = False) -> Non
     add("--records", metavar="FILE", help="tuning records")
     add(
         "--float", choices=("fp16", "fp32"), help="of float tensors between kernels (default: fp16)"
+    )
+    add(
+        "--only-outputs",
+        action="append",
+        metavar="NAME,...",
+        help="compute only these outputs or inner tensors, and drop the rest of the graph",
     )
     add("--dump", metavar="DIR", help="write each pass's graph, the TVM module and the CUDA here")
 
@@ -58,7 +65,13 @@ def options_of(args: argparse.Namespace, inputs: Arrays | None = None) -> Option
         {name: array.shape for name, array in inputs.items()} if inputs and not limits else None
     )
     return Options(
-        shapes or from_inputs, limits, args.backends, args.records, args.float or "fp16", args.dump
+        shapes or from_inputs,
+        limits,
+        args.backends,
+        args.records,
+        args.float or "fp16",
+        args.dump,
+        args.only_outputs and ",".join(args.only_outputs),
     )
 
 

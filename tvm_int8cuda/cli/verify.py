@@ -6,6 +6,7 @@ import dataclasses
 from ..codegen.plan import make_plan
 from ..driver.verify import verify
 from ..importer.loading import load_onnx
+from ..importer.outputs import keep_only
 from ..support.errors import Int8CudaError
 from ..support.gpu import choose_gpu, devices, require_device
 from . import common
@@ -32,7 +33,7 @@ def main(args: argparse.Namespace) -> None:
         fixed = {name: array.shape for name, array in inputs.items()}
         plan = make_plan(model, gpu, dataclasses.replace(options, shapes=fixed, max_shapes=None))
 
-    found = verify(model, plan, inputs, on_gpu)
+    found = verify(keep_only(model, options.only_outputs).model, plan, inputs, on_gpu)
     shown = [c for c in found if c.kernel != "tvm" or not c.agrees]
     rows = [("ok" if c.agrees else "WRONG", c.kernel, c.summary, c.operator) for c in shown]
     common.print_table(("", "ran on", "against onnxruntime", "up to"), rows)

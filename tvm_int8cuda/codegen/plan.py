@@ -1,7 +1,7 @@
 """An ONNX model, partitioned for one GPU: all that compiling decides before anything is built."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import onnx
 from numpy.typing import ArrayLike
@@ -11,6 +11,7 @@ from ..graph.ir import Graph
 from ..graph.text import as_text
 from ..importer import import_onnx
 from ..importer.loading import is_quantized, load_onnx
+from ..importer.outputs import OutputNames, keep_only
 from ..importer.shapes import Shapes
 from ..passes import canonicalize, fuse
 from ..problems import Arrays
@@ -32,6 +33,7 @@ class Options:
     records: PathLike | None = None
     float: str = "fp16"
     dump: PathLike | None = None
+    only_outputs: OutputNames = None
 
 
 @dataclass(frozen=True)
@@ -75,9 +77,13 @@ def read_graph(
 
 def make_plan(model: PathLike | onnx.ModelProto, gpu: Gpu, options: Options) -> Plan:
     strategy, dump = Strategy(gpu, options.backends, options.records), Dump(options.dump)
-    graph = read_graph(model, options.shapes, options.max_shapes, dump)
+    with phase("read"):
+        cut = keep_only(load_onnx(model), options.only_outputs)
+    shapes, limits = map(cut.applicable, (options.shapes, options.max_shapes))
+    graph = read_graph(cut.model, shapes, limits, dump)
     fuse(graph, strategy, options.float, dump)
     for kernel in graph.find("kernel"):
         strategy.choose(kernel.attrs["problem"])
     strategy.warn_if_records_are_unused()
-    return Plan(graph, strategy, signature_of(graph), dump)
+    unused = tuple(value.name for value in cut.unused_inputs)
+    return Plan(graph, strategy, replace(signature_of(graph), unused=unused), dump)

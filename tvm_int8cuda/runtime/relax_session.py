@@ -87,6 +87,7 @@ class RelaxSession:
 
     def _call_carefully(self, inputs: dict[str, Any]) -> dict[str, Any]:
         self.signature.check_names(inputs)
+        inputs = {name: inputs[name] for name in self._names}
         self._raise_index_fault("an input of an earlier call")
         libraries = {name: _library_of(value) for name, value in inputs.items()}
         library = next(filter(None, libraries.values()), "")

@@ -21,6 +21,7 @@ class Signature:
     inputs: dict[str, Spec]
     outputs: dict[str, Spec]
     table_rows: dict[str, int] = field(default_factory=dict)
+    unused: tuple[str, ...] = ()  # inputs that --only-outputs left unread: they may still be passed
 
     def to_json(self) -> dict[str, Any]:
         def specs(given: dict[str, Spec]) -> list[Any]:
@@ -30,6 +31,7 @@ class Signature:
             "inputs": specs(self.inputs),
             "outputs": specs(self.outputs),
             "table_rows": self.table_rows,
+            "unused": self.unused,
         }
 
     @staticmethod
@@ -38,11 +40,11 @@ class Signature:
             {name: Spec(serial.decode(shape), dtype) for name, shape, dtype in stored[key]}
             for key in ("inputs", "outputs")
         )
-        return Signature(inputs, outputs, stored["table_rows"])
+        return Signature(inputs, outputs, stored["table_rows"], tuple(stored.get("unused", ())))
 
     def check_names(self, given: Collection[str]) -> None:
         for name in given:
-            if name not in self.inputs:
+            if name not in self.inputs and name not in self.unused:
                 raise unknown_name(name, self.inputs)
         if missing := [name for name in self.inputs if name not in given]:
             raise Int8CudaError(f"no value was given for {', '.join(missing)}. Pass every input.")
