@@ -55,6 +55,15 @@ def with_private_helpers(source: str) -> str:
     return re.sub(r"^(?=(__host__ )?__device__ )", "static ", source, flags=re.MULTILINE)
 
 
+def with_our_launches(source: str) -> str:
+    """Has TVM's host code launch as ours does, so that a CUDA graph can be made without a capture."""
+    source = re.sub(
+        r"(\w+\.dynamicSmemBytes = )(\d+);", r"\1\2, int8cuda::note_shared_bytes<\2>();", source
+    )
+    source = source.replace("return cudaLaunchKernelEx(", "return int8cuda::enqueue(")
+    return f'#include "toolchain/cuda/launch.cuh"\n{source}'
+
+
 def cuda_source_with_host(functions: Any, target: Any, is_entry: bool = False) -> str:
     """Kernels and their packed functions as one translation unit that links beside TVM's own."""
     with source_only():

@@ -9,9 +9,13 @@ struct IndexFault {
   int64_t index;
 };
 
-// One for the whole library, in host memory that every GPU can write. Null if there is none to be
-// had.
+// Set while a thread launches a call that has one of its own.
+inline thread_local IndexFault* fault_of_this_call = nullptr;
+
+// The call's own, or else the library's. It is in host memory that every GPU can write, and null if
+// there is none to be had.
 inline IndexFault* index_fault() {
+  if (fault_of_this_call) return fault_of_this_call;
   static IndexFault* fault = [] {
     IndexFault* made = nullptr;
     // The first launch may be inside the caller's graph capture, which forbids allocating.

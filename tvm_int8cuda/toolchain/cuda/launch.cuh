@@ -55,6 +55,32 @@ __device__ inline void sync_group(int barrier, int threads) {
 
 constexpr int kMaxDevices = 64;
 
+// While a thread has one, its launches go there and not to the GPU: see runtime/replay.cuh.
+struct Recorder {
+  // The size of each argument is in `bytes`, which ends with a zero.
+  virtual void add(const cudaLaunchConfig_t& config, void* kernel, void** arguments,
+                   const size_t* bytes) = 0;
+};
+inline thread_local Recorder* recorder = nullptr;
+
+template <class... Parameters, class... Given>
+cudaError_t enqueue(const cudaLaunchConfig_t* config, void (*kernel)(Parameters...),
+                    const Given&... given) {
+  return [&](Parameters... values) {
+    void *function = reinterpret_cast<void*>(kernel), *arguments[] = {&values..., nullptr};
+    if (!recorder) return cudaLaunchKernelExC(config, function, arguments);
+    const size_t bytes[] = {sizeof(Parameters)..., 0};
+    recorder->add(*config, function, arguments, bytes);
+    return cudaSuccess;
+  }(given...);
+}
+
+// Leaves a kernel's need of shared memory in the built file, where runtime/container.py finds it.
+template <int kBytes>
+void note_shared_bytes() {
+  asm(".pushsection .int8cuda\n.ascii \"int8cuda shared bytes %c0;\"\n.popsection" ::"i"(kBytes));
+}
+
 namespace {
 
 template <auto Kernel, int kThreads, int kSharedBytes = 0, int kCluster = 1>
@@ -66,6 +92,7 @@ struct Launch {
   static Status prepare(int* resident) {
     static std::atomic<int> known[kMaxDevices];
     int device, sms, per_sm;
+    note_shared_bytes<kSharedBytes>();
     INT8CUDA_TRY(cudaGetDevice(&device));
     if ((*resident = known[device % kMaxDevices])) return nullptr;
     INT8CUDA_TRY(
@@ -96,7 +123,7 @@ struct Launch {
     attributes[1].val.clusterDim = {kCluster, 1, 1};
     config.numAttrs = kCluster > 1 ? 2 : 1;
 #endif
-    return to_status(cudaLaunchKernelEx(&config, Kernel, arguments...));
+    return to_status(enqueue(&config, Kernel, arguments...));
   }
 };
 
