@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from python_tests.attention_cases import VARIANTS as ATTENTION_VARIANTS
 from tvm_int8cuda.backends.harness import harness_unit
 from tvm_int8cuda.problems import (
     Attention,
@@ -280,6 +281,7 @@ CASES = [
     *_few_channels(),
     *_pools(),
     *_attention(),
+    *(case(None, problem, arch, **wanted) for problem, arch, wanted in ATTENTION_VARIANTS),
     *_norms_and_quantizers(),
     *_each_step(),
 ]

@@ -62,8 +62,8 @@ def test_fp32_keeps_every_float_wide_and_says_what_that_leaves_unfused():
 
 
 def test_an_odd_head_size_takes_the_unfused_path_visibly():
-    plan = make_plan(encoder(1, hidden=48)[0], Gpu(90), Options("batch=2,seq=9"))
-    assert "head size 24" in plan.graph.notes[0]
+    plan = make_plan(encoder(1, hidden=40)[0], Gpu(90), Options("batch=2,seq=9"))
+    assert "head size 20" in plan.graph.notes[0]
     assert (
         sum(kernel.attrs["int8_ops"] for kernel in plan.graph.find("kernel"))
         == plan.graph.int8_ops

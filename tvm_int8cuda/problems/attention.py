@@ -10,22 +10,34 @@ from .base import BYTES, RANGE, Arrays, Problem, Spec, middle, random_tensor, ra
 
 # Unquantized probabilities are scaled by this, which keeps small ones normal in fp16.
 FLOAT_PROBABILITY_GAIN = 4096.0
+UNBOUNDED = 2**29  # a side of a band that no sequence reaches
+
+
+def _band_name(before: int, after: int) -> str:
+    return "causal" if (before, after) == (UNBOUNDED, 0) else f"window({before},{after})"
 
 
 @dataclass(frozen=True)
 class Attention(Problem):
     """With scalars = (score_scale, probability_gain, out_scale, out_zero, ...):
 
-    p = store(softmax(q·kᵀ * score_scale + mask) * probability_gain)
+    p = store(softmax(q·kᵀ * score_scale + mask + bias) * probability_gain)
     out = store(p·v * out_scale)
 
     The rest of the scalars are the zero points of q, k and v, if they have any; then (gain, low,
     high) for each rounding x = rint(clip(x * gain, low, high)); then the size of one step of the
     rounding after the mask.
+
+    If it is ragged, sequence b is the rows from starts[b] to starts[b + 1] of q, k, v and out.
+    Later rows are neither read nor written. Masks and biases keep their padded layout, and
+    places[row] is where a row was in that: b * keys + position, in rising order.
     """
 
     op = "attention"
-    slots = ("q", "k", "v", "mask", "scalars", "out", "range")
+    slots = (
+        *("q", "k", "v", "mask", "outside", "bias", "starts", "places"),
+        *("scalars", "out", "range"),
+    )
 
     batch: Dim
     heads: int
@@ -45,6 +57,20 @@ class Attention(Problem):
     zero_points: bool = False
     roundings: int = 0  # of q·kᵀ, before score_scale
     rounds_masked: bool = False  # one more follows the mask
+    group: int = 1  # neighbouring heads of q that share one head of k and v
+    # (before, after): keys further than that from the query get `outside` in the mask's place.
+    band: tuple[int, int] | None = None
+    bias: tuple[Dim, Dim] | None = None  # its batch, which repeats, and its heads
+    ragged: bool = False
+
+    @property
+    def head_counts(self) -> tuple[int, int, int]:
+        """Of q, k and v."""
+        return self.heads, self.heads // self.group, self.heads // self.group
+
+    @property
+    def needs_places(self) -> bool:
+        return self.ragged and bool(self.mask or self.bias)
 
     @property
     def inputs(self) -> dict[str, Spec]:
@@ -55,6 +81,14 @@ class Attention(Problem):
         }
         if self.mask:
             specs["mask"] = Spec((*self.mask, self.keys), "float32")
+            if self.band:
+                specs["outside"] = specs["mask"]
+        if self.bias:
+            specs["bias"] = Spec((*self.bias, self.queries, self.keys), "float32")
+        if self.ragged:
+            specs["starts"] = Spec((self.batch + 1,), "int32")
+        if self.needs_places:
+            specs["places"] = Spec((self.batch * self.keys,), "int32")
         count = 4 + 3 * (self.zero_points + self.roundings) + 4 * self.rounds_masked
         return specs | {"scalars": Spec((count,), "float32")}
 
@@ -66,12 +100,17 @@ class Attention(Problem):
     @property
     def sizes(self) -> dict[str, Dim]:
         batch, heads, queries = self.mask or (1, 1, 1)
+        bias_batch, bias_heads = self.bias or (1, 1)
         return {
             **{name: getattr(self, name) for name in ("batch", "heads", "queries", "keys")},
             **{f"{name}_width": width for name, width in zip("qkv", self.widths, strict=True)},
             **{f"{name}_offset": at for name, at in zip("qkv", self.offsets, strict=True)},
             "mask_batch_stride": heads * queries * self.keys * (batch != 1),
             "mask_head_stride": queries * self.keys * (heads != 1),
+            "bias_batch": bias_batch,
+            "bias_heads": bias_heads,
+            "group": self.group,
+            **dict(zip(("before", "after"), self.band or (UNBOUNDED, UNBOUNDED), strict=True)),
         }
 
     def typical_sizes(self) -> tuple[Dim, list[tuple[int, "Attention"]]]:
@@ -88,29 +127,69 @@ class Attention(Problem):
 
     @property
     def traffic(self) -> int:
-        read = self.batch * (self.queries + 2 * self.keys) * self.heads * self.head_size
+        rows = self.queries * self.heads + 2 * self.keys * self.head_counts[1]
+        read = self.batch * rows * self.head_size
         return (
             dims.largest(read) * np.dtype(self.dtype).itemsize + self.outputs["out"].largest_bytes
         )
 
     def evaluate(self, operands: Arrays) -> Arrays:
-        score_scale, gain, out_scale, out_zero, *more = operands["scalars"]
+        batch, queries, width = self.outputs["out"].largest_shape
+        keys = dims.largest(self.keys)
+        values: np.ndarray = np.zeros((batch * queries, width), "float32")
+        for entry in range(batch):
+            rows = [slice(entry * length, (entry + 1) * length) for length in (queries, keys)]
+            places = [np.arange(queries), np.arange(keys)]
+            if self.ragged:
+                rows = [slice(*operands["starts"][entry : entry + 2])] * 2
+            if self.needs_places:
+                places = [operands["places"][rows[0]] - entry * keys] * 2
+            if rows[0].stop > rows[0].start:
+                added = self._added(operands, entry, *places)
+                values[rows[0]] = self._attend(operands, rows[0], rows[1], added)
+        values = values.reshape(batch, queries, width)
+        out = store(values, self.out_dtype, operands["scalars"][3] if self.out_zero else 0)
+        return {"out": out} | ({"range": range_of(values)} if self.range else {})
+
+    def _added(
+        self, operands: Arrays, entry: int, queries: np.ndarray, keys: np.ndarray
+    ) -> np.ndarray:
+        """To the scores of the queries and keys at these positions, in one entry of the batch."""
+
+        def part(name: str) -> np.ndarray:
+            whole = operands[name][entry % len(operands[name])]
+            return (whole if whole.shape[1] == 1 else whole[:, queries])[..., keys]
+
+        added = part("mask") if self.mask else np.zeros((), "float32")
+        if self.band:
+            ahead = keys - queries[:, None]
+            inside = (-self.band[0] <= ahead) & (ahead <= self.band[1])
+            added = np.where(inside, added, part("outside"))
+        with np.errstate(over="ignore"):
+            return added + part("bias") if self.bias else added
+
+    def _attend(
+        self, operands: Arrays, queries: slice, keys: slice, added: np.ndarray
+    ) -> np.ndarray:
+        """One sequence's outputs, before they are stored."""
+        score_scale, gain, out_scale, _, *more = operands["scalars"]
         rest = iter(more)
 
         def rounded(x: np.ndarray) -> np.ndarray:
             with np.errstate(over="ignore"):
                 return np.rint(np.clip(x * next(rest), next(rest), next(rest)))
 
-        def heads_of(name: str, offset: int) -> np.ndarray:
-            columns = operands[name][..., offset : offset + self.heads * self.head_size]
-            split = columns.reshape(*columns.shape[:2], self.heads, self.head_size)
-            return split.swapaxes(1, 2).astype("float32") - (next(rest) if self.zero_points else 0)
+        def heads_of(name: str, rows: slice, offset: int, heads: int) -> np.ndarray:
+            tensor = operands[name].reshape(-1, operands[name].shape[-1])
+            columns = tensor[rows, offset : offset + heads * self.head_size].astype("float32")
+            split = columns.reshape(-1, heads, self.head_size).swapaxes(0, 1)
+            return split.repeat(self.heads // heads, 0) - (next(rest) if self.zero_points else 0)
 
-        q, k, v = map(heads_of, "qkv", self.offsets)
-        scores = q @ k.swapaxes(2, 3)
+        q, k, v = map(heads_of, "qkv", (queries, keys, keys), self.offsets, self.head_counts)
+        scores = q @ k.swapaxes(1, 2)
         for _ in range(self.roundings):
             scores = rounded(scores)
-        scores = scores * score_scale + operands.get("mask", np.float32(0))
+        scores = scores * score_scale + added
         if self.rounds_masked:
             scores = rounded(scores) * next(rest)
         with np.errstate(invalid="ignore", over="ignore"):
@@ -119,10 +198,8 @@ class Attention(Problem):
         if self.empty_rows_zero:
             weights = np.nan_to_num(weights)
         weights = store(weights * gain, self.probability_dtype)
-        values = (weights.astype("float32") @ v * out_scale).swapaxes(1, 2)
-        values = values.reshape(self.outputs["out"].largest_shape)
-        out = store(values, self.out_dtype, out_zero if self.out_zero else 0)
-        return {"out": out} | ({"range": range_of(values)} if self.range else {})
+        values = (weights.astype("float32") @ v * out_scale).swapaxes(0, 1)
+        return values.reshape(len(values), -1)
 
     def sample(self, rng: np.random.Generator) -> Arrays:
         drawn = {name: random_tensor(spec, rng) for name, spec in self.inputs.items()}
@@ -130,6 +207,13 @@ class Attention(Problem):
             hidden = rng.random(drawn["mask"].shape) < 0.2
             hidden[1:2] = True  # one batch entry is fully masked
             drawn["mask"][hidden] = -np.inf if self.empty_rows_zero else np.finfo("float32").min
+        if self.band:
+            drawn["outside"][...] = drawn["mask"].min()
+        if self.ragged:
+            batch, length = dims.largest(self.batch), dims.largest(self.keys)
+            drawn["starts"] = np.arange(batch + 1, dtype="int32") * length
+        if self.needs_places:
+            drawn["places"] = np.arange(drawn["places"].size, dtype="int32")
         spread = 74.0 if self.dtype in BYTES else 1.0
         gain = 250.0 if self.dtype in BYTES else FLOAT_PROBABILITY_GAIN
         out_scale = (60 if self.out_dtype in BYTES else 1) / spread / gain
@@ -146,9 +230,13 @@ class Attention(Problem):
         extents = self.batch, self.heads, self.queries, self.keys, self.head_size
         out = self.out_dtype + "+range" * self.range
         flags = [
+            *["ragged"] * self.ragged,
+            *[f"groups_of_{self.group}"] * (self.group > 1),
             *["zero_points"] * self.zero_points,
             *["rounded"] * self.roundings,
             *["masked"] * bool(self.mask),
+            *([_band_name(*self.band)] if self.band else []),
+            *["biased"] * bool(self.bias),
             *["rounded"] * self.rounds_masked,
         ]
         return " ".join([" x ".join(map(str, extents)), self.dtype, *flags, ">", out])

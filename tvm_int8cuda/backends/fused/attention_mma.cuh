@@ -2,8 +2,9 @@
 //
 // A quantized model rounds the probabilities after normalizing them, so a row's maximum and sum
 // must be known before the second product. Up to kChunk keys, the row's scores stay in the
-// registers of kKeyWarps warps, which exchange those two numbers. Longer rows take two passes over
-// K: an online softmax for the two numbers, then the products. Either way no score reaches memory.
+// registers of kKeyWarps warps, which exchange those two numbers. Longer rows stream their keys
+// through an online softmax: halves in one pass, and bytes in two, the first for those numbers.
+// Either way no score reaches memory.
 #pragma once
 #include "attention_rows.cuh"
 
@@ -12,19 +13,21 @@ namespace int8cuda {
 template <class C>
 struct MmaAttention : AttentionRows<C> {
   using Rows = AttentionRows<C>;
-  using Rows::head, Rows::kInteger, Rows::kRowBytes, Rows::lane, Rows::p, Rows::quantization;
-  using typename Rows::Outputs, typename Rows::Queries, typename Rows::Scores, typename Rows::Sum,
-      typename Rows::T;
+  using Rows::head, Rows::kColumns, Rows::kInteger, Rows::kRowBytes, Rows::lane, Rows::p,
+      Rows::quantization;
+  using typename Rows::Outputs, typename Rows::Queries, typename Rows::Sum, typename Rows::T;
   static constexpr int kThreads = 32 * C::kRowWarps * C::kKeyWarps;
   static constexpr int kChunk = C::kKeys * C::kKeyWarps, kRows = 16 * C::kRowWarps;
   static constexpr int kPitch = kRowBytes + 16;  // an odd count of 16 bytes: no bank conflicts
-  static_assert(C::kOneChunk || C::kKeyWarps == 1, "two passes leave all keys to one warp");
+  static_assert(C::kOneChunk || C::kKeyWarps == 1, "streaming leaves all keys to one warp");
   static_assert(C::kRowWarps < 16, "each row warp has a barrier of its own");
+
+  using Notes = typename Rows::template KeyNotes<kChunk>;
 
   struct Shared {
     uint8_t k[kChunk * kPitch], v[kChunk * kPitch];
-    float mask[kChunk];
-    uint4 partials[C::kKeyWarps > 1 ? C::kRowWarps * (C::kKeyWarps - 1) * C::kHeadSize * 4 : 1];
+    Notes notes[C::kOneChunk ? 1 : 2];
+    uint4 partials[C::kKeyWarps > 1 ? C::kRowWarps * (C::kKeyWarps - 1) * kColumns * 4 : 1];
     float2 statistics[C::kRowWarps][C::kKeyWarps][16];
     float2 ranges[kThreads / 32];
   };
@@ -32,39 +35,58 @@ struct MmaAttention : AttentionRows<C> {
   Shared& shared;
   const int row_warp = threadIdx.x / 32 / C::kKeyWarps, key_warp = threadIdx.x / 32 % C::kKeyWarps;
 
+  template <int kCount = kChunk>
   __device__ void load_rows(uint8_t* to, const uint8_t* tensor, int pitch, int first_key) {
-    constexpr int kPieces = kRowBytes / 16;
+    constexpr int kPieces = kRowBytes / C::kAlignment;
     constexpr int kRowsPerPass = kThreads / kPieces;
-    const int byte = threadIdx.x % kPieces * 16;
-    const uint8_t* from = Rows::first_row(head, tensor, p.keys, pitch) + byte;
+    const int byte = threadIdx.x % kPieces * C::kAlignment;
+    const bool exists = kRowBytes == Rows::kHeadBytes || byte < Rows::kHeadBytes;
+    const uint8_t* from = Rows::first_key(head, tensor, pitch) + (exists ? byte : 0);
 #pragma unroll
-    for (int pass = 0; pass < ceil_div(kChunk, kRowsPerPass); ++pass) {
+    for (int pass = 0; pass < ceil_div(kCount, kRowsPerPass); ++pass) {
       const int row = pass * kRowsPerPass + threadIdx.x / kPieces;
       if (kThreads % kPieces && threadIdx.x >= kRowsPerPass * kPieces) break;
-      if (kChunk % kRowsPerPass && row >= kChunk) break;
+      if (kCount % kRowsPerPass && row >= kCount) break;
       // Keys past the end repeat the last one: the mask gives them no weight.
-      const unsigned key = min(first_key + row, p.keys - 1);
-      copy_to_shared<16>(to + row * kPitch + byte, from + uint64_t(key) * unsigned(pitch), true);
+      const unsigned key = min(first_key + row, Rows::keys(head) - 1);
+      copy_to_shared<C::kAlignment>(to + row * kPitch + byte,
+                                    from + uint64_t(key) * unsigned(pitch), exists);
     }
+  }
+
+  template <int kCount = kChunk>
+  __device__ void load_keys(uint8_t* to, Notes& notes, int first_key) {
+    load_rows<kCount>(to, p.k, p.k_pitch, first_key);
+#pragma unroll 1
+    for (int i = threadIdx.x; i < kCount; i += kThreads)
+      Rows::fetch_key(notes, i, head, first_key + i);
     commit_copies();
   }
 
-  __device__ void load_chunk(int first_key, bool with_values) {
-    load_rows(shared.k, p.k, p.k_pitch, first_key);
-    if (with_values) load_rows(shared.v, p.v, p.v_pitch, first_key);
-#pragma unroll 1
-    for (int i = threadIdx.x; i < kChunk; i += kThreads)
-      shared.mask[i] = Rows::key_mask(first_key + i, Rows::mask(head));
+  template <int kCount = kChunk>
+  __device__ void load_values(int first_key) {
+    load_rows<kCount>(shared.v, p.v, p.v_pitch, first_key);
+    commit_copies();
   }
 
-  __device__ void score(Scores& s, const Queries& q, int row, int first_key) {
-    const int first = key_warp * C::kKeys;
-    const uint8_t* keys =
-        shared.k + (first + lane / 16 * 8 + lane % 8) * kPitch + lane / 8 % 2 * 16;
+  template <int kPending, int kCount = kChunk>
+  __device__ void await_keys(Notes& notes, int first_key) {
+    await_own_copies<kPending>();
+#pragma unroll 1
+    for (int i = threadIdx.x; i < kCount; i += kThreads)
+      Rows::settle_key(notes, notes, i, first_key + i < Rows::keys(head));
+    __syncthreads();
+  }
+
+  template <int kTiles>
+  __device__ void score(float (&s)[kTiles][4], const Queries& q, const uint8_t* chunk,
+                        const Notes& notes, int first_key) {
+    const int first = key_warp * 8 * kTiles;
+    const uint8_t* keys = chunk + (first + lane / 16 * 8 + lane % 8) * kPitch + lane / 8 % 2 * 16;
     Sum row_terms[4];
     Rows::find_row_terms(row_terms, q);
 #pragma unroll
-    for (int j = 0; j < C::kKeys / 8; j += 2) {
+    for (int j = 0; j < kTiles; j += 2) {
       Sum sums[2][4] = {}, key_terms[2][4] = {};
 #pragma unroll
       for (int i = 0; i < kRowBytes / 32; ++i) {
@@ -80,33 +102,13 @@ struct MmaAttention : AttentionRows<C> {
       }
 #pragma unroll
       for (int t = 0; t < 2; ++t) {
-        const int key = first + 8 * (j + t) + lane % 4 * 2;
-        const float2 pair = *reinterpret_cast<const float2*>(shared.mask + key);
+        if constexpr (C::kZeroPoints) {
 #pragma unroll
-        for (int e = 0; e < 4; ++e) {
-          if constexpr (C::kZeroPoints) sums[t][e] += row_terms[e & 2] - key_terms[t][e];
-          s[j + t][e] = Rows::finished_score(sums[t][e], e % 2 ? pair.y : pair.x,
-                                             Rows::clamped(row, e / 2), first_key + key + e % 2);
+          for (int e = 0; e < 4; ++e) sums[t][e] += row_terms[e & 2] - key_terms[t][e];
         }
+        const int at = first + 8 * (j + t) + lane % 4 * 2;
+        Rows::finish_scores(s[j + t], sums[t], notes, at, first_key + at);
       }
-    }
-  }
-
-  // One step of the online softmax. Leaves exp(score - new maximum) in `s`.
-  __device__ static void absorb(Scores& s, float (&maximum)[2], float (&total)[2]) {
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      float even = maximum[half], odd = even;
-#pragma unroll
-      for (auto& tile : s) even = fmaxf(even, tile[2 * half]), odd = fmaxf(odd, tile[2 * half + 1]);
-      const float top = quad_max(fmaxf(even, odd));
-      even = C::kOneChunk ? 0.0f : total[half] * exp2_approx(maximum[half] - top), odd = 0;
-#pragma unroll
-      for (auto& tile : s) {
-        even += tile[2 * half] = exp2_approx(tile[2 * half] - top);
-        odd += tile[2 * half + 1] = exp2_approx(tile[2 * half + 1] - top);
-      }
-      maximum[half] = top, total[half] = even + odd;
     }
   }
 
@@ -140,12 +142,14 @@ struct MmaAttention : AttentionRows<C> {
     }
   }
 
-  __device__ void weigh_values(Outputs& out, const Scores& s, const float (&factor)[2]) {
-    const uint8_t* values = shared.v + key_warp * C::kKeys * kPitch;
+  template <int kTiles>
+  __device__ void weigh_values(Outputs& out, const float (&s)[kTiles][4],
+                               const float (&factor)[2]) {
+    const uint8_t* values = shared.v + key_warp * 8 * kTiles * kPitch;
     if constexpr (kInteger) {
       Sum zero_terms[4] = {};
 #pragma unroll
-      for (int j = 0; j < C::kKeys / 8; j += 4) {
+      for (int j = 0; j < kTiles; j += 4) {
         uint32_t a[4], v[4];
         Rows::pack_weights(a, s, j, factor);
         if constexpr (C::kZeroPoints)
@@ -153,7 +157,7 @@ struct MmaAttention : AttentionRows<C> {
         // ldmatrix transposes pairs of bytes. Splitting them gives the even and the odd columns,
         // with the keys in the very order that the scores were left in.
 #pragma unroll
-        for (int c = 0; c < C::kHeadSize / 16; ++c) {
+        for (int c = 0; c < kColumns / 16; ++c) {
           load_matrices<true>(v, values + (8 * j + lane) * kPitch + 16 * c);
           mma<typename C::P, T>(out[2 * c], a, __byte_perm(v[0], v[1], 0x6420),
                                 __byte_perm(v[2], v[3], 0x6420));
@@ -167,11 +171,11 @@ struct MmaAttention : AttentionRows<C> {
         for (int e = 0; e < 4; ++e) tile[e] -= zero_terms[e];
     } else {
 #pragma unroll
-      for (int j = 0; j < C::kKeys / 8; j += 2) {
+      for (int j = 0; j < kTiles; j += 2) {
         uint32_t a[4], v[4];
         Rows::pack_weights(a, s, j, factor);
 #pragma unroll
-        for (int c = 0; c < C::kHeadSize / 16; ++c) {
+        for (int c = 0; c < kColumns / 16; ++c) {
           load_matrices<true>(v, values + (8 * j + lane % 16) * kPitch + 32 * c + lane / 16 * 16);
           mma<T, T>(out[2 * c], a, v[0], v[1]);
           mma<T, T>(out[2 * c + 1], a, v[2], v[3]);
@@ -182,7 +186,7 @@ struct MmaAttention : AttentionRows<C> {
 
   // Adds the key warps' outputs up in the first of them. Returns whether this is that warp.
   __device__ bool reduce(Outputs& out) {
-    constexpr int kTiles = C::kHeadSize / 8;
+    constexpr int kTiles = kColumns / 8;
     uint4* partials = shared.partials + row_warp * (C::kKeyWarps - 1) * kTiles * 32 + lane;
     if (key_warp > 0) {
 #pragma unroll
@@ -200,83 +204,114 @@ struct MmaAttention : AttentionRows<C> {
     return true;
   }
 
-  __device__ void store(const Outputs& out, int row) {
-    constexpr int kRun = kInteger ? 4 : 2, kRuns = C::kHeadSize / 4 / kRun;
-    using Out = Packed<typename C::Out, kRun>;
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int query = row + lane / 4 + 8 * half;
-      const int64_t first = Rows::out_index(query);
-      Out runs[kRuns];
-#pragma unroll
-      for (int c = 0; c < kRuns; ++c) {
-        Sum run[kRun];
-#pragma unroll
-        for (int i = 0; i < kRun; ++i)
-          run[i] = kInteger ? out[2 * c + i % 2][2 * half + i / 2] : out[c][2 * half + i];
-        runs[c] = Rows::finished_outputs(run);
-      }
-      if constexpr (Out::kBytes == 4) {
-        // Neighbours trade words, so that four lanes write a whole 32-byte sector at once.
-        const bool odd = lane % 2;
-#pragma unroll
-        for (int c = 0; c < kRuns; c += 2) {
-          const uint32_t left = runs[c].words[0], right = runs[c + 1].words[0];
-          const uint32_t traded = __shfl_xor_sync(~0u, odd ? left : right, 1);
-          const Packed<typename C::Out, 2 * kRun> pair = {odd ? traded : left,
-                                                          odd ? right : traded};
-          if (query < p.queries) pair.store(p.out, first + (4 * (c + odd) + (lane & 2)) * kRun);
-        }
-      } else if (query < p.queries) {
-#pragma unroll
-        for (int c = 0; c < kRuns; ++c) runs[c].store(p.out, first + (4 * c + lane % 4) * kRun);
-      }
-    }
-  }
-
-  __device__ void run_span(int first, int end) {
+  // All keys at once, kUsed of them for each warp.
+  template <int kUsed>
+  __device__ void run_resident(int first, int end) {
+    constexpr int kCount = kUsed * C::kKeyWarps;
     Queries q;
     Rows::load_queries(q, head, first + 16 * row_warp);
-    if constexpr (C::kOneChunk) load_chunk(0, true);
-    if constexpr (C::kOneChunk) await_copies<1>();
+    load_keys<kCount>(shared.k, shared.notes[0], 0);
+    load_values<kCount>(0);
+    await_keys<1, kCount>(shared.notes[0], 0);
 #pragma unroll 1
     for (int block = first; block < end; block += kRows) {
       const int row = block + 16 * row_warp;
-      Scores s;
+      if (block != first && row >= end) break;
+      float s[kUsed / 8][4];
       alignas(16) Outputs out = {};
       float maximum[2] = {-FLT_MAX, -FLT_MAX}, total[2] = {}, factor[2];
-      if constexpr (C::kOneChunk) {
-        score(s, q, row, 0);
-        if (block + kRows < end) Rows::load_queries(q, head, row + kRows);
-        absorb(s, maximum, total);
-        normalizers(factor, maximum, total);
-        if (block == first) await_copies<0>();
-        weigh_values(out, s, factor);
+      Rows::begin_rows(row);
+      score(s, q, shared.k, shared.notes[0], 0);
+      if (block + kRows < end) Rows::load_queries(q, head, row + kRows);
+      Rows::template absorb<true>(s, maximum, total, factor);
+      normalizers(factor, maximum, total);
+      if (block == first) await_copies<0>();
+      weigh_values(out, s, factor);
+      if (C::kKeyWarps == 1 || reduce(out)) Rows::store_fragments(out, row);
+    }
+  }
+
+  // Each row's maximum and sum. The room for V holds every other chunk of K.
+  __device__ void survey(const Queries& q, KeyRange keys, float (&maximum)[2], float (&total)[2]) {
+    load_keys(shared.k, shared.notes[0], keys.first);
+#pragma unroll 1
+    for (int key = keys.first, odd = 0; key < keys.end; key += kChunk, odd ^= 1) {
+      await_keys<0>(shared.notes[odd], key);
+      if (key + kChunk < keys.end)
+        load_keys(odd ? shared.k : shared.v, shared.notes[odd ^ 1], key + kChunk);
+      float s[C::kKeys / 8][4], fading[2];
+      score(s, q, odd ? shared.v : shared.k, shared.notes[odd], key);
+      Rows::template absorb<false>(s, maximum, total, fading);
+    }
+    __syncthreads();
+  }
+
+  // `soften` turns a chunk's scores into what `factor` makes weights of. V arrives during the
+  // first product, and the next K during the second.
+  template <class Soften>
+  __device__ void stream(Outputs& out, const Queries& q, KeyRange keys, const float (&factor)[2],
+                         Soften soften) {
+    load_keys(shared.k, shared.notes[0], keys.first);
+#pragma unroll 1
+    for (int key = keys.first; key < keys.end; key += kChunk) {
+      await_keys<0>(shared.notes[0], key);
+      load_values(key);
+      float s[C::kKeys / 8][4];
+      score(s, q, shared.k, shared.notes[0], key);
+      await_copies<0>();
+      if (key + kChunk < keys.end) load_keys(shared.k, shared.notes[0], key + kChunk);
+      soften(s);
+      weigh_values(out, s, factor);
+    }
+  }
+
+  __device__ void run_streaming(int first) {
+    const int row = first + 16 * row_warp;
+    Queries q;
+    Rows::load_queries(q, head, row);
+    Rows::begin_rows(row);
+    alignas(16) Outputs out = {};
+    float maximum[2], total[2], factor[2];
+    KeyRange keys = Rows::template band_of<kChunk>(head, first, kRows);
+#pragma unroll 1
+    while (true) {
+      maximum[0] = maximum[1] = -FLT_MAX, total[0] = total[1] = 0;
+      if constexpr (kInteger) {
+        survey(q, keys, maximum, total);
       } else {
-#pragma unroll 1
-        for (int key = 0; key < p.keys; key += kChunk) {
-          __syncthreads();
-          load_chunk(key, false);
-          await_copies<0>();
-          score(s, q, row, key);
-          absorb(s, maximum, total);
-        }
-        normalizers(factor, maximum, total);
-#pragma unroll 1
-        for (int key = 0; key < p.keys; key += kChunk) {
-          __syncthreads();
-          load_chunk(key, true);
-          await_copies<0>();
-          score(s, q, row, key);
-#pragma unroll
-          for (auto& tile : s)
-#pragma unroll
-            for (int e = 0; e < 4; ++e) tile[e] = exp2_approx(tile[e] - maximum[e / 2]);
-          weigh_values(out, s, factor);
-        }
-        if (block + kRows < end) Rows::load_queries(q, head, row + kRows);
+        stream(out, q, keys, {1.0f, 1.0f}, [&](auto& s) {
+          Rows::template absorb<false>(s, maximum, total, factor);
+          Rows::scale_rows(out, factor);
+        });
       }
-      if (C::kKeyWarps == 1 || reduce(out)) store(out, row);
+      if (!Rows::needs_all_keys(keys, maximum)) break;
+      keys = {0, Rows::keys(head)};
+      if constexpr (!kInteger) Rows::scale_rows(out, {0.0f, 0.0f});
+    }
+    normalizers(factor, maximum, total);
+    if constexpr (kInteger) {
+      stream(out, q, keys, factor, [&](auto& s) {
+#pragma unroll
+        for (auto& tile : s)
+#pragma unroll
+          for (int e = 0; e < 4; ++e) tile[e] = exp2_approx(tile[e] - maximum[e / 2]);
+      });
+    } else {
+      Rows::scale_rows(out, factor);
+    }
+    Rows::store_fragments(out, row);
+  }
+
+  __device__ void run_span(int first, int end) {
+    if (C::kRagged && first >= end) return;
+    if constexpr (C::kOneChunk) {
+      constexpr int kHalf = ceil_div(C::kKeys, 64) * 32;
+      if constexpr (C::kRagged && kHalf < C::kKeys) {
+        if (head.length <= kHalf * C::kKeyWarps) return run_resident<kHalf>(first, end);
+      }
+      run_resident<C::kKeys>(first, end);
+    } else {
+      run_streaming(first);
     }
   }
 };
@@ -299,8 +334,8 @@ __global__ __launch_bounds__(MmaAttention<C>::kThreads, C::kOccupancy) void atte
     if (item != blockIdx.x) __syncthreads();
     int head, span;
     spans.per_head(head, span, item);
-    kernel.head = Head(p, head);
-    kernel.run_span(span * spans.rows, min((span + 1) * spans.rows, p.queries));
+    kernel.head = kernel.head_at(head);
+    kernel.run_span(span * spans.rows, min((span + 1) * spans.rows, kernel.queries(kernel.head)));
   }
   if constexpr (C::kRange)
     kernel.range.template publish<K::kThreads>(p.range, blockIdx.x, gridDim.x,
@@ -320,7 +355,8 @@ Status attention_mma(const Arguments& arguments, void*, cudaStream_t stream) {
   // Long spans share one load of K and V, which costs about 32 rows; short ones fill the GPU.
   int64_t best = INT64_MAX;
   Spans spans;
-  for (int rows = K::kRows; rows < p.queries + K::kRows; rows += K::kRows) {
+  const int longest = C::kOneChunk ? p.queries : 1;
+  for (int rows = K::kRows; rows < longest + K::kRows; rows += K::kRows) {
     const int count = ceil_div(p.queries, rows);
     int64_t cost = ceil_div(heads * count, std::min<int64_t>(resident, limit)) * (rows + 32);
     if (cost < best) best = cost, spans = {rows, cutlass::FastDivmod(count)};

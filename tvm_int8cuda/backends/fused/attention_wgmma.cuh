@@ -22,14 +22,16 @@ template <class C>
 struct WgmmaAttention : AttentionRows<C> {
   using Rows = AttentionRows<C>;
   using Rows::head, Rows::lane, Rows::p, Rows::quantization;
-  using typename Rows::Queries, typename Rows::Scores, typename Rows::T;
+  using typename Rows::Queries, typename Rows::T;
   using Bytes16 = Packed<T, 16>;
   static constexpr int kThreads = 128, kRows = 64, kKeys = C::kKeys;
   static constexpr int kPanels = kKeys / 64, kPanelBytes = 64 * 64;
   static constexpr int kPasses = ceil_div(kKeys, kThreads);
   // Each lane finds its own maximum for each piece of the keys, so that a piece's exponentials
   // overlap with the next one's arithmetic. Normalizing makes up for the difference.
-  static constexpr int kPieceKeys = kKeys % 128 ? 64 : 128, kPieces = kKeys / kPieceKeys;
+  static constexpr int kPieceKeys = 128;
+  // A ragged batch has code for each multiple of this many keys, with no branch inside.
+  static constexpr int kKeyStep = C::kRagged ? ceil_div(kKeys, 128) * 32 : kKeys;
   static_assert(sizeof(T) == 1 && C::kHeadSize == 64, "a head is one row of a 64-byte panel");
   static_assert(kKeys % 64 == 0 && kKeys <= 384, "the scores are whole panels, in registers");
 
@@ -37,34 +39,40 @@ struct WgmmaAttention : AttentionRows<C> {
     uint8_t k[2][kPanels * kPanelBytes];  // a row is a key
     uint8_t v[kPanels * kPanelBytes];     // a row is a column of V, for a panel's 64 keys
     uint8_t fetched_v[4][kKeys][16];      // each thread's own four keys
-    float fetched_mask[kKeys], mask[kKeys];
+    typename Rows::template KeyNotes<kKeys> fetched_notes, notes;
     int key_terms[C::kZeroPoints ? kKeys : 2];
     float2 ranges[kThreads / 32];
   };
 
   Shared& shared;
+  const int warp_row = threadIdx.x / 32 * 16;
+
+  __device__ int used_keys(Head of) const {
+    return C::kRagged ? min(ceil_div(of.length, kKeyStep) * kKeyStep, kKeys) : kKeys;
+  }
 
   // A quad takes one key. Keys past the end repeat the last one: the mask gives them no weight.
   __device__ void fetch(Head of, int stage) {
     const int quad = threadIdx.x / 4, byte = lane % 4 * 16;
-    const uint8_t* k = Rows::first_row(of, p.k, p.keys, p.k_pitch) + byte;
-    const uint8_t* v = Rows::first_row(of, p.v, p.keys, p.v_pitch) + byte;
+    const uint8_t* k = Rows::first_key(of, p.k, p.k_pitch) + byte;
+    const uint8_t* v = Rows::first_key(of, p.v, p.v_pitch) + byte;
+    const int used = used_keys(of);
     auto offset = [&](int key, unsigned pitch) {
-      return uint64_t(unsigned(min(key, p.keys - 1))) * pitch;
+      return uint64_t(unsigned(min(key, Rows::keys(of) - 1))) * pitch;
     };
 #pragma unroll 4
-    for (int key = quad; key < kKeys; key += kThreads / 4)
-      copy_to_shared<16>(shared.k[stage] + swizzled(key, byte), k + offset(key, p.k_pitch), true);
+    for (int key = quad; key < kKeys; key += kThreads / 4) {
+      if (key < used)
+        copy_to_shared<16>(shared.k[stage] + swizzled(key, byte), k + offset(key, p.k_pitch), true);
+    }
 #pragma unroll 1
-    for (int at = threadIdx.x; at < kKeys; at += kThreads) {
+    for (int at = threadIdx.x; at < used; at += kThreads) {
       const int first = at / 16 * 16 + quad % 4 * 2;  // in pack_weights' order
 #pragma unroll
       for (int i = 0; i < 4; ++i)
         copy_to_shared<16>(shared.fetched_v[i][at],
                            v + offset(first + i / 2 * 8 + i % 2, p.v_pitch), true);
-      if (C::kKeyMask && at < p.keys)
-        copy_to_shared<4>((uint8_t*)&shared.fetched_mask[at], (const uint8_t*)(Rows::mask(of) + at),
-                          true);
+      Rows::fetch_key(shared.fetched_notes, at, of, at);
     }
     commit_copies();
   }
@@ -104,12 +112,12 @@ struct WgmmaAttention : AttentionRows<C> {
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
       const int at = pass * kThreads + threadIdx.x;
-      if (kKeys % kThreads && at >= kKeys) break;
+      if ((C::kRagged || kKeys % kThreads) && at >= used_keys(head)) break;
       Bytes16 keys[4];
 #pragma unroll
       for (int i = 0; i < 4; ++i) keys[i] = Bytes16::load(shared.fetched_v[i][at], 0);
       put_values(at / 4, keys);
-      shared.mask[at] = Rows::key_mask(at, shared.fetched_mask);
+      Rows::settle_key(shared.notes, shared.fetched_notes, at, at < Rows::keys(head));
     }
     if constexpr (C::kZeroPoints) find_key_terms(stage);
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
@@ -141,40 +149,39 @@ struct WgmmaAttention : AttentionRows<C> {
     pin(a), pin(sums);
   }
 
-  __device__ void score(Scores& s, Queries& q, int row, int stage) {
-    uint32_t row_terms[4], sums[kPanels][32];
+  template <int kTiles>
+  __device__ void score(float (&s)[kTiles][4], Queries& q, int stage) {
+    uint32_t row_terms[4], sums[ceil_div(kTiles, 8)][32];
     Rows::find_row_terms(row_terms, q);
     product<typename C::ScoreAtom>(sums, q, shared.k[stage]);
 #pragma unroll
-    for (int j = 0; j < kKeys / 8; ++j) {
+    for (int j = 0; j < kTiles; ++j) {
       const int key = 8 * j + lane % 4 * 2;
-      const auto masks = Packed<float, 2>::load(shared.mask, key);
       const auto key_terms =
           C::kZeroPoints ? Packed<int, 2>::load(shared.key_terms, key) : Packed<int, 2>{};
+      uint32_t centred[4];
 #pragma unroll
-      for (int e = 0; e < 4; ++e) {
-        const uint32_t sum = sums[j / 8][j % 8 * 4 + e] + row_terms[e & 2] - key_terms.words[e % 2];
-        s[j][e] =
-            Rows::finished_score(sum, masks.get(e % 2), Rows::clamped(row, e / 2), key + e % 2);
-      }
+      for (int e = 0; e < 4; ++e)
+        centred[e] = sums[j / 8][j % 8 * 4 + e] + row_terms[e & 2] - key_terms.words[e % 2];
+      Rows::finish_scores(s[j], centred, shared.notes, key, key);
     }
   }
 
   // Leaves numbers in `s` that their piece's factor turns into probabilities.
-  __device__ void softmax(Scores& s, float (&factors)[kPieces][2]) const {
-    constexpr int kTiles = kPieceKeys / 8;
+  template <int kTiles, int kPieces>
+  __device__ void softmax(float (&s)[kTiles][4], float (&factors)[kPieces][2]) const {
     float totals[kPieces][2];
 #pragma unroll
     for (int i = 0; i < 2 * kPieces; ++i) {
-      const int first = i / 2 * kTiles, e = i % 2 * 2;
+      const int first = i / 2 * kPieceKeys / 8, e = i % 2 * 2;
+      const int end = first + kPieceKeys / 8 < kTiles ? first + kPieceKeys / 8 : kTiles;
       float even = -FLT_MAX, odd = -FLT_MAX;
 #pragma unroll
-      for (int j = first; j < first + kTiles; ++j)
-        even = fmaxf(even, s[j][e]), odd = fmaxf(odd, s[j][e + 1]);
+      for (int j = first; j < end; ++j) even = fmaxf(even, s[j][e]), odd = fmaxf(odd, s[j][e + 1]);
       const float top = factors[i / 2][i % 2] = fmaxf(even, odd);
       even = odd = 0;
 #pragma unroll
-      for (int j = first; j < first + kTiles; ++j) {
+      for (int j = first; j < end; ++j) {
         even += s[j][e] = exp2_approx(s[j][e] - top);
         odd += s[j][e + 1] = exp2_approx(s[j][e + 1] - top);
       }
@@ -206,46 +213,60 @@ struct WgmmaAttention : AttentionRows<C> {
       for (int i = 0; i < 16; ++i)
         run[i] = out[i / 2 * 4 + 2 * half + i % 2] - zero_terms[2 * half];
       const auto finished = Rows::finished_outputs(run);
-      if (query < p.queries) finished.store(p.out, Rows::out_index(query) + lane % 4 * 16);
+      if (query < Rows::queries(head))
+        finished.store(p.out, Rows::out_index(query) + lane % 4 * 16);
+    }
+  }
+
+  // The tiles of one head from `tile` up to `end`. Leaves the first queries of `next` in `q`.
+  template <int kUsed = kKeyStep>
+  __device__ void run_tiles(Queries& q, int tile, int end, int stage, Head next) {
+    if constexpr (kUsed < kKeys) {
+      constexpr int kMore = kUsed + kKeyStep < kKeys ? kUsed + kKeyStep : kKeys;
+      if (head.length > kUsed) return run_tiles<kMore>(q, tile, end, stage, next);
+    }
+#pragma unroll 1
+    for (; tile < end; ++tile) {
+      const int row = tile * kRows + warp_row;
+      float s[kUsed / 8][4], factors[ceil_div(kUsed, kPieceKeys)][2];
+      Rows::begin_rows(row);
+      score(s, q, stage);
+      // With no branch, which would keep the compiler from overlapping the steps around it.
+      const bool moves_on = tile + 1 == end;
+      Rows::load_queries(q, moves_on ? next : head, moves_on ? warp_row : row + kRows);
+      softmax(s, factors);
+      uint32_t weights[kUsed / 32][4], zero_terms[4] = {}, out[1][32];
+#pragma unroll
+      for (int i = 0; i < kUsed / 32; ++i) {
+        Rows::pack_weights(weights[i], s, 4 * i, factors[32 * i / kPieceKeys]);
+        if constexpr (C::kZeroPoints)
+          mma<typename C::P, T>(zero_terms, weights[i], quantization.v_zeros, quantization.v_zeros);
+      }
+      product<typename C::ValueAtom>(out, weights, shared.v);
+      store(out[0], zero_terms, row);
     }
   }
 
   __device__ void run(const TileRuns& runs) {
-    const int warp_row = threadIdx.x / 32 * 16;
     int left = runs.first(blockIdx.x + 1) - runs.first(blockIdx.x), index, tile;
     runs.per_head(index, tile, runs.first(blockIdx.x));
     Queries q;
     await_inputs();
-    fetch(Head(p, index), 0);
-    Rows::load_queries(q, Head(p, index), tile * kRows + warp_row);
+    Head next = Rows::head_at(index);
+    fetch(next, 0);
+    Rows::load_queries(q, next, tile * kRows + warp_row);
 #pragma unroll 1
     for (int stage = 0; left > 0; stage ^= 1, ++index, tile = 0) {
-      const int end = min(tile + left, runs.per_head.divisor);
+      int end = min(tile + left, runs.per_head.divisor);
       left -= end - tile;
-      head = Head(p, index);
+      head = next, next = Rows::head_at(index + (left > 0));
       unpack(stage);
-      if (left > 0) fetch(Head(p, index + 1), stage ^ 1);
-#pragma unroll 1
-      for (; tile < end; ++tile) {
-        const int row = tile * kRows + warp_row;
-        Scores s;
-        float factors[kPieces][2];
-        score(s, q, row, stage);
-        // With no branch, which would keep the compiler from overlapping the steps around it.
-        const bool moves_on = tile + 1 == end && left > 0;
-        Rows::load_queries(q, Head(p, index + moves_on), moves_on ? warp_row : row + kRows);
-        softmax(s, factors);
-        uint32_t weights[kKeys / 32][4], zero_terms[4] = {}, out[1][32];
-#pragma unroll
-        for (int i = 0; i < kKeys / 32; ++i) {
-          Rows::pack_weights(weights[i], s, 4 * i, factors[32 * i / kPieceKeys]);
-          if constexpr (C::kZeroPoints)
-            mma<typename C::P, T>(zero_terms, weights[i], quantization.v_zeros,
-                                  quantization.v_zeros);
-        }
-        product<typename C::ValueAtom>(out, weights, shared.v);
-        store(out[0], zero_terms, row);
+      if (left > 0) fetch(next, stage ^ 1);
+      if constexpr (C::kRagged) {
+        end = min(end, ceil_div(head.length, kRows));
+        if (tile >= end) Rows::load_queries(q, next, warp_row);
       }
+      run_tiles(q, tile, end, stage, next);
     }
   }
 };

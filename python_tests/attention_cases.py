@@ -1,0 +1,62 @@
+"""Attention's variants, for the list in kernel_cases.py, and ragged operands for them."""
+
+import numpy as np
+
+from tvm_int8cuda.problems import Attention
+from tvm_int8cuda.problems.attention import UNBOUNDED
+
+CAUSAL = (UNBOUNDED, 0)
+WGMMA, HALVES = {"kind": "attention_wgmma"}, {"kind": "attention_halves"}
+RESIDENT = {"kind": "attention", "one_chunk": True}
+STREAMED = {"kind": "attention", "one_chunk": False}
+
+
+def attention(batch, length, size, dtype, out=None, masked=True, heads=4, group=1, **more):
+    q, k = heads * size, heads // group * size
+    probabilities = "float16" if dtype == "float16" else "uint8"
+    return Attention(
+        *(batch, heads, length, length, size, dtype, probabilities, out or dtype),
+        **{"mask": (batch, 1, 1) if masked else None, **more},
+        widths=(q + 2 * k,) * 3,
+        offsets=(0, q, q + k),
+        group=group,
+    )
+
+
+# Each is a problem, an architecture, and the fields of the config that is wanted.
+VARIANTS = [
+    (attention(3, 100, 64, "int8", band=CAUSAL, group=2, bias=(1, 4)), 90, WGMMA),
+    (
+        attention(3, 700, 40, "uint8", "float16", band=(64, 64), zero_points=True, range=True),
+        80,
+        STREAMED,
+    ),
+    (attention(4, 333, 256, "float16", band=CAUSAL, group=4, bias=(2, 1)), 75, STREAMED),
+    (attention(90, 120, 64, "float16", range=True), 90, HALVES | {"one_chunk": True}),
+    (attention(3, 900, 128, "float16", "int8", band=(70, 9), group=2), 90, HALVES),
+    (attention(3, 201, 32, "float16", "float32", bias=(1, 4), empty_rows_zero=True), 90, HALVES),
+]
+RAGGED = [
+    (attention(150, 128, 64, "int8", "float16", False, ragged=True, range=True), 90, WGMMA),
+    (attention(7, 300, 64, "int8", ragged=True, band=(20, 20), bias=(1, 4)), 90, WGMMA),
+    (attention(9, 128, 24, "float16", ragged=True, range=True), 86, RESIDENT | {"key_warps": 2}),
+    (attention(7, 500, 64, "int8", ragged=True, band=CAUSAL), 80, STREAMED),
+    (attention(150, 128, 64, "float16", masked=False, ragged=True, range=True), 90, HALVES),
+    (attention(7, 500, 64, "float16", ragged=True, band=(64, 64), bias=(1, 4)), 90, HALVES),
+]
+
+
+def ragged_operands(problem, rng):
+    """Tokens with holes among them, an empty sequence, a full one, and garbage after the last."""
+    operands = problem.sample(rng)
+    real = rng.random((problem.batch, problem.keys)) < rng.random((problem.batch, 1))
+    real[2], real[3], real[-1] = False, True, False
+    places = np.flatnonzero(real)
+    operands["starts"] = np.cumsum([0, *real.sum(1)]).astype("int32")
+    if problem.needs_places:
+        operands["places"][:] = 2**31 - 1
+        operands["places"][: len(places)] = places
+    for name in "qkv":
+        rows = operands[name].reshape(real.size, -1)
+        rows[len(places) :] = np.nan if problem.dtype == "float16" else 127
+    return operands
