@@ -20,6 +20,7 @@ _ALL: list[Backend] = [
         "fused.norm:FusedNorm",
         "fused.pool:FusedPool",
         "fused.quantize:FusedQuantize",
+        "fused.row_moves:RowMoves",
     )
 ]
 # Those that --backends chooses among.

@@ -44,29 +44,36 @@ def step_structs(names: Iterable[str]) -> str:
     )
 
 
-def config_struct(types: Mapping[str, str], values: Mapping[str, int | bool]) -> str:
+def config_struct(
+    types: Mapping[str, str], values: Mapping[str, int | bool], struct: str = "Config"
+) -> str:
     lines = [f"  using {name} = {value};" for name, value in types.items()]
     for name, value in values.items():
         c_type = "bool" if isinstance(value, bool) else "int"
         lines.append(f"  static constexpr {c_type} k{name} = {str(value).lower()};")
-    return "\n".join(["namespace {", "struct Config {", *lines, "};", "}"])
+    return "\n".join(["namespace {", f"struct {struct} {{", *lines, "};", "}"])
 
 
-def _epilogue_type(e: Epilogue) -> str:
-    flags = (e.offset or e.a_params, e.b_zero, e.out_zero, e.range, e.table)
-    arguments = [
-        C_TYPES[e.out_dtype],
-        C_TYPES[e.residual_dtype or "float32"],
-        *(str(flag).lower() for flag in flags),
-        *(f"{step}_step" for step in e.steps),
-    ]
-    return f"int8cuda::Epilogue<{', '.join(arguments)}>"
-
-
-def product_struct(epilogue: Epilogue, types: Mapping[str, str], values: Mapping[str, int]) -> str:
+def product_struct(e: Epilogue, types: Mapping[str, str], values: Mapping[str, int]) -> str:
     """A config struct with the type Epilogue."""
-    types = {**types, "Epilogue": _epilogue_type(epilogue)}
-    return step_structs(epilogue.steps) + config_struct(types, values)
+    traits = config_struct(
+        {"Out": C_TYPES[e.out_dtype], "Residual": C_TYPES[e.residual_dtype or "float32"]},
+        {
+            "Offset": e.offset or e.a_params,
+            "RowTerm": e.b_zero,
+            "OutZero": e.out_zero,
+            "Range": e.range,
+            "Table": e.table,
+            "RowScales": e.row_scales,
+            "GroupScales": e.group_scales,
+            "OutScales": e.out_scales,
+            "Ragged": e.ragged,
+        },
+        "Traits",
+    )
+    arguments = ", ".join(["Traits", *(f"{step}_step" for step in e.steps)])
+    config = config_struct({**types, "Epilogue": f"int8cuda::Epilogue<{arguments}>"}, values)
+    return f"{step_structs(e.steps)}{traits}\n{config}"
 
 
 def wgmma_atom(columns: int, a_dtype: str, b_dtype: str, a_in_registers: bool = False) -> str:

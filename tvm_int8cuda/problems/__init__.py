@@ -7,6 +7,7 @@ from .norm import Norm, Term
 from .pool import MaxPool
 from .product import Conv2d, Gemm, Product
 from .quantize import DynamicQuantize, FindRange
+from .row_moves import MoveRows, PlaceTokens, QuantizeRows
 from .window import Window
 
 __all__ = [
@@ -19,9 +20,12 @@ __all__ = [
     "FindRange",
     "Gemm",
     "MaxPool",
+    "MoveRows",
     "Norm",
+    "PlaceTokens",
     "Problem",
     "Product",
+    "QuantizeRows",
     "Spec",
     "Term",
     "Window",

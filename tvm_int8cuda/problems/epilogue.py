@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from .base import Arrays, range_of, store
+from .rows import GROUP, live_only, quantize_groups
 from .steps import NUMPY, STEPS
 
 
@@ -16,6 +17,8 @@ class Epilogue:
     out = store(steps(sum * a_scale * scale[n] + bias[n]))
 
     An int32 output is `sum` itself. With a step "bias", the bias is added there instead.
+    With row_scales, a_scale is a_scales[m]. With group_scales, each GROUP columns of a's row have
+    a scale, and `sum` is the float sum of their scaled products.
     Step i takes x = scalars[2i] and y = scalars[2i + 1].
     """
 
@@ -28,6 +31,10 @@ class Epilogue:
     out_zero: bool = False  # bytes have a zero point, the last of the scalars
     range: bool = False  # also gather the output's minimum and maximum
     table: bool = False  # store uint8, and write what the operand "table" has at that index
+    row_scales: bool = False
+    group_scales: bool = False
+    out_scales: bool = False  # store int8, and a scale for each GROUP columns: see rows.py
+    ragged: bool = False  # see rows.py
 
     def __post_init__(self) -> None:
         if unknown := set(self.steps) - set(STEPS):
@@ -40,12 +47,14 @@ class Epilogue:
         return 2 * len(self.steps) + 1 if self.steps or self.out_zero else 0
 
     def __str__(self) -> str:
-        flags = [name for name in ("offset", "a_params", "b_zero") if getattr(self, name)]
-        last = [*["table"] * self.table, self.out_dtype + "+range" * self.range]
+        first = ("ragged", "offset", "a_params", "b_zero", "row_scales", "group_scales")
+        flags = [name for name in first if getattr(self, name)]
+        out = self.out_dtype + "+range" * self.range + "+scales" * self.out_scales
+        last = [*["table"] * self.table, out]
         return " > ".join([*flags, *self.steps, *last])
 
     def apply(self, sums: np.ndarray, k: int, operands: Arrays) -> Arrays:
-        """`sums` is int64, [batch, m, n]."""
+        """`sums` is [batch, m, n]: floats with group_scales, and otherwise int64."""
         _, m, n = sums.shape
         b_zero = operands["b_zero"].astype("int64") if self.b_zero else 0
         a_scale, a_zero = operands["a_params"] if self.a_params else (np.float32(1), 0)
@@ -56,11 +65,13 @@ class Epilogue:
         if self.a_params:
             b_sums = operands["b_sums"].reshape(-1, 1, n).astype("int64")
             sums = sums - int(a_zero) * (b_sums - k * b_zero)
-        sums = sums.astype("int32")
+        sums = sums if self.group_scales else sums.astype("int32")
         if self.out_dtype == "int32":
             return {"out": sums}
 
         values = sums.astype("float32") * (operands["scale"] * a_scale)
+        if self.row_scales:
+            values *= live_only(operands["a_scales"].reshape(-1, m, 1), operands)
         if "bias" not in self.steps:
             values += operands["bias"]
         for i, step in enumerate(self.steps):
@@ -70,6 +81,10 @@ class Epilogue:
                 operand = operands["residual"].reshape(values.shape).astype("float32") - y
             with np.errstate(over="ignore"):  # a huge mask may be the residual
                 values = STEPS[step].formula(NUMPY, values, x, y, operand)
+        values = live_only(values, operands)
+        if self.out_scales:
+            out, scales = quantize_groups(values, GROUP, operands["rule"])
+            return {"out": out, "out_scales": scales}
         zero = operands["scalars"][-1] if self.out_zero else 0
         if self.table:
             return {"out": operands["table"][store(values, "uint8", zero)]}

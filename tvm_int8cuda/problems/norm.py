@@ -1,6 +1,6 @@
 """LayerNorm, with the residual sum or embedding lookup before it and the quantization after it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -8,6 +8,7 @@ from ..support import dims
 from ..support.dims import Dim
 from ..support.errors import Int8CudaError
 from .base import BYTES, RANGE, Arrays, Problem, Spec, middle, random_tensor, range_of, store
+from .rows import LIVE, RULE, live_only, quantize_groups, sample_operands, with_unwritten_rows
 
 MAX_TERMS = 4
 
@@ -27,6 +28,7 @@ class Term:
     period: Dim
     index_dtype: str | None = None
     table_rows: int = 0
+    placed: bool = False  # it is not packed, so r stands for places[r]
 
 
 @dataclass(frozen=True)
@@ -34,13 +36,14 @@ class Norm(Problem):
     """With scalars = (epsilon, gain, zero, scale0, zero0, scale1, zero1, ...):
 
     out = layer_norm(sum((term_i - zero_i) * scale_i)) * gamma + beta
-    quantized = store(out * gain)
+    quantized = store(out * factors * gain), or with row_scales as rows.py says
     """
 
     op = "norm"
     slots = (
         *(f"{part}{i}" for i in (0, 1, 2, 3) for part in ("data", "ids")),
         *("gamma", "beta", "scalars", "out", "quantized", "range"),
+        *("factors", "rule", "scales", "live", "places"),
     )
 
     rows: Dim
@@ -50,6 +53,10 @@ class Norm(Problem):
     quantized_dtype: str | None = None
     out_zero: bool = False
     range: bool = False
+    smoothed: bool = False  # there are `factors`, one for each column
+    row_scales: bool = False
+    ragged: bool = False  # see rows.py
+    unpacks: bool = False  # row r goes to places[r] of `out`, and is zeros if it is not live
 
     @property
     def inputs(self) -> dict[str, Spec]:
@@ -59,12 +66,22 @@ class Norm(Problem):
             if term.index_dtype:
                 specs[f"ids{i}"] = Spec((term.period,), term.index_dtype)
         specs["gamma"] = specs["beta"] = Spec((self.width,), "float32")
+        if self.smoothed:
+            specs["factors"] = specs["gamma"]
+        if self.row_scales:
+            specs["rule"] = RULE
+        if self.ragged:
+            specs["live"] = LIVE
+        if self.unpacks or any(term.placed for term in self.terms):
+            specs["places"] = Spec((self.rows,), "int32")
         return specs | {"scalars": Spec((3 + 2 * len(self.terms),), "float32")}
 
     @property
     def outputs(self) -> dict[str, Spec]:
         dtypes = {"out": self.out_dtype, "quantized": self.quantized_dtype}
         specs = {name: Spec((self.rows, self.width), t) for name, t in dtypes.items() if t}
+        if self.row_scales:
+            specs["scales"] = Spec((self.rows, 1), "float32")
         return specs | ({"range": RANGE} if self.range else {})
 
     @property
@@ -75,7 +92,8 @@ class Norm(Problem):
         return sizes
 
     def typical_sizes(self) -> tuple[Dim, list[tuple[int, "Norm"]]]:
-        return self.ladder("rows", (512,))
+        terms = tuple(replace(term, placed=False) for term in self.terms)
+        return replace(self, terms=terms, ragged=False, unpacks=False).ladder("rows", (512,))
 
     @property
     def traffic(self) -> int:
@@ -93,18 +111,27 @@ class Norm(Problem):
                     if not -term.table_rows <= index < term.table_rows:
                         raise index_error(index, term.table_rows)
                 data = data[ids]
-            periods = total.reshape(-1, *data.shape)
-            periods += (data.astype("float32") - affine[2 * i + 1]) * affine[2 * i]
+            rows = operands["places"] if term.placed else np.arange(len(total))
+            data = live_only(data[rows % len(data)], operands)
+            total += (data.astype("float32") - affine[2 * i + 1]) * affine[2 * i]
         centred = total - total.mean(-1, keepdims=True)
         deviation = np.sqrt(np.square(centred).mean(-1, keepdims=True) + epsilon)
         values = centred / deviation * operands["gamma"] + operands["beta"]
+        values = live_only(values, operands)
+        if self.unpacks:
+            return {"out": store(values, str(self.out_dtype))[np.argsort(operands["places"])]}
         results = {"range": range_of(values)} if self.range else {}
         if self.out_dtype:
             results["out"] = store(values, self.out_dtype)
-        if self.quantized_dtype:
+        values = values * operands["factors"] if self.smoothed else values
+        if self.row_scales:
+            results["quantized"], results["scales"] = quantize_groups(
+                values, self.width, operands["rule"]
+            )
+        elif self.quantized_dtype:
             zero = zero if self.out_zero else 0
             results["quantized"] = store(values * gain, self.quantized_dtype, zero)
-        return results
+        return with_unwritten_rows(results, operands, self.rows)
 
     def sample(self, rng: np.random.Generator) -> Arrays:
         drawn = {name: random_tensor(spec, rng) for name, spec in self.inputs.items()}
@@ -114,9 +141,12 @@ class Norm(Problem):
             if term.index_dtype:
                 ids = rng.integers(-term.table_rows, term.table_rows, dims.largest(term.period))
                 drawn[f"ids{i}"] = ids.astype(term.index_dtype)
-        return drawn | {"scalars": np.array(scalars, "float32")}
+        drawn |= sample_operands(self.rows) | {"scalars": np.array(scalars, "float32")}
+        drawn["places"] = rng.permutation(dims.largest(self.rows)).astype("int32")
+        return {name: drawn[name] for name in self.inputs}
 
     def __str__(self) -> str:
         terms = " + ".join(term.dtype + " table" * bool(term.index_dtype) for term in self.terms)
         outputs = "+".join(filter(None, (self.out_dtype, self.quantized_dtype)))
-        return f"{self.rows} x {self.width} {terms} > {outputs}{'+range' * self.range}"
+        outputs += "+range" * self.range + "+scales" * self.row_scales + " unpacked" * self.unpacks
+        return f"{self.rows} x {self.width} {'ragged ' * self.ragged}{terms} > {outputs}"

@@ -1,7 +1,7 @@
 """Int8 matrix products and convolutions, with their epilogues."""
 
 from abc import abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -9,6 +9,7 @@ from ..support import dims
 from ..support.dims import Dim, Shape
 from .base import BYTES, RANGE, Arrays, Problem, Spec, middle, random_tensor
 from .epilogue import Epilogue
+from .rows import GROUP, LIVE, RULE, live_only, sample_operands, with_unwritten_rows
 from .steps import STEPS
 from .window import Window
 
@@ -26,6 +27,7 @@ class Product(Problem):
     slots = (
         *("a", "b", "scale", "bias", "offset", "a_params", "b_sums", "b_zero", "a_sums"),
         *("residual", "scalars", "out", "range", "table", "packed"),
+        *("a_scales", "rule", "out_scales", "live"),
     )
 
     a_dtype: str = "int8"
@@ -52,7 +54,7 @@ class Product(Problem):
 
     @property
     def inputs(self) -> dict[str, Spec]:
-        (_, m, n, _), e = self.extents, self.epilogue
+        (_, m, n, k), e = self.extents, self.epilogue
         a_shape, b_shape = self.operand_shapes
         specs = {"a": Spec(a_shape, self.a_dtype), "b": Spec(b_shape, self.b_dtype)}
         if e.out_dtype != "int32":
@@ -71,12 +73,22 @@ class Product(Problem):
             specs["scalars"] = Spec((e.scalar_count,), "float32")
         if e.table:
             specs["table"] = Spec((256,), e.out_dtype)
+        if e.row_scales or e.group_scales:
+            groups = dims.largest(k) // GROUP if e.group_scales else 1
+            specs["a_scales"] = Spec((self.batches[0], m, groups), "float32")
+        if e.out_scales:
+            specs["rule"] = RULE
+        if e.ragged:
+            specs["live"] = LIVE
         return specs
 
     @property
     def outputs(self) -> dict[str, Spec]:
-        out = Spec(self.extents[:3], self.epilogue.out_dtype)
-        return {"out": out} | ({"range": RANGE} if self.epilogue.range else {})
+        batch, m, n, _ = self.extents
+        specs = {"out": Spec((batch, m, n), self.epilogue.out_dtype)}
+        if self.epilogue.out_scales:
+            specs["out_scales"] = Spec((batch, m, dims.largest(n) // GROUP), "float32")
+        return specs | ({"range": RANGE} if self.epilogue.range else {})
 
     @property
     def sizes(self) -> dict[str, Dim]:
@@ -90,13 +102,23 @@ class Product(Problem):
         return 2 * batch * m * n * k
 
     def evaluate(self, operands: Arrays) -> Arrays:
-        _, _, n, k = map(dims.largest, self.extents)
-        sums = exact_product(self.rows_of_a(operands), operands["b"].reshape(-1, n, k))
-        return self.epilogue.apply(sums, k, operands)
+        _, m, n, k = map(dims.largest, self.extents)
+        a, b = self.rows_of_a(operands), operands["b"].reshape(-1, n, k)
+        if self.epilogue.group_scales:
+            scaled = a * live_only(operands["a_scales"], operands).repeat(GROUP, -1).astype(
+                "float64"
+            )
+            sums = scaled @ b.swapaxes(1, 2).astype("float64")
+        else:
+            sums = exact_product(a, b)
+        return with_unwritten_rows(self.epilogue.apply(sums, k, operands), operands, m)
 
     def sample(self, rng: np.random.Generator) -> Arrays:
-        (_, _, n, k), e = map(dims.largest, self.extents), self.epilogue
+        (_, m, n, k), e = map(dims.largest, self.extents), self.epilogue
         drawn = {name: random_tensor(spec, rng) for name, spec in self.inputs.items()}
+        drawn |= sample_operands(m)
+        if "a_scales" in drawn:
+            drawn["a_scales"] = rng.uniform(0.3, 1.7, drawn["a_scales"].shape).astype("float32")
         drawn["a_params"] = np.array([0.5, middle(self.a_dtype) + 3], "float32")
         drawn["b_zero"] = rng.integers(-5, 6, n, "int32") + middle(self.b_dtype)
         drawn["offset"] = rng.integers(-999, 999, n, "int32")
@@ -153,7 +175,9 @@ class Gemm(Product):
     def typical_sizes(self) -> tuple[Dim, list[tuple[int, "Gemm"]]]:
         if self.batch != 1:
             return super().typical_sizes()
-        return self.ladder("m", [128 << i for i in range(8)])
+        # One record serves with padding kept and skipped.
+        full = replace(self, epilogue=replace(self.epilogue, ragged=False))
+        return full.ladder("m", [128 << i for i in range(8)])
 
     def rows_of_a(self, operands: Arrays) -> np.ndarray:
         return operands["a"]

@@ -1,11 +1,13 @@
 """Dynamic quantization, as ONNX's DynamicQuantizeLinear defines it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from ..support import dims
 from ..support.dims import Dim
 from .base import RANGE, Arrays, Problem, Spec, random_tensor, range_of, store
+from .rows import LIVE, live_only, sample_operands, with_unwritten_rows
 
 
 def dynamic_params(values: np.ndarray) -> np.ndarray:
@@ -19,39 +21,53 @@ def dynamic_params(values: np.ndarray) -> np.ndarray:
 class FlatProblem(Problem):
     elements: Dim
     dtype: str
+    ragged_width: int = 0  # if not 0, it is ragged (see rows.py), with rows of this many elements
 
     @property
     def inputs(self) -> dict[str, Spec]:
-        return {"x": Spec((self.elements,), self.dtype)}
+        return {"x": Spec((self.elements,), self.dtype)} | (
+            {"live": LIVE} if self.ragged_width else {}
+        )
+
+    @property
+    def rows(self) -> int:
+        return dims.largest(self.elements) // self.ragged_width if self.ragged_width else 1
+
+    def values(self, operands: Arrays) -> np.ndarray:
+        return live_only(operands["x"].reshape(self.rows, -1), operands).ravel()
+
+    def typical_sizes(self) -> tuple[Dim, list[tuple[int, "FlatProblem"]]]:
+        return 0, [(0, replace(self.largest(), ragged_width=0))]
 
     @property
     def sizes(self) -> dict[str, Dim]:
-        return {"elements": self.elements}
+        return {"elements": self.elements, "ragged_width": self.ragged_width}
 
     def sample(self, rng: np.random.Generator) -> Arrays:
-        return {"x": random_tensor(self.inputs["x"], rng)}
+        drawn = {"x": random_tensor(self.inputs["x"], rng)} | sample_operands(self.rows)
+        return {name: array for name, array in drawn.items() if name in self.inputs}
 
     def __str__(self) -> str:
-        return f"{self.elements} {self.dtype}"
+        return f"{self.elements} {'ragged ' * bool(self.ragged_width)}{self.dtype}"
 
 
 @dataclass(frozen=True)
 class FindRange(FlatProblem):
     op = "range"
-    slots = ("x", "range")
+    slots = ("x", "range", "live")
 
     @property
     def outputs(self) -> dict[str, Spec]:
         return {"range": RANGE}
 
     def evaluate(self, operands: Arrays) -> Arrays:
-        return {"range": range_of(operands["x"])}
+        return {"range": range_of(self.values(operands))}
 
 
 @dataclass(frozen=True)
 class DynamicQuantize(FlatProblem):
     op = "quantize"
-    slots = ("x", "range", "out", "params")
+    slots = ("x", "range", "out", "params", "live")
 
     @property
     def inputs(self) -> dict[str, Spec]:
@@ -63,8 +79,8 @@ class DynamicQuantize(FlatProblem):
 
     def evaluate(self, operands: Arrays) -> Arrays:
         params = dynamic_params(operands["range"])
-        out = store(operands["x"].astype("float32") / params[0], "uint8", params[1])
-        return {"out": out, "params": params}
+        out = store(self.values(operands).astype("float32") / params[0], "uint8", params[1])
+        return with_unwritten_rows({"out": out, "params": params}, operands, self.rows)
 
     def sample(self, rng: np.random.Generator) -> Arrays:
         drawn = super().sample(rng)

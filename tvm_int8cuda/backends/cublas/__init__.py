@@ -32,6 +32,8 @@ class Cublas(Backend[Gemm, Algorithm]):
             return "it has no convolutions"
         if not gpu.has_int8_tensor_cores:
             return f"cuBLASLt 13 does not run on {gpu.name}"
+        if problem.epilogue.group_scales or problem.epilogue.out_scales:
+            return "it has no scales for groups of columns"
         if min(alignment(problem.n), alignment(problem.k)) < 4:
             return "N and K must be multiples of 4"
         return None if find_library("cublas").include else missing_library("cublas")

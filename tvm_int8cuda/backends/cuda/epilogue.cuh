@@ -5,6 +5,7 @@
 #include "packed.cuh"
 #include "product.cuh"
 #include "range.cuh"
+#include "row_scales.cuh"
 
 namespace int8cuda {
 
@@ -75,12 +76,21 @@ __device__ inline void prefetch_column(const Product& p, int column) {
   if (p.b_sums) prefetch_to_l2(p.b_sums + column);
 }
 
-template <class OutT, class ResidualT, bool kOffset, bool kRowTerm, bool kOutZero, bool kWithRange,
-          bool kTable, class... Steps>
+// What is constant along a row.
+struct RowTerms {
+  int sum;
+  float scale;
+};
+
+// T has the fields of problems/epilogue.py.
+template <class T, class... Steps>
 struct Epilogue {
-  using Out = OutT;
-  using Residual = ResidualT;
-  static constexpr bool kRange = kWithRange;
+  using Out = typename T::Out;
+  using Residual = typename T::Residual;
+  static constexpr bool kOffset = T::kOffset, kRowTerm = T::kRowTerm, kOutZero = T::kOutZero;
+  static constexpr bool kRange = T::kRange, kTable = T::kTable, kRagged = T::kRagged;
+  static constexpr bool kGroupScales = T::kGroupScales, kOutScales = T::kOutScales;
+  static constexpr bool kFloatSums = kGroupScales;  // the sums come as the bits of floats
   static constexpr bool kResidual = ((Steps::kOperand == Operand::residual) || ...);
   static constexpr bool kLateBias = ((Steps::kOperand == Operand::bias) || ...);
   static constexpr int kScalars = 2 * sizeof...(Steps) + 1;
@@ -88,6 +98,9 @@ struct Epilogue {
   static_assert(!std::is_same_v<Out, int32_t> || !(sizeof...(Steps) || kOutZero || kRange),
                 "int32 sums are stored as they are");
   static_assert(!kTable || (sizeof(Out) == 1 && !kRange), "a table holds bytes");
+  static_assert(!kFloatSums || !(kOffset || kRowTerm), "zero points correct integer sums");
+  static_assert(!kOutScales || (std::is_same_v<Out, int8_t> && !(kOutZero || kRange || kTable)),
+                "scaled groups are plain int8");
 
   float scalars[kScalars];
   Range range;
@@ -99,8 +112,13 @@ struct Epilogue {
     }
   }
 
-  __device__ static int row_sum(const Product& p, int entry, int row) {
-    return kRowTerm && row < p.m ? p.a_sums[p.a_row(entry) + row] : 0;
+  // Only after await_inputs().
+  __device__ static int rows(const Product& p) { return kRagged ? min(*p.live, p.m) : p.m; }
+
+  __device__ static RowTerms row_terms(const Product& p, int entry, int row) {
+    const int at = p.a_row(entry) + row;
+    return {kRowTerm && row < p.m ? p.a_sums[at] : 0,
+            T::kRowScales && row < p.m ? p.a_scales[at] : 1.0f};
   }
 
   template <class Step, int N>
@@ -131,28 +149,40 @@ struct Epilogue {
     return out;
   }
 
+  template <int N>
+  __device__ static int corrected(unsigned sum, const Columns<N>& columns, int i, RowTerms row) {
+    if constexpr (kOffset) sum += columns.offset[i];
+    if constexpr (kRowTerm) sum -= unsigned(columns.zero[i]) * row.sum;
+    return sum;
+  }
+
+  // N neighbours in a row, after the last step.
+  template <int N>
+  __device__ void compute(float (&v)[N], const int (&sums)[N], const Columns<N>& columns,
+                          RowTerms row, const Packed<Residual, N>& other) const {
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      v[i] = kFloatSums ? __int_as_float(sums[i]) : float(corrected(sums[i], columns, i, row));
+      if constexpr (T::kRowScales) v[i] *= row.scale;
+      v[i] = kLateBias ? v[i] * columns.scale[i] : fmaf(v[i], columns.scale[i], columns.bias[i]);
+    }
+    [[maybe_unused]] int at = 0;
+    ((step<Steps>(v, scalars[at], scalars[at + 1], columns, other), at += 2), ...);
+  }
+
   // Finishes N neighbours in a row, and stores them at `index` if they are `inside` the output.
   template <int N>
   __device__ void finish(const Product& p, int64_t index, bool inside, const int (&sums)[N],
-                         const Columns<N>& columns, int a_sum, const Packed<Residual, N>& other) {
+                         const Columns<N>& columns, RowTerms row,
+                         const Packed<Residual, N>& other) {
+    static_assert(!kOutScales, "a scale needs a whole group: see fragment_writer.cuh");
     Packed<Out, N> out;
-    float v[N];
+    if constexpr (std::is_same_v<Out, int32_t>) {
 #pragma unroll
-    for (int i = 0; i < N; ++i) {
-      unsigned sum = sums[i];
-      if constexpr (kOffset) sum += columns.offset[i];
-      if constexpr (kRowTerm) sum -= unsigned(columns.zero[i]) * a_sum;
-      if constexpr (std::is_same_v<Out, int32_t>) {
-        out.words[i] = sum;
-      } else if constexpr (kLateBias) {
-        v[i] = float(int(sum)) * columns.scale[i];
-      } else {
-        v[i] = fmaf(float(int(sum)), columns.scale[i], columns.bias[i]);
-      }
-    }
-    if constexpr (!std::is_same_v<Out, int32_t>) {
-      [[maybe_unused]] int at = 0;
-      ((step<Steps>(v, scalars[at], scalars[at + 1], columns, other), at += 2), ...);
+      for (int i = 0; i < N; ++i) out.words[i] = corrected(sums[i], columns, i, row);
+    } else {
+      float v[N];
+      compute(v, sums, columns, row, other);
       if constexpr (kTable) {
         out = looked_up(p.table, v, kOutZero ? scalars[kScalars - 1] : 0.0f);
       } else if constexpr (kOutZero) {

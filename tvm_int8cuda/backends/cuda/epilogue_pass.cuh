@@ -20,7 +20,7 @@ __global__ __launch_bounds__(kPassThreads) void epilogue_pass_kernel(
   __shared__ float2 scratch[kPassThreads / 32];
   E epilogue(p);
   await_inputs();
-  const int vectors = p.n / kVector, bands = ceil_div(p.m, kPassRows);
+  const int vectors = p.n / kVector, rows = E::rows(p), bands = ceil_div(rows, kPassRows);
   for (int64_t item = int64_t(blockIdx.x) * kPassThreads + threadIdx.x;
        item < int64_t(p.batch) * bands * vectors; item += int64_t(gridDim.x) * kPassThreads) {
     const int column = item % vectors * kVector, band = item / vectors;
@@ -40,7 +40,7 @@ __global__ __launch_bounds__(kPassThreads) void epilogue_pass_kernel(
 #pragma unroll
     for (int r = 0; r < kPassRows; ++r) {
       const int row = first_row + r;
-      if (row >= p.m) break;
+      if (row >= rows) break;
       unsigned row_shift = unshift.a_sums ? unshift.a_sums[p.a_row(entry) + row] : 0;
       if (unshift.a_sums && unshift.b_sums) row_shift += 128 * p.k;
       int sums[kVector];
@@ -49,7 +49,7 @@ __global__ __launch_bounds__(kPassThreads) void epilogue_pass_kernel(
       const int64_t index = int64_t(entry * p.m + row) * p.n + column;
       Packed<typename E::Residual, kVector> residual{};
       if constexpr (E::kResidual) residual = residual.load(p.residual, index);
-      epilogue.finish(p, index, true, sums, columns, E::row_sum(p, entry, row), residual);
+      epilogue.finish(p, index, true, sums, columns, E::row_terms(p, entry, row), residual);
     }
   }
   if constexpr (E::kRange)

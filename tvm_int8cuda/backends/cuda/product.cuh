@@ -18,6 +18,9 @@ struct Product {
   void* out;
   float2* range;
   const uint8_t* table;
+  const float *a_scales, *rule;
+  float* out_scales;
+  const int* live;
   int batch, m, n, k, a_batched, b_batched;
   Window window;
 
@@ -28,7 +31,8 @@ struct Product {
     p.offset = (int*)a.offset, p.a_params = (float*)a.a_params, p.b_sums = (int*)a.b_sums;
     p.b_zero = (int*)a.b_zero, p.a_sums = (int*)a.a_sums, p.residual = a.residual;
     p.scalars = (float*)a.scalars, p.out = a.out, p.range = (float2*)a.range;
-    p.table = (uint8_t*)a.table;
+    p.table = (uint8_t*)a.table, p.a_scales = (float*)a.a_scales, p.rule = (float*)a.rule;
+    p.out_scales = (float*)a.out_scales, p.live = (int*)a.live;
     p.batch = a.batch, p.m = a.m, p.n = a.n, p.k = a.k;
     p.a_batched = a.a_batched, p.b_batched = a.b_batched;
     if constexpr (kConvolution) p.window = Window::of(a, a.pad_value);

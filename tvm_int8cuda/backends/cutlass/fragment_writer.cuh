@@ -26,11 +26,15 @@ struct FragmentWriter {
   static_assert(kWidth % (4 * kRun) == 0 && kRun % kVector == 0, "a quad stores whole runs");
 
   const Product& p;
-  int entry, first_row, first_column;
+  int entry, first_row, first_column, rows;
   Residual residuals[kRows][kVectors];
 
   __device__ FragmentWriter(const Product& p, int entry, int row, int column)
-      : p(p), entry(entry), first_row(row + threadIdx.x % 32 / 4), first_column(column) {
+      : p(p),
+        entry(entry),
+        first_row(row + threadIdx.x % 32 / 4),
+        first_column(column),
+        rows(E::rows(p)) {
     if constexpr (kPrefetch) {
 #pragma unroll
       for (int v = 0; v < kVectors; ++v) fetch_residuals(v);
@@ -42,7 +46,7 @@ struct FragmentWriter {
     return v * kVector / kRun * 4 * kRun + threadIdx.x % 4 * kRun + v * kVector % kRun;
   }
   __device__ bool inside(int r, int v) const {
-    return row(r) < p.m && first_column + column(v) < p.n;
+    return row(r) < rows && first_column + column(v) < p.n;
   }
   __device__ int64_t index(int r, int v) const {
     return int64_t(entry * p.m + row(r)) * p.n + first_column + column(v);
@@ -54,13 +58,23 @@ struct FragmentWriter {
       residuals[r][v] = inside(r, v) ? Residual::load(p.residual, index(r, v)) : Residual{};
   }
 
+  __device__ static void gather(int (&run)[kVector], const uint32_t (&sums)[kTiles][kWidth / 2],
+                                int r, int v) {
+#pragma unroll
+    for (int i = 0; i < kVector; ++i) {
+      int nth = v * kVector + i;
+      run[i] = sums[r / 2][nth / 2 * 4 + r % 2 * 2 + nth % 2];
+    }
+  }
+
   // This warp's columns start at `shared_first` in `columns`.
   template <int N>
   __device__ void write(E& epilogue, const uint32_t (&sums)[kTiles][kWidth / 2],
                         const Columns<N>& columns, int shared_first) {
-    int a_sums[kRows];
+    RowTerms terms[kRows];
 #pragma unroll
-    for (int r = 0; r < kRows; ++r) a_sums[r] = E::row_sum(p, entry, row(r));
+    for (int r = 0; r < kRows; ++r) terms[r] = E::row_terms(p, entry, row(r));
+    [[maybe_unused]] float values[kRows][kVectors][kVector];
 #pragma unroll
     for (int v = 0; v < kVectors; ++v) {
       if constexpr (E::kResidual && !kPrefetch) fetch_residuals(v);
@@ -68,12 +82,36 @@ struct FragmentWriter {
 #pragma unroll
       for (int r = 0; r < kRows; ++r) {
         int run[kVector];
-#pragma unroll
-        for (int i = 0; i < kVector; ++i) {
-          int nth = v * kVector + i;
-          run[i] = sums[r / 2][nth / 2 * 4 + r % 2 * 2 + nth % 2];
+        gather(run, sums, r, v);
+        if constexpr (E::kOutScales) {
+          epilogue.compute(values[r][v], run, mine, terms[r], residuals[r][v]);
+        } else {
+          epilogue.finish(p, index(r, v), inside(r, v), run, mine, terms[r], residuals[r][v]);
         }
-        epilogue.finish(p, index(r, v), inside(r, v), run, mine, a_sums[r], residuals[r][v]);
+      }
+    }
+    if constexpr (E::kOutScales) write_groups(values);
+  }
+
+  // The four lanes of a quad hold a row's group between them.
+  __device__ void write_groups(float (&values)[kRows][kVectors][kVector]) const {
+    static_assert(kWidth % kGroup == 0, "a warp holds whole groups");
+    constexpr int kPerGroup = kGroup / 4 / kVector;
+    const ScaleRule rule(p.rule);
+#pragma unroll
+    for (int r = 0; r < kRows; ++r) {
+#pragma unroll
+      for (int first = 0; first < kVectors; first += kPerGroup) {
+        float largest = 0;
+#pragma unroll
+        for (int v = first; v < first + kPerGroup; ++v)
+          largest = largest_magnitude(values[r][v], largest);
+        const float scale = rule.template scale<4>(largest), reciprocal = __frcp_rn(scale);
+        if (!inside(r, first)) continue;
+        if (threadIdx.x % 4 == 0) p.out_scales[uint64_t(index(r, first)) / kGroup] = scale;
+#pragma unroll
+        for (int v = first; v < first + kPerGroup; ++v)
+          quantized(values[r][v], reciprocal).store(p.out, index(r, v));
       }
     }
   }

@@ -153,7 +153,8 @@ __global__ __launch_bounds__(Mma<C>::kThreads) void gemm_mma_kernel(
   await_inputs();
   const uint32_t padding = C::kConvolution ? p.padding() : 0;
 
-  for (int index = blockIdx.x; index < grid.tiles; index += gridDim.x) {
+  const int tiles = E::kRagged ? ceil_div(E::rows(p), C::kTileM) * grid.tiles_n : grid.tiles;
+  for (int index = blockIdx.x; index < tiles; index += gridDim.x) {
     const int band = index / grid.tiles_n, entry = band / grid.tiles_m;
     const int row = band % grid.tiles_m * C::kTileM, column = index % grid.tiles_n * C::kTileN;
     if (index != blockIdx.x) __syncthreads();
@@ -184,12 +185,28 @@ __global__ __launch_bounds__(Mma<C>::kThreads) void gemm_mma_kernel(
     for (int i = threadIdx.x; i < C::kTileN; i += K::kThreads)
       shared.columns.gather(i, p, entry, column + i);
     uint32_t sums[K::kWarpM / 16][K::kWarpN / 2] = {};
+    auto multiply = [&](int first, int end, auto& into) {
 #pragma unroll 1
-    for (int step = 0; step < steps; ++step) {
-      await_copies<C::kStages - 2>();
-      load(step + C::kStages - 1);
-      K::multiply(sums, shared.a[step % C::kStages], shared.b[step % C::kStages], warp_row,
-                  warp_column);
+      for (int step = first; step < end; ++step) {
+        await_copies<C::kStages - 2>();
+        load(step + C::kStages - 1);
+        K::multiply(into, shared.a[step % C::kStages], shared.b[step % C::kStages], warp_row,
+                    warp_column);
+      }
+    };
+    if constexpr (E::kGroupScales) {
+      constexpr int kSteps = kGroup / K::kDepth;
+      GroupSums<K::kWarpM / 16, 16, K::kWarpN> groups(p.a_scales, p.m, p.k / kGroup, row + warp_row,
+                                                      0);
+#pragma unroll 1
+      for (int step = 0; step < steps; step += kSteps) {
+        decltype(sums) part = {};
+        multiply(step, step + kSteps, part);
+        groups.add(part, step + kSteps == steps);
+      }
+      groups.hand_over(sums);
+    } else {
+      multiply(0, steps, sums);
     }
     writer.write(epilogue, sums, shared.columns, warp_column);
   }

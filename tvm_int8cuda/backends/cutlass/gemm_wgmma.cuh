@@ -41,6 +41,7 @@ struct Wgmma {
   static_assert(C::kSplit == 1 || (C::kConsumers == 1 && C::kMulticast == 1),
                 "split-K has one consumer, and the cluster to itself");
   static_assert(C::kMulticast == 1 || !C::kConvolution, "multicast is for GEMMs");
+  static_assert(!E::kGroupScales || kDepth == kGroup, "a stage is one group");
 
   struct Shared {
     uint8_t a[C::kStages][C::kTileM * kDepth];
@@ -79,6 +80,12 @@ struct Wgmma {
   __device__ static int first_tile() { return blockIdx.x / kCluster; }
   __device__ static int tile_stride() { return gridDim.x / kCluster; }
   __device__ static int split_rank() { return blockIdx.x % C::kSplit; }
+
+  // A block fetches weights for its first tile before it can know the rows, so it always runs it.
+  __device__ static int live_tiles(const Product& p, const Grid& grid) {
+    if constexpr (!E::kRagged) return grid.tiles;
+    return max(ceil_div(E::rows(p), C::kTileM * C::kMulticast) * grid.tiles_n, tile_stride());
+  }
 
   struct Producer {
     const CUtensorMap *map_a, *map_b;
@@ -165,6 +172,7 @@ struct Wgmma {
         }
       }
       await_inputs();
+      const int tiles = live_tiles(p, grid);
       Cursor cursor(0);
       for (int index = first_tile();;) {
         Place at = first;
@@ -178,7 +186,7 @@ struct Wgmma {
           }
           load_a(tile, origin, at, cursor.stage);
         }
-        if ((index += tile_stride()) >= grid.tiles) break;
+        if ((index += tile_stride()) >= tiles) break;
         tile = Tile(grid, index), origin = corner(tile);
       }
       // The other block's consumers still signal these barriers: outlive them.
@@ -197,6 +205,21 @@ struct Wgmma {
     C::Atom::fma(a, b, sums[I]..., cute::SM90::GMMA::ScaleOut(accumulate));
   }
 
+  __device__ static void multiply_stage(Shared& shared, Cursor cursor, int first_row, Sums& sums,
+                                        bool accumulate) {
+    FullBarrier::wait(&shared.full[cursor.stage], cursor.phase);
+    uint64_t a = describe_tile<kDepth>(shared.a[cursor.stage] + first_row * kDepth);
+    uint64_t b = describe_tile<kDepth>(shared.b[cursor.stage]);
+    cute::warpgroup_arrive();
+#pragma unroll
+    for (int k = 0; k < kDepth / 32; ++k)
+#pragma unroll
+      for (int f = 0; f < kFragments; ++f)
+        multiply(a + (f * 64 * kDepth + k * 32) / 16, b + k * 32 / 16, sums[f], accumulate || k > 0,
+                 std::make_index_sequence<C::kTileN / 2>());
+    cute::warpgroup_commit_batch();
+  }
+
   __device__ static void release(Shared& shared, int stage) {
     int lane = threadIdx.x % 32;
     if constexpr (C::kMulticast > 1) {
@@ -204,6 +227,11 @@ struct Wgmma {
     } else if (lane == 0) {
       EmptyBarrier::arrive(&shared.empty[stage]);
     }
+  }
+
+  __device__ static void add(uint32_t& sum, uint32_t part) {
+    sum =
+        E::kFloatSums ? __float_as_uint(__uint_as_float(sum) + __uint_as_float(part)) : sum + part;
   }
 
   // Adds the cluster's partial sums up in its first block. Returns whether this is that block.
@@ -229,7 +257,7 @@ struct Wgmma {
     for (int i = 0; i < (C::kSplit - 1) * kPartialVectors; ++i) {
       uint4 part = shared.partials[i * 128 + threadIdx.x];
       uint32_t* sum = flat + i % kPartialVectors * 4;
-      sum[0] += part.x, sum[1] += part.y, sum[2] += part.z, sum[3] += part.w;
+      add(sum[0], part.x), add(sum[1], part.y), add(sum[2], part.z), add(sum[3], part.w);
     }
     return true;
   }
@@ -241,43 +269,54 @@ struct Wgmma {
     for (int i = thread; i < C::kTileN; i += 128)
       prefetch_column(p, Tile(grid, first_tile()).column + i);
     await_inputs();
+    const int tiles = live_tiles(p, grid);
 
-    for (int nth = turn, index; (index = first_tile() + nth * tile_stride()) < grid.tiles;
+    for (int nth = turn, index; (index = first_tile() + nth * tile_stride()) < tiles;
          nth += kTurns) {
       Tile tile(grid, index);
+      const int warp_row = tile.row + first_row + thread / 32 * 16;
       if (nth >= kTurns) sync_group(kColumnBarrier + group, 128);
       FragmentWriter<E, kFragments, 64, C::kTileN, C::kRun, C::kVector> writer(
-          p, tile.entry, tile.row + first_row + thread / 32 * 16, tile.column);
+          p, tile.entry, warp_row, tile.column);
       for (int i = thread; i < C::kTileN; i += 128)
         shared.columns[group].gather(i, p, tile.entry, tile.column + i);
 
       if (C::kPingPong && nth > 0) sync_group(kTurnBarrier + group, 256);
       Sums sums;
       Cursor cursor(nth * grid.steps);
-      int previous = 0;
-      pin(sums);
+      const auto pass_turn = [&] {
+        if (C::kPingPong && index + tile_stride() < tiles)
+          asm volatile("bar.arrive %0, 256;" ::"r"(kTurnBarrier + (group ^ 1)) : "memory");
+      };
+      if constexpr (E::kGroupScales) {
+        GroupSums<kFragments, 64, C::kTileN> groups(p.a_scales, p.m, p.k / kGroup, warp_row,
+                                                    split_rank() * grid.steps);
 #pragma unroll 1
-      for (int step = 0; step < grid.steps; ++step, cursor.advance()) {
-        FullBarrier::wait(&shared.full[cursor.stage], cursor.phase);
-        uint64_t a = describe_tile<kDepth>(shared.a[cursor.stage] + first_row * kDepth);
-        uint64_t b = describe_tile<kDepth>(shared.b[cursor.stage]);
-        cute::warpgroup_arrive();
-#pragma unroll
-        for (int k = 0; k < kDepth / 32; ++k)
-#pragma unroll
-          for (int f = 0; f < kFragments; ++f)
-            multiply(a + (f * 64 * kDepth + k * 32) / 16, b + k * 32 / 16, sums[f],
-                     step > 0 || k > 0, std::make_index_sequence<C::kTileN / 2>());
-        cute::warpgroup_commit_batch();
-        cute::warpgroup_wait<1>();
-        if (step > 0) release(shared, previous);
-        previous = cursor.stage;
+        for (int step = 0; step < grid.steps; ++step, cursor.advance()) {
+          pin(sums);
+          multiply_stage(shared, cursor, first_row, sums, false);
+          cute::warpgroup_wait<0>();
+          pin(sums);
+          release(shared, cursor.stage);
+          groups.add(sums, step + 1 == grid.steps);
+        }
+        pass_turn();
+        groups.hand_over(sums);
+      } else {
+        int previous = 0;
+        pin(sums);
+#pragma unroll 1
+        for (int step = 0; step < grid.steps; ++step, cursor.advance()) {
+          multiply_stage(shared, cursor, first_row, sums, step > 0);
+          cute::warpgroup_wait<1>();
+          if (step > 0) release(shared, previous);
+          previous = cursor.stage;
+        }
+        pass_turn();
+        cute::warpgroup_wait<0>();
+        pin(sums);
+        release(shared, previous);
       }
-      if (C::kPingPong && index + tile_stride() < grid.tiles)
-        asm volatile("bar.arrive %0, 256;" ::"r"(kTurnBarrier + (group ^ 1)) : "memory");
-      cute::warpgroup_wait<0>();
-      pin(sums);
-      release(shared, previous);
 
       if constexpr (C::kSplit > 1) {
         if (!reduce(shared, sums)) return;

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from ...problems import Product
+from ...problems.rows import GROUP
 from ...support import dims
 from ...support.gpu import Gpu
 from ..base import Config, Kernel, alignment, ceil_div, workspace_bytes
@@ -16,6 +17,7 @@ _TILES = (
     (128, 256, 2, 4), (256, 128, 4, 2), (128, 128, 2, 2), (128, 128, 4, 2), (256, 64, 4, 1),
     (128, 64, 4, 1), (64, 128, 2, 2), (64, 64, 2, 2), (64, 32, 4, 1), (32, 64, 2, 2), (32, 32, 2, 2),
 )  # fmt: skip
+_GROUP_TILES = ((128, 128, 4, 1), (64, 128, 4, 1), (32, 128, 2, 1))  # for out_scales
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,10 @@ def refusal(problem: Product, c: Mma, gpu: Gpu) -> str | None:
         return reason
     if c.tile_m * c.tile_n > 4096 * c.warps_m * c.warps_n or c.warps_m * c.warps_n > 8:
         return "the accumulators do not fit the registers"
+    if problem.epilogue.group_scales and c.tile_m * c.tile_n > 2048 * c.warps_m * c.warps_n:
+        return "two sets of accumulators do not fit the registers"
+    if problem.epilogue.out_scales and c.tile_n // c.warps_n % GROUP:
+        return f"a warp must hold whole groups of {GROUP} columns"
     if c.alignment not in (1, 4, 8, 16) or alignment(row) < c.alignment:
         return f"rows of {row} bytes cannot be loaded {c.alignment} at a time"
     if c.alignment == 1 and max(c.tile_m, c.tile_n) > 128:
@@ -96,7 +102,8 @@ def configs(problem: Product, gpu: Gpu, typical: Product) -> list[Mma]:
         layouts.append((alignment(padded), padded))
     # Turing has no asynchronous copies, so deeper pipelines buy nothing there.
     stages = 2 if gpu.arch < 80 else 4
-    drawn = (Mma(*tile, stages, *layout) for tile in _TILES for layout in layouts)
+    tiles = _GROUP_TILES if problem.epilogue.out_scales else _TILES
+    drawn = (Mma(*tile, stages, *layout) for tile in tiles for layout in layouts)
     legal = [c for c in drawn if refusal(problem, c, gpu) is None]
     return sorted(legal, key=lambda c: estimate(typical, c, gpu))
 

@@ -34,4 +34,5 @@ def epilogue_instructions(problem: Product) -> float:
     e = problem.epilogue
     steps = sum(STEPS[step].instructions for step in e.steps)
     extras = (e.offset or e.a_params) + e.b_zero + 2 * e.out_zero + 2 * e.range + 4 * e.table
+    extras += e.row_scales + 2 * e.out_scales
     return 3 + steps + extras + np.dtype(e.out_dtype).itemsize / 2

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from ...problems import Conv2d, Product
 from ...problems.base import RANGE_SLOTS
+from ...problems.rows import GROUP
 from ...support import dims
 from ...support.gpu import Gpu
 from ..base import Config, Kernel, alignment, ceil_div
@@ -75,7 +76,7 @@ def refusal(problem: Product, c: Wgmma, gpu: Gpu) -> str | None:
     conv, k = as_convolution(problem), problem.extents[3]
     if reason := c.outside(tile_m=(64, 128, 256), consumers=(1, 2), occupancy=(1, 2)):
         return reason
-    accumulators = c.rows_per_consumer * c.tile_n // 128
+    accumulators = c.rows_per_consumer * c.tile_n // 128 * (1 + problem.epilogue.group_scales)
     if not gpu.has_wgmma:
         return "wgmma needs sm_90"
     if alignment(conv.channels if conv else k) < 16:
@@ -86,6 +87,8 @@ def refusal(problem: Product, c: Wgmma, gpu: Gpu) -> str | None:
         return "ping-pong needs two consumers"
     if c.rows_per_consumer not in (64, 128) or c.tile_n not in _WIDTHS:
         return "wgmma has no such tile"
+    if problem.epilogue.out_scales and c.tile_n % GROUP:
+        return f"a tile must hold whole groups of {GROUP} columns"
     if accumulators > (192 if c.occupancy == 1 else 128 if c.consumers == 1 else 32):
         return "the accumulators do not fit the registers"
     if c.stages < 2:
@@ -136,6 +139,10 @@ def estimate(problem: Product, c: Wgmma, gpu: Gpu) -> float:
     rounds = ceil_div(blocks, gpu.sm_count)
     multiply = 0.53 * c.tile_m / 64 * max(2 * c.tile_n, 64 + c.tile_n)
     load = (c.tile_m + c.tile_n) * (0.6 + 0.4 * min(blocks / gpu.sm_count, 1))
+    if problem.epilogue.group_scales:  # a consumer stops to scale its sums; another may go on
+        scaling = 60 + 0.9 * c.rows_per_consumer / 64 * c.tile_n
+        shares = c.consumers == 2 and not c.ping_pong
+        multiply = max(multiply, multiply / 2 + scaling) if shares else multiply + scaling
     narrow = 14 * (c.rows_per_consumer == 64) + 34 * (c.tile_n == 16)
     main = steps * (max(multiply, load) + narrow) + 190 * max(steps / c.stages - 1, 0)
     vector = store_layout(problem, c.tile_n // c.multicast, whole_groups=True)["Vector"]

@@ -5,8 +5,8 @@
 #include <utility>
 
 #include "../../toolchain/cuda/index_fault.cuh"
-#include "../cuda/packed.cuh"
 #include "../cuda/range.cuh"
+#include "../cuda/row_scales.cuh"
 
 namespace int8cuda {
 
@@ -17,7 +17,9 @@ struct NormOperands {
     const void *data, *ids;
     int period, table_rows;
   } terms[kMaxTerms];
-  const float *gamma, *beta, *scalars;
+  const float *gamma, *beta, *scalars, *factors, *rule;
+  const int *live, *places;
+  float* scales;
   void *out, *quantized;
   float2* range;
   IndexFault* fault;
@@ -25,9 +27,10 @@ struct NormOperands {
 };
 
 // Index is void for a plain tensor.
-template <class DataT, class Index, bool kPeriodic>
+template <class DataT, class Index, bool kPeriodic, bool kIsPlaced>
 struct Term {
   using Data = DataT;
+  static constexpr bool kPlaced = kIsPlaced;
 
   __device__ static int64_t source_row(const NormOperands::Term& term, int row, IndexFault* fault) {
     if constexpr (kPeriodic) row %= term.period;
@@ -115,13 +118,27 @@ __global__ __launch_bounds__(32 *
 #pragma unroll
   for (int c = 0; c < Row::kChunks; ++c)
     if (kHoldWeights && Row::inside(c)) load_weights(c);
+  ScaleRule rule;
+  if constexpr (C::kRowScales) rule = ScaleRule(p.rule);
   await_inputs();
 
   Range range;
-  for (int r = blockIdx.x * C::kWarps + threadIdx.x / 32; r < p.rows; r += gridDim.x * C::kWarps) {
+  const int live = C::kRagged ? *p.live : p.rows, rows = C::kUnpacks ? p.rows : live;
+  for (int r = blockIdx.x * C::kWarps + threadIdx.x / 32; r < rows; r += gridDim.x * C::kWarps) {
+    const int place = (C::kUnpacks || ... || Terms::kPlaced) ? p.places[r] : r;
+    const int64_t first = int64_t(C::kUnpacks ? place : r) * C::kWidth;
+    if constexpr (C::kUnpacks) {
+      if (r >= live) {
+#pragma unroll
+        for (int c = 0; c < Row::kChunks; ++c)
+          if (Row::inside(c))
+            Packed<typename C::Out, C::kVector>{}.store(p.out, first + Row::column(c));
+        continue;
+      }
+    }
     int64_t sources[kTerms];
     int t = 0;
-    ((sources[t] = Terms::source_row(p.terms[t], r, p.fault), ++t), ...);
+    ((sources[t] = Terms::source_row(p.terms[t], Terms::kPlaced ? place : r, p.fault), ++t), ...);
     Row row;
     t = 0;
     ((row.template add<typename Terms::Data>(p.terms[t].data, sources[t], scalars[3 + 2 * t],
@@ -129,24 +146,40 @@ __global__ __launch_bounds__(32 *
       ++t),
      ...);
     const float reciprocal = row.centre(epsilon);
+    [[maybe_unused]] float largest = 0;
 #pragma unroll
     for (int c = 0; c < Row::kChunks; ++c) {
       if (!Row::inside(c)) break;
       if (!kHoldWeights) load_weights(c);
       auto& v = row.values[c];
-      const int64_t index = int64_t(r) * C::kWidth + Row::column(c);
+      const int64_t index = first + Row::column(c);
 #pragma unroll
       for (int i = 0; i < C::kVector; ++i)
         v[i] = fmaf(v[i] * reciprocal, gamma[c].get(i), beta[c].get(i));
       if constexpr (C::kRange) range.add(v);
       if constexpr (!std::is_void_v<typename C::Out>)
         Packed<typename C::Out, C::kVector>::from(v).store(p.out, index);
-      if constexpr (!std::is_void_v<typename C::Quantized>) {
+      if constexpr (C::kSmoothed) {
+        const auto factors = Floats::load(p.factors, Row::column(c));
+#pragma unroll
+        for (int i = 0; i < C::kVector; ++i) v[i] *= factors.get(i);
+      }
+      if constexpr (C::kRowScales) {
+        largest = largest_magnitude(v, largest);
+      } else if constexpr (!std::is_void_v<typename C::Quantized>) {
         using Quantized = Packed<typename C::Quantized, C::kVector>;
 #pragma unroll
         for (float& value : v) value *= gain;
         (C::kOutZero ? Quantized::from(v, zero) : Quantized::from(v)).store(p.quantized, index);
       }
+    }
+    if constexpr (C::kRowScales) {
+      const float scale = rule.scale<32>(largest), inverse = __frcp_rn(scale);
+      if (threadIdx.x % 32 == 0) p.scales[r] = scale;
+#pragma unroll
+      for (int c = 0; c < Row::kChunks; ++c)
+        if (Row::inside(c))
+          quantized(row.values[c], inverse).store(p.quantized, first + Row::column(c));
     }
   }
   if constexpr (C::kRange) range.publish<32 * C::kWarps>(p.range, blockIdx.x, gridDim.x, scratch);
@@ -156,6 +189,8 @@ template <class C, class... Terms>
 Status norm(const Arguments& arguments, void*, cudaStream_t stream) {
   using L = Launch<norm_kernel<C, Terms...>, 32 * C::kWarps>;
   static_assert(sizeof...(Terms) <= kMaxTerms);
+  static_assert(!C::kUnpacks || (C::kRagged && std::is_void_v<typename C::Quantized> && !C::kRange),
+                "only `out` is unpacked");
   const Arguments& a = arguments;
   NormOperands p{};
   p.terms[0] = {a.data0, a.ids0, int(a.period0), int(a.table_rows0)};
@@ -164,6 +199,8 @@ Status norm(const Arguments& arguments, void*, cudaStream_t stream) {
   p.terms[3] = {a.data3, a.ids3, int(a.period3), int(a.table_rows3)};
   p.gamma = (float*)a.gamma, p.beta = (float*)a.beta, p.scalars = (float*)a.scalars;
   p.out = a.out, p.quantized = a.quantized, p.range = (float2*)a.range, p.rows = a.rows;
+  p.factors = (float*)a.factors, p.rule = (float*)a.rule, p.scales = (float*)a.scales;
+  p.live = (int*)a.live, p.places = (int*)a.places;
   for (const auto& term : p.terms)
     if (term.ids && !(p.fault = index_fault())) return "out of pinned host memory";
   int resident;

@@ -48,9 +48,14 @@ class FusedNorm(Backend[Norm, Rows]):
             "Warps": config.warps,
             "OutZero": problem.out_zero,
             "Range": problem.range,
+            "Smoothed": problem.smoothed,
+            "RowScales": problem.row_scales,
+            "Ragged": problem.ragged,
+            "Unpacks": problem.unpacks,
         }
         terms = ", ".join(
-            f"Term<{C_TYPES[t.dtype]}, {C_TYPES[t.index_dtype]}, {int(t.period != problem.rows)}>"
+            f"Term<{C_TYPES[t.dtype]}, {C_TYPES[t.index_dtype]}, {int(t.period != problem.rows)}, "
+            f"{int(t.placed)}>"
             for t in problem.terms
         )
         return Kernel(

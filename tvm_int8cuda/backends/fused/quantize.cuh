@@ -17,19 +17,30 @@ __device__ inline float divide(float x, float scale, float reciprocal) {
   return fmaf(fmaf(-estimate, scale, x), reciprocal, estimate);
 }
 
+// How many vectors a tensor has. In a ragged one that is known only after await_inputs().
+struct VectorCount {
+  int64_t most, in_row;
+  const int* live;
+
+  VectorCount(const Arguments& a, int vector)
+      : most(a.elements / vector), in_row(a.ragged_width / vector), live((int*)a.live) {}
+  __device__ int64_t get() const { return live ? *live * in_row : most; }
+};
+
 template <class T, int kVector, int kBatch>
 __global__ __launch_bounds__(kQuantizeThreads) void dynamic_quantize_kernel(
-    const void* x, const float4* slots, void* out, float* params, int64_t vectors) {
+    const void* x, const float4* slots, void* out, float* params, VectorCount count) {
   __shared__ float2 scratch[kQuantizeThreads / 32];
   const int64_t stride = int64_t(gridDim.x) * kQuantizeThreads;
   int64_t first = int64_t(blockIdx.x) * kQuantizeThreads + threadIdx.x;
+  await_inputs();
+  const int64_t vectors = count.get();
   Packed<T, kVector> held[kBatch];
   auto fetch = [&] {
 #pragma unroll
     for (int b = 0; b < kBatch; ++b)
       if (first + b * stride < vectors) held[b] = held[b].load(x, (first + b * stride) * kVector);
   };
-  await_inputs();
   const float4 two_slots = slots[threadIdx.x];
   fetch();
 
@@ -56,12 +67,12 @@ __global__ __launch_bounds__(kQuantizeThreads) void dynamic_quantize_kernel(
 template <class T, int kVector>
 Status dynamic_quantize(const Arguments& arguments, void*, cudaStream_t stream) {
   using L = Launch<dynamic_quantize_kernel<T, kVector, 4>, kQuantizeThreads>;
-  const int64_t vectors = arguments.elements / kVector;
+  const VectorCount vectors(arguments, kVector);
   int resident;
   INT8CUDA_TRY(L::prepare(&resident));
   // Every block reads all the slots, so fewer and longer blocks are cheaper.
   const int64_t blocks =
-      std::min<int64_t>(ceil_div<int64_t>(vectors, kQuantizeThreads), resident / 2);
+      std::min<int64_t>(ceil_div<int64_t>(vectors.most, kQuantizeThreads), resident / 2);
   return L::run(blocks, stream, (const void*)arguments.x, (const float4*)arguments.range,
                 arguments.out, (float*)arguments.params, vectors);
 }
@@ -69,9 +80,10 @@ Status dynamic_quantize(const Arguments& arguments, void*, cudaStream_t stream) 
 // For a tensor whose producer gathers no range.
 template <class T, int kVector>
 __global__ __launch_bounds__(kQuantizeThreads) void find_range_kernel(const void* x, float2* slots,
-                                                                      int64_t vectors) {
+                                                                      VectorCount count) {
   __shared__ float2 scratch[kQuantizeThreads / 32];
   await_inputs();
+  const int64_t vectors = count.get();
   Range range;
 #pragma unroll 4
   for (int64_t at = blockIdx.x * kQuantizeThreads + threadIdx.x; at < vectors;
@@ -85,9 +97,9 @@ __global__ __launch_bounds__(kQuantizeThreads) void find_range_kernel(const void
 
 template <class T, int kVector>
 Status find_range(const Arguments& arguments, void*, cudaStream_t stream) {
-  const int64_t vectors = arguments.elements / kVector;
+  const VectorCount vectors(arguments, kVector);
   return Launch<find_range_kernel<T, kVector>, kQuantizeThreads>::run(
-      std::min<int64_t>(ceil_div<int64_t>(vectors, kQuantizeThreads), kRangeSlots), stream,
+      std::min<int64_t>(ceil_div<int64_t>(vectors.most, kQuantizeThreads), kRangeSlots), stream,
       (const void*)arguments.x, (float2*)arguments.range, vectors);
 }
 

@@ -27,12 +27,13 @@ class FusedQuantize(Backend[FlatProblem, Stream]):
         return None
 
     def configs(self, problem: FlatProblem, gpu: Gpu, typical: FlatProblem) -> list[Stream]:
-        return [Stream(alignment(problem.elements, 8))]
+        return [Stream(alignment(problem.ragged_width or problem.elements, 8))]
 
     def config_refusal(
         self, problem: FlatProblem, config: Stream, gpu: Gpu, typical: FlatProblem
     ) -> str | None:
-        return config.outside(vector=[n for n in (1, 2, 4, 8) if n <= alignment(problem.elements)])
+        widest = alignment(problem.ragged_width or problem.elements)
+        return config.outside(vector=[n for n in (1, 2, 4, 8) if n <= widest])
 
     def kernel(self, problem: FlatProblem, config: Stream, gpu: Gpu) -> Kernel:
         function = "find_range" if isinstance(problem, FindRange) else "dynamic_quantize"

@@ -40,6 +40,10 @@ class TirBackend(Backend[Gemm, C]):
             return "its schedule needs fixed shapes"
         if problem.epilogue.range:
             return "its schedule gathers no range"
+        if problem.epilogue.group_scales or problem.epilogue.out_scales:
+            return "its schedule has no scales for groups of columns"
+        if problem.epilogue.ragged:
+            return "its schedule needs the number of rows at compile time"
         if is_relay_generation():
             return "under TVM 0.19 it is one of relay.build's op strategies, not a fused kernel"
         return None

@@ -35,6 +35,8 @@ def _finish(problem: Gemm, t: dict[str, Any], total: Any, entry: Any, row: Any, 
 
     scale = t["scale"][column] * t["a_params"][0] if e.a_params else t["scale"][column]
     value = total.astype("float32") * scale
+    if e.row_scales:
+        value *= t["a_scales"][a_entry, row, 0]
     if "bias" not in e.steps:
         value += t["bias"][column]
     for i, step in enumerate(e.steps):
