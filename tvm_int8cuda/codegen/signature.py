@@ -29,4 +29,4 @@ def signature_of(graph: Graph) -> Signature:
         {name: Spec(node.shape, node.dtype) for name, node in nodes.items()}
         for nodes in (graph.inputs, graph.outputs)
     )
-    return Signature(inputs, outputs, _table_limits(graph))
+    return Signature(inputs, outputs, _table_limits(graph), narrows=graph.narrows)

@@ -9,8 +9,17 @@ import numpy as np
 from ..problems import Arrays, Problem
 from ..support import dims
 from ..support.dims import Symbol
+from ..support.errors import overflow_error
 from .ir import Graph, Node
 from .reference import compute
+
+
+def _overflows(graph: Graph, node: Node, value: np.ndarray) -> bool:
+    """As a kernel would report it."""
+    if not (graph.narrows and node.dtype == "float16" and node.op in ("output", "cast")):
+        return False
+    touches_kernel = node.op == "output" or any(r.op == "kernel" for r in graph.readers(node))
+    return touches_kernel and bool(np.isinf(value).any())
 
 
 def interpret(
@@ -44,6 +53,8 @@ def interpret(
             values[node] = observe(node, arrays[0][node.attrs["name"]])
         elif node.op != "input":
             values[node] = observe(node, compute(node, arrays, size))
+        if _overflows(graph, node, values[node]):
+            raise overflow_error()
         for each in set(node.inputs):
             waiting[each] -= 1
             if not waiting[each]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -27,6 +27,14 @@ class Origin:
         return Origin(self.operator, self.tensors, lambda values: change(self.read(values)))
 
 
+class Magnitude(NamedTuple):
+    """A guess at the size of a tensor's values: see passes/magnitudes.py."""
+
+    least: float  # their root mean square if the model's float inputs are next to nothing
+    usual: float  # the same if those are about 1
+    loudest: float  # that of the loudest channel
+
+
 @dataclass(eq=False, repr=False)
 class Node:
     """One tensor, and the operator that makes it. ops.py builds them."""
@@ -38,6 +46,7 @@ class Node:
     attrs: dict[str, Any] = field(default_factory=dict)
     origin: Origin | None = None
     name: str = ""  # of the model's node that it came from, for the user's eyes only
+    magnitude: Magnitude | None = None
 
     @property
     def rank(self) -> int:
@@ -92,7 +101,7 @@ def _undo(view: Node) -> Callable[[np.ndarray], np.ndarray]:
     return lambda array: array.reshape(shape)
 
 
-def in_order(roots: Iterable[Node]) -> list[Node]:
+def in_order(roots: Iterable[Node], skip: Callable[[Node], bool] | None = None) -> list[Node]:
     """The roots and all that they depend on, inputs first. Not recursive: graphs are deep."""
     ordered: dict[Node, None] = {}
     stack = [(root, False) for root in roots][::-1]
@@ -100,7 +109,7 @@ def in_order(roots: Iterable[Node]) -> list[Node]:
         node, expanded = stack.pop()
         if expanded:
             ordered[node] = None
-        elif node not in ordered:
+        elif node not in ordered and not (skip and skip(node)):
             stack.append((node, True))
             stack.extend((each, False) for each in reversed(node.inputs) if each not in ordered)
     return list(ordered)
@@ -113,6 +122,7 @@ class Graph:
         self.inputs = dict(inputs)
         self.int8_ops = 0  # quantized products and convolutions, as the model had them
         self.notes: list[str] = []  # what was left unfused, and why
+        self.narrows = False  # fp16 stands in for wider floats, so an overflow in it is an error
         self._names = tuple(outputs)
         self._result = Node("result", tuple(outputs.values()), (), "")
         self._users: dict[Node, Counter[Node]] = {}
@@ -139,8 +149,10 @@ class Graph:
 
     def readers(self, node: Node) -> list[Node]:
         """Users, looking through reshapes."""
-        nested = (self.readers(u) if u.op == "reshape" else [u] for u in self.users(node))
-        return list(dict.fromkeys(reader for group in nested for reader in group))
+        found = self.users(node)
+        for user in found:
+            found += self.users(user) if user.op == "reshape" else []
+        return list(dict.fromkeys(user for user in found if user.op != "reshape"))
 
     def replace(self, old: Node, new: Node) -> None:
         assert (old.shape, old.dtype) == (new.shape, new.dtype), (old, new)
@@ -151,6 +163,10 @@ class Graph:
         self._attach(new)
         new.adopt(old.origin)
         new.inherit(old.name)
+        view = new
+        while view.magnitude is None and old.magnitude:
+            view.magnitude = old.magnitude
+            view = view.inputs[0] if view.op in VIEWS else view
         for user, count in moved.items():
             user.inputs = tuple(new if each is old else each for each in user.inputs)
             self._users[new][user] += count

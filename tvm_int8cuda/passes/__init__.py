@@ -14,6 +14,7 @@ from .fuse_attention import fuse_attention
 from .fuse_norms import fuse_norms
 from .fuse_products import fuse_products
 from .fuse_quantizers import fuse_dynamic_quantizers, fuse_static_quantizers
+from .magnitudes import guess_magnitudes
 from .merge_projections import merge_projections
 from .narrow_floats import narrow_floats
 from .offload_pools import offload_pools
@@ -48,10 +49,11 @@ def canonicalize(graph: Graph, dump: Dump = NO_DUMP) -> None:
 def fuse(graph: Graph, strategy: Strategy, floats: str = "fp16", dump: Dump = NO_DUMP) -> None:
     if floats not in FLOATS:
         raise Int8CudaError(f"unknown float precision {floats!r}. Choose fp16 or fp32.")
-    half = floats == "fp16"
+    graph.narrows = half = floats == "fp16"
     _run(
         graph,
         dump,
+        *[partial(guess_magnitudes)] * half,
         partial(unsign_padded_images),
         # Attention and norms go first, or the products would take their matmuls and residuals.
         partial(fuse_attention, strategy=strategy, half=half),

@@ -1,4 +1,4 @@
-"""Stores in fp16 the float tensors that pass only from our kernels to our kernels."""
+"""Stores in fp16 the float tensors that pass only from our kernels to our kernels, if they suit it."""
 
 from dataclasses import replace
 
@@ -10,6 +10,7 @@ from ..graph.kernels import KernelCall, base
 from ..problems import Attention, Norm, Problem, Product
 from ..problems.quantize import FlatProblem
 from ..strategy.selection import Strategy
+from .magnitudes import surely_fits_half
 
 
 def _narrowed(problem: Problem, slot: str) -> Problem | None:
@@ -30,10 +31,16 @@ def _narrowed(problem: Problem, slot: str) -> Problem | None:
     )
 
 
+def _is_cast_to_half(node: Node) -> bool:
+    return node.op == "cast" and node.dtype == "float16"
+
+
 def _changes(graph: Graph, tensor: Node) -> dict[Node, Problem] | None:
     """Each kernel that touches the tensor, with its new problem; None if one of them cannot."""
     touches = [(tensor.inputs[0], tensor.attrs["name"])] if tensor.op == "output" else []
     for reader in graph.readers(tensor):
+        if _is_cast_to_half(reader):
+            continue
         if reader.op != "kernel":
             return None
         touches += [
@@ -52,6 +59,8 @@ def narrow_floats(graph: Graph, strategy: Strategy) -> None:
         changes = _changes(graph, tensor) if tensor.dtype == "float32" else None
         if not changes or not all(map(strategy.takes, changes.values())):
             continue
+        if tensor.op == "output" and not surely_fits_half(tensor):
+            continue
         if tensor.is_constant:
             narrow = ops.const(tensor.value, "float16").value
             # A table whose values fp16 cannot hold, large or small, stays as it is.
@@ -64,3 +73,5 @@ def narrow_floats(graph: Graph, strategy: Strategy) -> None:
         for view in views:
             view.dtype = "float16"
             views += [user for user in graph.users(view) if user.op == "reshape"]
+        for cast in filter(_is_cast_to_half, graph.readers(tensor)):
+            graph.replace(cast, cast.inputs[0])

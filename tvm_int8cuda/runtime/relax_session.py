@@ -16,7 +16,7 @@ import tvm_ffi
 from tvm.runtime.vm import VirtualMachine
 
 from ..problems.norm import index_error
-from ..support.errors import Int8CudaError
+from ..support.errors import Int8CudaError, overflow_error
 from .failures import explained
 from .signature import Signature
 
@@ -53,6 +53,8 @@ class RelaxSession:
         with explained(), self._turns.lock:
             self.module = tvm_ffi.load_module(str(library))
             self._machine = VirtualMachine(self.module, self.device)
+            if signature.narrows:
+                self.support("watch_overflow")(device)
             self._entry = self.support("make_entry")(
                 self._machine["main"],
                 device,
@@ -119,6 +121,8 @@ class RelaxSession:
 
     def _raise_index_fault(self, where: str) -> None:
         table_rows, index = self.support("take_index_fault")()
+        if table_rows < 0:  # kOverflow
+            raise overflow_error(where)
         if table_rows:
             raise index_error(index, table_rows, where)
 

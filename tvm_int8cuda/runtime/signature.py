@@ -22,6 +22,7 @@ class Signature:
     outputs: dict[str, Spec]
     table_rows: dict[str, int] = field(default_factory=dict)
     unused: tuple[str, ...] = ()  # inputs that --only-outputs left unread: they may still be passed
+    narrows: bool = False  # fp16 stands in for wider floats, so an overflow in it is an error
 
     def to_json(self) -> dict[str, Any]:
         def specs(given: dict[str, Spec]) -> list[Any]:
@@ -32,6 +33,7 @@ class Signature:
             "outputs": specs(self.outputs),
             "table_rows": self.table_rows,
             "unused": self.unused,
+            "narrows": self.narrows,
         }
 
     @staticmethod
@@ -40,7 +42,8 @@ class Signature:
             {name: Spec(serial.decode(shape), dtype) for name, shape, dtype in stored[key]}
             for key in ("inputs", "outputs")
         )
-        return Signature(inputs, outputs, stored["table_rows"], tuple(stored.get("unused", ())))
+        unused, narrows = tuple(stored.get("unused", ())), stored.get("narrows", False)
+        return Signature(inputs, outputs, stored["table_rows"], unused, narrows)
 
     def check_names(self, given: Collection[str]) -> None:
         for name in given:

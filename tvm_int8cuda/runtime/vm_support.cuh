@@ -11,6 +11,7 @@
 
 #include "../toolchain/cuda/index_fault.cuh"
 #include "../toolchain/cuda/library.cuh"
+#include "../toolchain/cuda/overflow.cuh"
 #include "timing.cuh"
 
 namespace int8cuda {
@@ -166,6 +167,11 @@ inline ffi::Shape take_index_fault() {
   return {fault.table_rows, fault.index};
 }
 
+inline void watch_overflow(int device) {
+  DeviceScope scope(device);
+  check(watch_for_overflow());
+}
+
 // Seconds for one call of a kernel's packed function.
 inline double time_call(int device, ffi::Function function, ffi::Array<ffi::Any> arguments) {
   DeviceScope scope(device);
@@ -192,4 +198,5 @@ INT8CUDA_EXPORT int __tvm_ffi_int8cuda_run_graph(void*, const TVMFFIAny* values,
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(int8cuda_new_graph_cache, int8cuda::new_graph_cache);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(int8cuda_make_entry, int8cuda::make_entry);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(int8cuda_take_index_fault, int8cuda::take_index_fault);
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(int8cuda_watch_overflow, int8cuda::watch_overflow);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(int8cuda_time_call, int8cuda::time_call);

@@ -5,6 +5,8 @@
 #include <cstdint>
 #include <type_traits>
 
+#include "../../toolchain/cuda/overflow.cuh"
+
 namespace int8cuda {
 
 // Adding this to a float below 2^22 rounds it to a whole number, ties to even.
@@ -66,7 +68,13 @@ struct Packed {
     return out;
   }
 
+  // For values that reach memory by another way than store().
+  __device__ void watch_overflow() const {
+    if constexpr (std::is_same_v<T, __half>) report_overflow(words);
+  }
+
   __device__ void store(void* base, int64_t index) const {
+    watch_overflow();
     T* to = static_cast<T*>(base) + index;
     if constexpr (kBytes == 1) {
       *reinterpret_cast<uint8_t*>(to) = words[0];

@@ -1,0 +1,53 @@
+// How a kernel tells the host that it stored a value too large for fp16.
+#pragma once
+#include <cuda_fp16.h>
+
+#include <utility>
+
+#include "index_fault.cuh"
+
+namespace int8cuda {
+
+constexpr int64_t kOverflow = -1;  // in place of a fault's table rows
+
+// Each translation unit is a CUDA module of its own, so each has its own pointer to be set.
+struct OverflowWatch {
+  cudaError_t (*report_to)(IndexFault*);
+  const OverflowWatch* next;
+};
+inline const OverflowWatch* overflow_watches = nullptr;
+
+namespace {
+
+__device__ IndexFault unwatched;
+__constant__ IndexFault* overflow_fault = &unwatched;
+
+const OverflowWatch overflow_watch = {
+    [](IndexFault* fault) { return cudaMemcpyToSymbol(overflow_fault, &fault, sizeof fault); },
+    std::exchange(overflow_watches, &overflow_watch)};
+
+}  // namespace
+
+// Half an instruction for each value, and no branch. NaN is no overflow.
+template <int kWords>
+__device__ inline void report_overflow(const uint32_t (&words)[kWords]) {
+  __half2 most = __habs2(reinterpret_cast<const __half2&>(words[0]));
+#pragma unroll
+  for (int i = 1; i < kWords; ++i)
+    most = __hmax2(most, __habs2(reinterpret_cast<const __half2&>(words[i])));
+  asm volatile(
+      "{ .reg .pred low, high; .reg .b32 infinite; mov.b32 infinite, 0x7C007C00;\n"
+      "setp.eq.f16x2 low|high, %0, infinite; or.pred low, low, high;\n"
+      "@low st.global.s64 [%1], %2; }" ::"r"(reinterpret_cast<uint32_t&>(most)),
+      "l"(&overflow_fault->table_rows), "n"(kOverflow));
+}
+
+// From now on, all kernels of this library on the current GPU report to index_fault().
+inline Status watch_for_overflow() {
+  if (!index_fault()) return "out of pinned host memory";
+  for (const OverflowWatch* watch = overflow_watches; watch; watch = watch->next)
+    INT8CUDA_TRY(watch->report_to(index_fault()));
+  return to_status(cudaStreamSynchronize(nullptr));
+}
+
+}  // namespace int8cuda
