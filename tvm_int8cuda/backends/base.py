@@ -129,6 +129,13 @@ def alignment(dim: Dim, most: int = 16) -> int:
     return most if most == 1 or dims.divide(dim, most) is not None else alignment(dim, most // 2)
 
 
+def plain_int8_refusal(problem: Product) -> str | None:
+    """For the backends that have neither float products nor gates."""
+    if problem.is_float:
+        return "it multiplies bytes only"
+    return "it has no gated epilogue" if problem.epilogue.gate else None
+
+
 def size_refusal(problem: Problem) -> str | None:
     """Kernels count rows, and a convolution's input bytes, in 32 bits."""
     counts = list(problem.sizes.values())

@@ -54,7 +54,9 @@ def config_struct(
     return "\n".join(["namespace {", f"struct {struct} {{", *lines, "};", "}"])
 
 
-def product_struct(e: Epilogue, types: Mapping[str, str], values: Mapping[str, int]) -> str:
+def product_struct(
+    e: Epilogue, types: Mapping[str, str], values: Mapping[str, int], float_sums: bool = False
+) -> str:
     """A config struct with the type Epilogue."""
     traits = config_struct(
         {"Out": C_TYPES[e.out_dtype], "Residual": C_TYPES[e.residual_dtype or "float32"]},
@@ -68,6 +70,9 @@ def product_struct(e: Epilogue, types: Mapping[str, str], values: Mapping[str, i
             "GroupScales": e.group_scales,
             "OutScales": e.out_scales,
             "Ragged": e.ragged,
+            "FloatSums": float_sums or e.group_scales,
+            "ColumnsPerOutput": e.columns_per_output,
+            **dict(zip(("FirstOddStep", "FirstPairStep"), e.gate or (0, 0), strict=True)),
         },
         "Traits",
     )
@@ -77,5 +82,8 @@ def product_struct(e: Epilogue, types: Mapping[str, str], values: Mapping[str, i
 
 
 def wgmma_atom(columns: int, a_dtype: str, b_dtype: str, a_in_registers: bool = False) -> str:
+    if a_dtype == "float16":
+        k_major = "cute::SM90::GMMA::Major::K"
+        return f"cute::SM90::GMMA::MMA_64x{columns}x16_F32F16F16_SS<{k_major}, {k_major}>"
     signs = "".join("S8" if dtype == "int8" else "U8" for dtype in (a_dtype, b_dtype))
     return f"cute::SM90::GMMA::MMA_64x{columns}x32_S32{signs}_{'R' if a_in_registers else 'S'}S_TN"

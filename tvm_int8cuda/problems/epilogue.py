@@ -1,4 +1,4 @@
-"""All that follows an int8 product inside its kernel."""
+"""All that follows a product inside its kernel."""
 
 from dataclasses import dataclass
 
@@ -20,6 +20,9 @@ class Epilogue:
     With row_scales, a_scale is a_scales[m]. With group_scales, each GROUP columns of a's row have
     a scale, and `sum` is the float sum of their scaled products.
     Step i takes x = scalars[2i] and y = scalars[2i + 1].
+
+    A gate (i, j) halves the columns. The even ones go through steps[:i], the odd ones through
+    steps[i:j], and the product of each such pair through the rest.
     """
 
     out_dtype: str = "int32"
@@ -35,12 +38,17 @@ class Epilogue:
     group_scales: bool = False
     out_scales: bool = False  # store int8, and a scale for each GROUP columns: see rows.py
     ragged: bool = False  # see rows.py
+    gate: tuple[int, int] | None = None
 
     def __post_init__(self) -> None:
         if unknown := set(self.steps) - set(STEPS):
             raise ValueError(
                 f"unknown epilogue steps {sorted(unknown)}; steps.py has {list(STEPS)}"
             )
+
+    @property
+    def columns_per_output(self) -> int:
+        return 2 if self.gate else 1
 
     @property
     def scalar_count(self) -> int:
@@ -51,10 +59,36 @@ class Epilogue:
         flags = [name for name in first if getattr(self, name)]
         out = self.out_dtype + "+range" * self.range + "+scales" * self.out_scales
         last = [*["table"] * self.table, out]
-        return " > ".join([*flags, *self.steps, *last])
+        steps = list(self.steps)
+        if self.gate:
+            sides = steps[: self.gate[0]], steps[self.gate[0] : self.gate[1]]
+            steps[: self.gate[1]] = [" * ".join(f"({' > '.join(s) or 'linear'})" for s in sides)]
+        return " > ".join([*flags, *steps, *last])
+
+    def _run(
+        self, values: np.ndarray, steps: slice, columns: slice, operands: Arrays
+    ) -> np.ndarray:
+        for i, name in list(enumerate(self.steps))[steps]:
+            step, (x, y) = STEPS[name], operands["scalars"][2 * i : 2 * i + 2]
+            operand = None
+            if step.operand == "residual":
+                operand = operands["residual"].reshape(values.shape).astype("float32") - y
+            elif step.operand:
+                operand = operands[step.operand][columns]
+            with np.errstate(over="ignore"):  # a huge mask may be the residual
+                values = step.formula(NUMPY, values, x, y, operand)
+        return values
+
+    def _stepped(self, values: np.ndarray, operands: Arrays) -> np.ndarray:
+        if not self.gate:
+            return self._run(values, np.s_[:], np.s_[:], operands)
+        (i, j), even, odd = self.gate, np.s_[::2], np.s_[1::2]
+        first = self._run(values[..., even], np.s_[:i], even, operands)
+        second = self._run(values[..., odd], np.s_[i:j], odd, operands)
+        return self._run(first * second, np.s_[j:], even, operands)
 
     def apply(self, sums: np.ndarray, k: int, operands: Arrays) -> Arrays:
-        """`sums` is [batch, m, n]: floats with group_scales, and otherwise int64."""
+        """`sums` is [batch, m, n]: int64, or floats from float operands or group_scales."""
         _, m, n = sums.shape
         b_zero = operands["b_zero"].astype("int64") if self.b_zero else 0
         a_scale, a_zero = operands["a_params"] if self.a_params else (np.float32(1), 0)
@@ -65,7 +99,7 @@ class Epilogue:
         if self.a_params:
             b_sums = operands["b_sums"].reshape(-1, 1, n).astype("int64")
             sums = sums - int(a_zero) * (b_sums - k * b_zero)
-        sums = sums if self.group_scales else sums.astype("int32")
+        sums = sums if sums.dtype.kind == "f" else sums.astype("int32")
         if self.out_dtype == "int32":
             return {"out": sums}
 
@@ -74,14 +108,7 @@ class Epilogue:
             values *= live_only(operands["a_scales"].reshape(-1, m, 1), operands)
         if "bias" not in self.steps:
             values += operands["bias"]
-        for i, step in enumerate(self.steps):
-            x, y = operands["scalars"][2 * i : 2 * i + 2]
-            operand = operands["bias"]
-            if STEPS[step].operand == "residual":
-                operand = operands["residual"].reshape(values.shape).astype("float32") - y
-            with np.errstate(over="ignore"):  # a huge mask may be the residual
-                values = STEPS[step].formula(NUMPY, values, x, y, operand)
-        values = live_only(values, operands)
+        values = live_only(self._stepped(values, operands), operands)
         if self.out_scales:
             out, scales = quantize_groups(values, GROUP, operands["rule"])
             return {"out": out, "out_scales": scales}

@@ -1,4 +1,4 @@
-"""Int8 matrix products and convolutions, with their epilogues."""
+"""Matrix products and convolutions, of bytes or of floats, with their epilogues."""
 
 from abc import abstractmethod
 from dataclasses import dataclass, replace
@@ -27,7 +27,7 @@ class Product(Problem):
     slots = (
         *("a", "b", "scale", "bias", "offset", "a_params", "b_sums", "b_zero", "a_sums"),
         *("residual", "scalars", "out", "range", "table", "packed"),
-        *("a_scales", "rule", "out_scales", "live"),
+        *("a_scales", "rule", "out_scales", "live", "gain"),
     )
 
     a_dtype: str = "int8"
@@ -48,6 +48,11 @@ class Product(Problem):
     def rows_of_a(self, operands: Arrays) -> np.ndarray: ...
 
     @property
+    def is_float(self) -> bool:
+        """Both operands are then float16, or both float32, and the sums are float32."""
+        return self.a_dtype not in BYTES
+
+    @property
     def batches(self) -> tuple[Dim, Dim]:
         """Of a and of b."""
         return 1, 1
@@ -59,6 +64,8 @@ class Product(Problem):
         specs = {"a": Spec(a_shape, self.a_dtype), "b": Spec(b_shape, self.b_dtype)}
         if e.out_dtype != "int32":
             specs["scale"] = specs["bias"] = Spec((n,), "float32")
+        if "gain" in e.steps:
+            specs["gain"] = Spec((n,), "float32")
         if e.offset:
             specs["offset"] = Spec((n,), "int32")
         if e.a_params:
@@ -85,6 +92,7 @@ class Product(Problem):
     @property
     def outputs(self) -> dict[str, Spec]:
         batch, m, n, _ = self.extents
+        n = dims.largest(n) // 2 if self.epilogue.gate else n
         specs = {"out": Spec((batch, m, n), self.epilogue.out_dtype)}
         if self.epilogue.out_scales:
             specs["out_scales"] = Spec((batch, m, dims.largest(n) // GROUP), "float32")
@@ -109,6 +117,9 @@ class Product(Problem):
                 "float64"
             )
             sums = scaled @ b.swapaxes(1, 2).astype("float64")
+        elif self.is_float:
+            with np.errstate(all="ignore"):
+                sums = a.astype("float32") @ b.astype("float32").swapaxes(1, 2)
         else:
             sums = exact_product(a, b)
         return with_unwritten_rows(self.epilogue.apply(sums, k, operands), operands, m)
@@ -122,16 +133,18 @@ class Product(Problem):
         drawn["a_params"] = np.array([0.5, middle(self.a_dtype) + 3], "float32")
         drawn["b_zero"] = rng.integers(-5, 6, n, "int32") + middle(self.b_dtype)
         drawn["offset"] = rng.integers(-999, 999, n, "int32")
-        drawn["b_sums"] = drawn["b"].reshape(-1, n, k).sum(-1, "int32")
+        if e.a_params:
+            drawn["b_sums"] = drawn["b"].reshape(-1, n, k).sum(-1, "int32")
         if e.b_zero:
             drawn["a_sums"] = self.rows_of_a(drawn).sum(-1, "int32")
 
         a_mean = 0 if e.a_params else middle(self.a_dtype)
         b_mean = 0 if e.b_zero else middle(self.b_dtype)
         spread = (74 + a_mean) * (74 + b_mean) * k**0.5 + a_mean * b_mean * k
+        spread = k**0.5 if self.is_float else spread
         # A curve is interesting near 0, and bytes up to 127.
         gain = 40 if e.out_dtype in BYTES else 1
-        early_gain = 1.5 if any(STEPS[step].is_curve for step in e.steps) else gain
+        early_gain = 1.5 if any(STEPS[step].is_curve for step in e.steps) or e.gate else gain
         drawn["scale"] = (rng.uniform(0.5, 1.5, n) * early_gain / spread).astype("float32")
         drawn["bias"] = (rng.standard_normal(n) * early_gain / 2).astype("float32")
         of_bytes = e.residual_dtype in BYTES

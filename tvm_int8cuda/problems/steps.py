@@ -48,7 +48,7 @@ class Step:
     formula: Callable[[SimpleNamespace, Any, Any, Any, Any], Any]  # (math, v, x, y, operand)
     cuda: str  # the same as an expression, which may ask whether the output is fp32: kPrecise
     factor: Factor = Factor.STAYS
-    operand: str | None = None  # "bias", by column; or "residual", by element and less y
+    operand: str | None = None  # "bias" or "gain", by column; "residual", by element and less y
     operator: str | None = None  # the graph's unary operator that it is, with x = 1
     instructions: int = 1  # roughly, for the cost models
     is_curve: bool = False  # so test data should lie near 0
@@ -135,6 +135,7 @@ STEPS = {
         usual_y=0.1,
     ),
     "bias": Step(lambda _, v, x, y, bias: v + bias, "v + operand", Factor.PASSES, operand="bias"),
+    "gain": Step(lambda _, v, x, y, gain: v * gain, "v * operand", Factor.JOINS, operand="gain"),
     "residual": Step(
         lambda _, v, x, y, residual: v + residual * x,
         "fmaf(operand, x, v)",

@@ -34,7 +34,8 @@ class Strategy:
     def refusals(self, problem: Problem) -> dict[str, str | None]:
         """For each backend, in order of preference: why it cannot be used, or None."""
         every = backends_for(problem)
-        allowed = self.allowed if isinstance(problem, Product) else tuple(every)
+        is_int8_product = isinstance(problem, Product) and not problem.is_float
+        allowed = self.allowed if is_int8_product else tuple(every)
         found = {
             name: size_refusal(problem) or every[name].refusal(problem, self.gpu)
             for name in allowed

@@ -6,7 +6,7 @@ from ...problems import Epilogue, Gemm, Product
 from ...support import dims
 from ...support.gpu import Gpu
 from ...toolchain.libraries import find_library, missing_library
-from ..base import Backend, Config, Kernel, alignment, workspace_bytes
+from ..base import Backend, Config, Kernel, alignment, plain_int8_refusal, workspace_bytes
 from ..source import product_struct
 
 LIBRARY_WORKSPACE = 4 << 20
@@ -28,6 +28,8 @@ class Cublas(Backend[Gemm, Algorithm]):
     config_kinds = (Algorithm,)
 
     def refusal(self, problem: Product, gpu: Gpu) -> str | None:
+        if reason := plain_int8_refusal(problem):
+            return reason
         if not isinstance(problem, Gemm):
             return "it has no convolutions"
         if not gpu.has_int8_tensor_cores:

@@ -1,4 +1,4 @@
-// What happens to an int32 accumulator before it reaches memory. problems/epilogue.py defines it.
+// What happens to an accumulator before it reaches memory. problems/epilogue.py defines it.
 #pragma once
 #include <utility>
 
@@ -10,7 +10,7 @@
 namespace int8cuda {
 
 // A step is a generated struct, with kOperand and apply(): see problems/steps.py.
-enum class Operand { none, bias, residual };
+enum class Operand { none, bias, gain, residual };
 
 __device__ inline float tanh_approx(float x) {
   asm("tanh.approx.f32 %0, %0;" : "+f"(x));
@@ -37,30 +37,32 @@ __device__ inline float gelu_tanh(float x, float gain) {
 // What is constant down each of N columns.
 template <int N>
 struct alignas(N >= 4 ? 16 : 4 * N) Columns {
-  float scale[N], bias[N];
+  float scale[N], bias[N], gain[N];
   int offset[N], zero[N];
 
   __device__ void gather(int i, const Product& p, int entry, int column) {
     bool inside = column < p.n;
     float s = inside && p.scale ? p.scale[column] : 1.0f;
     float b = inside && p.bias ? p.bias[column] : 0.0f;
+    float g = inside && p.gain ? p.gain[column] : 1.0f;
     int o = inside && p.offset ? p.offset[column] : 0;
     int z = inside && p.b_zero ? p.b_zero[column] : 0;
     if (inside && p.a_params) {
       s *= p.a_params[0];
       o -= int(p.a_params[1]) * (p.b_sums[p.b_row(entry) + column] - p.k * z);
     }
-    scale[i] = s, bias[i] = b, offset[i] = o, zero[i] = z;
+    scale[i] = s, bias[i] = b, gain[i] = g, offset[i] = o, zero[i] = z;
   }
 
   template <int M>
   __device__ Columns<M> slice(int first) const {
     Columns<M> out;
     auto s = Packed<float, M>::load(scale, first), b = Packed<float, M>::load(bias, first);
+    auto g = Packed<float, M>::load(gain, first);
     auto o = Packed<int, M>::load(offset, first), z = Packed<int, M>::load(zero, first);
 #pragma unroll
     for (int i = 0; i < M; ++i) {
-      out.scale[i] = s.get(i), out.bias[i] = b.get(i);
+      out.scale[i] = s.get(i), out.bias[i] = b.get(i), out.gain[i] = g.get(i);
       out.offset[i] = o.words[i], out.zero[i] = z.words[i];
     }
     return out;
@@ -90,7 +92,8 @@ struct Epilogue {
   static constexpr bool kOffset = T::kOffset, kRowTerm = T::kRowTerm, kOutZero = T::kOutZero;
   static constexpr bool kRange = T::kRange, kTable = T::kTable, kRagged = T::kRagged;
   static constexpr bool kGroupScales = T::kGroupScales, kOutScales = T::kOutScales;
-  static constexpr bool kFloatSums = kGroupScales;  // the sums come as the bits of floats
+  static constexpr bool kFloatSums = T::kFloatSums;  // the sums come as the bits of floats
+  static constexpr int kColumnsPerOutput = T::kColumnsPerOutput;  // two with a gate
   static constexpr bool kResidual = ((Steps::kOperand == Operand::residual) || ...);
   static constexpr bool kLateBias = ((Steps::kOperand == Operand::bias) || ...);
   static constexpr int kScalars = 2 * sizeof...(Steps) + 1;
@@ -99,6 +102,7 @@ struct Epilogue {
                 "int32 sums are stored as they are");
   static_assert(!kTable || (sizeof(Out) == 1 && !kRange), "a table holds bytes");
   static_assert(!kFloatSums || !(kOffset || kRowTerm), "zero points correct integer sums");
+  static_assert(kColumnsPerOutput == 1 || !kResidual, "a gated product has no residual");
   static_assert(!kOutScales || (std::is_same_v<Out, int8_t> && !(kOutZero || kRange || kTable)),
                 "scaled groups are plain int8");
 
@@ -121,17 +125,29 @@ struct Epilogue {
             T::kRowScales && row < p.m ? p.a_scales[at] : 1.0f};
   }
 
-  template <class Step, int N>
-  __device__ static void step(float (&v)[N], float x, float y, const Columns<N>& columns,
+  // v[i] belongs to column `first` + i * kColumnsPerOutput.
+  template <class Step, int M, int N>
+  __device__ static void step(float (&v)[M], float x, float y, const Columns<N>& columns, int first,
                               const Packed<Residual, N>& other) {
     constexpr bool kPrecise = std::is_same_v<Out, float>;
 #pragma unroll
-    for (int i = 0; i < N; ++i) {
+    for (int i = 0; i < M; ++i) {
+      const int column = first + i * kColumnsPerOutput;
       float operand = 0;
-      if constexpr (Step::kOperand == Operand::bias) operand = columns.bias[i];
+      if constexpr (Step::kOperand == Operand::bias) operand = columns.bias[column];
+      if constexpr (Step::kOperand == Operand::gain) operand = columns.gain[column];
       if constexpr (Step::kOperand == Operand::residual) operand = other.get(i, y);
       v[i] = Step::template apply<kPrecise>(v[i], x, y, operand);
     }
+  }
+
+  template <int kFrom, int kTo, int M, class... Operands>
+  __device__ void run_steps(float (&v)[M], const Operands&... operands) const {
+    [[maybe_unused]] int at = 0;
+    (((kFrom <= at && at < kTo ? step<Steps>(v, scalars[2 * at], scalars[2 * at + 1], operands...)
+                               : void()),
+      ++at),
+     ...);
   }
 
   // The table is two cache lines, so L1 serves it as fast as shared memory would.
@@ -156,18 +172,31 @@ struct Epilogue {
     return sum;
   }
 
-  // N neighbours in a row, after the last step.
   template <int N>
-  __device__ void compute(float (&v)[N], const int (&sums)[N], const Columns<N>& columns,
-                          RowTerms row, const Packed<Residual, N>& other) const {
+  __device__ static float scaled(int sum, const Columns<N>& columns, int i, RowTerms row) {
+    float v = kFloatSums ? __int_as_float(sum) : float(corrected(sum, columns, i, row));
+    if constexpr (T::kRowScales) v *= row.scale;
+    return kLateBias ? v * columns.scale[i] : fmaf(v, columns.scale[i], columns.bias[i]);
+  }
+
+  // The outputs of N neighbours in a row, after the last step.
+  template <int N>
+  __device__ void compute(float (&v)[N / kColumnsPerOutput], const int (&sums)[N],
+                          const Columns<N>& columns, RowTerms row,
+                          const Packed<Residual, N>& other) const {
 #pragma unroll
-    for (int i = 0; i < N; ++i) {
-      v[i] = kFloatSums ? __int_as_float(sums[i]) : float(corrected(sums[i], columns, i, row));
-      if constexpr (T::kRowScales) v[i] *= row.scale;
-      v[i] = kLateBias ? v[i] * columns.scale[i] : fmaf(v[i], columns.scale[i], columns.bias[i]);
+    for (int i = 0; i < N; i += kColumnsPerOutput)
+      v[i / kColumnsPerOutput] = scaled(sums[i], columns, i, row);
+    if constexpr (kColumnsPerOutput == 2) {
+      float odd[N / 2];
+#pragma unroll
+      for (int i = 1; i < N; i += 2) odd[i / 2] = scaled(sums[i], columns, i, row);
+      run_steps<0, T::kFirstOddStep>(v, columns, 0, other);
+      run_steps<T::kFirstOddStep, T::kFirstPairStep>(odd, columns, 1, other);
+#pragma unroll
+      for (int i = 0; i < N / 2; ++i) v[i] *= odd[i];
     }
-    [[maybe_unused]] int at = 0;
-    ((step<Steps>(v, scalars[at], scalars[at + 1], columns, other), at += 2), ...);
+    run_steps<T::kFirstPairStep, sizeof...(Steps)>(v, columns, 0, other);
   }
 
   // Finishes N neighbours in a row, and stores them at `index` if they are `inside` the output.
@@ -176,19 +205,20 @@ struct Epilogue {
                          const Columns<N>& columns, RowTerms row,
                          const Packed<Residual, N>& other) {
     static_assert(!kOutScales, "a scale needs a whole group: see fragment_writer.cuh");
-    Packed<Out, N> out;
+    using Stored = Packed<Out, N / kColumnsPerOutput>;
+    Stored out;
     if constexpr (std::is_same_v<Out, int32_t>) {
 #pragma unroll
       for (int i = 0; i < N; ++i) out.words[i] = corrected(sums[i], columns, i, row);
     } else {
-      float v[N];
+      float v[N / kColumnsPerOutput];
       compute(v, sums, columns, row, other);
       if constexpr (kTable) {
         out = looked_up(p.table, v, kOutZero ? scalars[kScalars - 1] : 0.0f);
       } else if constexpr (kOutZero) {
-        out = Packed<Out, N>::from(v, scalars[kScalars - 1]);
+        out = Stored::from(v, scalars[kScalars - 1]);
       } else {
-        out = Packed<Out, N>::from(v);
+        out = Stored::from(v);
       }
       if constexpr (kRange) {
         if (inside) range.add(v);

@@ -9,7 +9,7 @@ namespace int8cuda {
 // product whose rows of `a` are patches of an NHWC image.
 struct Product {
   const uint8_t *a, *b;
-  const float *scale, *bias;
+  const float *scale, *bias, *gain;
   const int* offset;
   const float* a_params;
   const int *b_sums, *b_zero, *a_sums;
@@ -24,7 +24,8 @@ struct Product {
   int batch, m, n, k, a_batched, b_batched;
   Window window;
 
-  template <bool kConvolution, class A>
+  // Kernels count K and the channels in bytes.
+  template <bool kConvolution, int kElementBytes = 1, class A>
   static Product of(const A& a) {
     Product p{};
     p.a = (uint8_t*)a.a, p.b = (uint8_t*)a.b, p.scale = (float*)a.scale, p.bias = (float*)a.bias;
@@ -32,10 +33,11 @@ struct Product {
     p.b_zero = (int*)a.b_zero, p.a_sums = (int*)a.a_sums, p.residual = a.residual;
     p.scalars = (float*)a.scalars, p.out = a.out, p.range = (float2*)a.range;
     p.table = (uint8_t*)a.table, p.a_scales = (float*)a.a_scales, p.rule = (float*)a.rule;
-    p.out_scales = (float*)a.out_scales, p.live = (int*)a.live;
-    p.batch = a.batch, p.m = a.m, p.n = a.n, p.k = a.k;
+    p.out_scales = (float*)a.out_scales, p.live = (int*)a.live, p.gain = (float*)a.gain;
+    p.batch = a.batch, p.m = a.m, p.n = a.n, p.k = a.k * kElementBytes;
     p.a_batched = a.a_batched, p.b_batched = a.b_batched;
     if constexpr (kConvolution) p.window = Window::of(a, a.pad_value);
+    p.window.channels *= kElementBytes;
     return p;
   }
 

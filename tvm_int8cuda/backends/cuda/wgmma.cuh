@@ -15,8 +15,8 @@ __device__ inline uint64_t describe_tile(const uint8_t* tile) {
 }
 
 // Keeps the compiler from moving register accesses across the asynchronous products.
-template <int M, int N>
-__device__ inline void pin(uint32_t (&registers)[M][N]) {
+template <class T, int M, int N>
+__device__ inline void pin(T (&registers)[M][N]) {
 #pragma unroll
   for (int i = 0; i < M; ++i)
 #pragma unroll

@@ -10,7 +10,7 @@ from ...problems import Conv2d, Epilogue, Product
 from ...support.gpu import Gpu, devices
 from ...toolchain.build import Unit, compile_unit, link_library
 from ...toolchain.libraries import find_library, load_library, missing_library
-from ..base import Backend, Config, Kernel, alignment, ceil_div, workspace_bytes
+from ..base import Backend, Config, Kernel, alignment, ceil_div, plain_int8_refusal, workspace_bytes
 from ..source import arguments_struct, product_struct
 
 LIBRARY_WORKSPACE = 16 << 20
@@ -83,6 +83,8 @@ class Cudnn(Backend[Conv2d, Engine]):
     config_kinds = (Engine,)
 
     def refusal(self, problem: Product, gpu: Gpu) -> str | None:
+        if reason := plain_int8_refusal(problem):
+            return reason
         if not isinstance(problem, Conv2d):
             return "it takes convolutions only"
         if not gpu.has_int8_tensor_cores:

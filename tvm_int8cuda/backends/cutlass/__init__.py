@@ -1,6 +1,6 @@
-"""Fused int8 GEMMs and convolutions, our own kernels on CUTLASS's wgmma, TMA and mma.sync primitives."""
+"""Fused GEMMs and convolutions, our own kernels on CUTLASS's wgmma, TMA and mma.sync primitives."""
 
-from ...problems import Conv2d, Product
+from ...problems import Product
 from ...support.gpu import Gpu
 from ..base import Backend, Config, Kernel
 from . import direct, mma, wgmma
@@ -14,11 +14,9 @@ class Cutlass(Backend[Product, Config]):
     def refusal(self, problem: Product, gpu: Gpu) -> str | None:
         if not gpu.has_int8_tensor_cores:
             return f"{gpu.name} has no int8 tensor cores"
-        if (
-            isinstance(problem, Conv2d)
-            and max(problem.height, problem.width, *problem.window.padding) > 10000
-        ):
-            return "the image is more than 10000 pixels high or wide"
+        e = problem.epilogue
+        if e.gate and e.out_scales and not wgmma.configs(problem, gpu, problem):
+            return "only wgmma's tiles are wide enough for a gate and a scale for each group"
         return None
 
     def configs(self, problem: Product, gpu: Gpu, typical: Product) -> list[Config]:

@@ -25,6 +25,8 @@ class Direct(Config):
 
 def refusal(problem: Product, c: Direct) -> str | None:
     conv = as_convolution(problem)
+    if problem.is_float:
+        return "it multiplies bytes only"
     if not conv or conv.channels > 4 or conv.filters > MOST_FILTERS or conv.window.taps > MOST_TAPS:
         return f"it is for up to 4 channels, {MOST_FILTERS} filters and {MOST_TAPS} taps"
     return c.outside(tile_n=(16, 32, 64), fragments=(1, 2), warps=(4, 8), occupancy=(1, 2))

@@ -21,6 +21,7 @@ template <class E, int kTiles, int kRowStep, int kWidth, int kRun, int kVector>
 struct FragmentWriter {
   using Residual = Packed<typename E::Residual, kVector>;
   static constexpr int kRows = 2 * kTiles, kVectors = kWidth / 4 / kVector;
+  using Values = float[kRows][kVectors][kVector / E::kColumnsPerOutput];
   // A residual that fits beside the accumulators is fetched while the product runs.
   static constexpr bool kPrefetch = E::kResidual && kRows * kVectors * Residual::kWords <= 32;
   static_assert(kWidth % (4 * kRun) == 0 && kRun % kVector == 0, "a quad stores whole runs");
@@ -49,7 +50,8 @@ struct FragmentWriter {
     return row(r) < rows && first_column + column(v) < p.n;
   }
   __device__ int64_t index(int r, int v) const {
-    return int64_t(entry * p.m + row(r)) * p.n + first_column + column(v);
+    constexpr int kShift = E::kColumnsPerOutput - 1;
+    return int64_t(entry * p.m + row(r)) * (p.n >> kShift) + ((first_column + column(v)) >> kShift);
   }
 
   __device__ void fetch_residuals(int v) {
@@ -74,7 +76,7 @@ struct FragmentWriter {
     RowTerms terms[kRows];
 #pragma unroll
     for (int r = 0; r < kRows; ++r) terms[r] = E::row_terms(p, entry, row(r));
-    [[maybe_unused]] float values[kRows][kVectors][kVector];
+    [[maybe_unused]] Values values;
 #pragma unroll
     for (int v = 0; v < kVectors; ++v) {
       if constexpr (E::kResidual && !kPrefetch) fetch_residuals(v);
@@ -94,9 +96,9 @@ struct FragmentWriter {
   }
 
   // The four lanes of a quad hold a row's group between them.
-  __device__ void write_groups(float (&values)[kRows][kVectors][kVector]) const {
-    static_assert(kWidth % kGroup == 0, "a warp holds whole groups");
-    constexpr int kPerGroup = kGroup / 4 / kVector;
+  __device__ void write_groups(Values& values) const {
+    constexpr int kPerGroup = kGroup * E::kColumnsPerOutput / 4 / kVector;
+    static_assert(kVectors % kPerGroup == 0, "a warp holds whole groups");
     const ScaleRule rule(p.rule);
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {

@@ -3,34 +3,38 @@
 #pragma once
 #include <cutlass/fast_math.h>
 
-#include "../cuda/mma.cuh"
 #include "../cuda/repack.cuh"
 #include "fragment_writer.cuh"
+#include "warp_product.cuh"
 
 namespace int8cuda {
 
 template <class C>
 struct Mma {
-  static constexpr int kDepth = 64;  // the row length of swizzled()
+  static constexpr int kDepth = C::kDepth, kSlices = kDepth / kSliceBytes;
   static constexpr int kThreads = 32 * C::kWarpsM * C::kWarpsN;
   static constexpr int kWarpM = C::kTileM / C::kWarpsM, kWarpN = C::kTileN / C::kWarpsN;
   // A thread copies pieces of this size; at alignment 1 it assembles each from single bytes.
   static constexpr int kPiece = C::kAlignment < 4 ? 4 : C::kAlignment;
   static constexpr int kPiecesPerRow = kDepth / kPiece, kRowsPerPass = kThreads / kPiecesPerRow;
+  using WarpSlice = Slice<typename C::A, typename C::B, kWarpM, kWarpN, kDepth>;
+  using Sum = std::conditional_t<sizeof(typename C::A) == 1, uint32_t, float>;
+  using Sums = Sum[kWarpM / 16][kWarpN / 2];
+  using Bits = uint32_t[kWarpM / 16][kWarpN / 2];
   static_assert(kWarpM % 16 == 0 && kWarpN % 16 == 0, "a warp takes whole 16 x 16 fragments");
   static_assert(C::kStages >= 2, "one stage loads while another is multiplied");
   static_assert(C::kPaddedChannels % 4 == 0, "channels are padded to whole words");
 
   struct Patch {
     int offset;  // of its top left corner, which may lie in the padding
-    short y, x;
+    int y, x;
   };
 
   struct Shared {
     uint8_t a[C::kStages][C::kTileM * kDepth];
     uint8_t b[C::kStages][C::kTileN * kDepth];
     Columns<C::kTileN> columns;
-    alignas(8) Patch patches[C::kConvolution ? C::kTileM : 1];
+    Patch patches[C::kConvolution ? C::kTileM : 1];
     float2 ranges[kThreads / 32];
   };
 
@@ -51,12 +55,12 @@ struct Mma {
       const uint8_t* from =
           matrix + int64_t(min(first_row + shuffled_column<kRun>(row), rows - 1)) * k;
       if constexpr (C::kAlignment >= 4) {
-        copy_to_shared<kPiece>(to + swizzled(row, byte), from + (at < k ? at : 0), at < k);
+        copy_to_shared<kPiece>(to + staged<kDepth>(row, byte), from + (at < k ? at : 0), at < k);
       } else {
         uint32_t word = 0;
 #pragma unroll
         for (int i = 0; i < 4; ++i) word |= at + i < k ? from[at + i] << 8 * i : 0;
-        fill_shared<4>(to + swizzled(row, byte), word);
+        fill_shared<4>(to + staged<kDepth>(row, byte), word);
       }
     }
   }
@@ -91,10 +95,10 @@ struct Mma {
       const Patch patch = patches[row];
       if constexpr (kTaps == 1) {
         if (taps[0].inside(p.window, patch)) {
-          copy_to_shared<kPiece>(to + swizzled(row, byte), p.a + (patch.offset + taps[0].offset),
-                                 true);
+          copy_to_shared<kPiece>(to + staged<kDepth>(row, byte),
+                                 p.a + (patch.offset + taps[0].offset), true);
         } else {
-          fill_shared<kPiece>(to + swizzled(row, byte), padding * 0x01010101u);
+          fill_shared<kPiece>(to + staged<kDepth>(row, byte), padding * 0x01010101u);
         }
       } else {
         uint32_t word = 0;
@@ -102,7 +106,7 @@ struct Mma {
         for (int i = 0; i < kTaps; ++i)
           word |= (taps[i].inside(p.window, patch) ? p.a[patch.offset + taps[i].offset] : padding)
                   << 8 * i;
-        fill_shared<4>(to + swizzled(row, byte), word);
+        fill_shared<4>(to + staged<kDepth>(row, byte), word);
       }
     }
   }
@@ -111,37 +115,65 @@ struct Mma {
     const Window& w = p.window;
     int line = row / w.out_width, image = line / w.out_height;
     int y = line % w.out_height * w.stride_y - w.top, x = row % w.out_width * w.stride_x - w.left;
-    return {((image * w.height + y) * w.width + x) * w.channels, short(y), short(x)};
+    return {((image * w.height + y) * w.width + x) * w.channels, y, x};
   }
 
-  __device__ static void multiply(uint32_t (&sums)[kWarpM / 16][kWarpN / 2], const uint8_t* a_tile,
-                                  const uint8_t* b_tile, int warp_row, int warp_column) {
-    const int lane = threadIdx.x % 32;
+  // Runs down K. `load` starts the copies of one step into one stage.
+  template <class Load>
+  struct Pipeline {
+    const Load& load;
+    const uint8_t *a, *b;  // the warp's rows in the first stage
+    int reading = 0, writing = C::kStages - 1;
+    WarpSlice slices[1 + C::kReadAhead];
+
+    __device__ void read(WarpSlice& slice, int nth) const {
+      slice.read(a + reading * C::kTileM * kDepth, b + reading * C::kTileN * kDepth,
+                 nth * kSliceBytes);
+    }
+
+    __device__ void advance() {
+      writing = reading;
+      if (++reading == C::kStages) reading = 0;
+    }
+
+    __device__ void fill() const {
+#pragma unroll 1
+      for (int step = 0; step < C::kStages - 1; ++step) load(step, step);
+    }
+
+    __device__ void start() {
+      if constexpr (C::kReadAhead) await_copies<C::kStages - 2>(), read(slices[0], 0);
+    }
+
+    __device__ void multiply(Sums& sums, int first_step, int end) {
+#pragma unroll 1
+      for (int step = first_step; step < end; ++step) {
+        if constexpr (C::kReadAhead) {
+          // The barrier comes before a step's last slice, whose products hide the next reads.
 #pragma unroll
-    for (int byte = 0; byte < kDepth; byte += 32) {
-      uint32_t a[kWarpM / 16][4];
+          for (int nth = 0; nth < kSlices; ++nth) {
+            if (nth == kSlices - 1) await_copies<C::kStages - 2>(), advance();
+            read(slices[(nth + 1) % 2], (nth + 1) % kSlices);
+            if (nth == 0) load(step + C::kStages - 1, writing);
+            slices[nth % 2].multiply(sums);
+          }
+        } else {
+          await_copies<C::kStages - 2>();
+          load(step + C::kStages - 1, writing);
 #pragma unroll
-      for (int i = 0; i < kWarpM / 16; ++i)
-        load_matrices(a[i],
-                      a_tile + swizzled(warp_row + 16 * i + lane % 16, byte + lane / 16 * 16));
-#pragma unroll
-      for (int j = 0; j < kWarpN / 16; ++j) {
-        uint32_t b[4];
-        load_matrices(b, b_tile + swizzled(warp_column + 16 * j + lane / 16 * 8 + lane % 8,
-                                           byte + lane / 8 % 2 * 16));
-#pragma unroll
-        for (int i = 0; i < kWarpM / 16; ++i) {
-          mma<typename C::A, typename C::B>(&sums[i][8 * j], a[i], b[0], b[1]);
-          mma<typename C::A, typename C::B>(&sums[i][8 * j + 4], a[i], b[2], b[3]);
+          for (int nth = 0; nth < kSlices; ++nth) read(slices[0], nth), slices[0].multiply(sums);
+          advance();
         }
       }
     }
-  }
+  };
 };
 
 template <class C>
-__global__ __launch_bounds__(Mma<C>::kThreads) void gemm_mma_kernel(
-    const __grid_constant__ Product p, const __grid_constant__ typename Mma<C>::Grid grid) {
+__global__ __launch_bounds__(Mma<C>::kThreads,
+                             C::kOccupancy) void gemm_mma_kernel(const __grid_constant__ Product p,
+                                                                 const __grid_constant__
+                                                                 typename Mma<C>::Grid grid) {
   using K = Mma<C>;
   using E = typename C::Epilogue;
   extern __shared__ __align__(1024) uint8_t memory[];
@@ -157,15 +189,16 @@ __global__ __launch_bounds__(Mma<C>::kThreads) void gemm_mma_kernel(
   for (int index = blockIdx.x; index < tiles; index += gridDim.x) {
     const int band = index / grid.tiles_n, entry = band / grid.tiles_m;
     const int row = band % grid.tiles_m * C::kTileM, column = index % grid.tiles_n * C::kTileN;
-    if (index != blockIdx.x) __syncthreads();
+    if (index != blockIdx.x) await_copies<0>();
     if constexpr (C::kConvolution) {
       for (int i = threadIdx.x; i < C::kTileM; i += K::kThreads)
         shared.patches[i] = K::locate(p, min(row + i, p.m - 1));
       __syncthreads();
     }
-    auto load = [&](int step) {
-      if (step < steps) {
-        const int stage = step % C::kStages, depth = step * K::kDepth;
+    const auto load = [&](int step, int stage) {
+      // Past the end a GEMM copies zeros: with no branch, the copies can mingle with the products.
+      if ((C::kReadAhead && !C::kConvolution) || step < steps) {
+        const int depth = step * K::kDepth;
         if constexpr (C::kConvolution) {
           K::load_patches(shared.a[stage], p, grid, shared.patches, depth, padding);
         } else {
@@ -177,23 +210,16 @@ __global__ __launch_bounds__(Mma<C>::kThreads) void gemm_mma_kernel(
       }
       commit_copies();
     };
-#pragma unroll 1
-    for (int step = 0; step < C::kStages - 1; ++step) load(step);
+    typename K::template Pipeline<decltype(load)> pipeline{load, shared.a[0] + warp_row * K::kDepth,
+                                                           shared.b[0] + warp_column * K::kDepth};
+    pipeline.fill();
 
     FragmentWriter<E, K::kWarpM / 16, 16, K::kWarpN, C::kRun, C::kVector> writer(
         p, entry, row + warp_row, column + warp_column);
     for (int i = threadIdx.x; i < C::kTileN; i += K::kThreads)
       shared.columns.gather(i, p, entry, column + i);
-    uint32_t sums[K::kWarpM / 16][K::kWarpN / 2] = {};
-    auto multiply = [&](int first, int end, auto& into) {
-#pragma unroll 1
-      for (int step = first; step < end; ++step) {
-        await_copies<C::kStages - 2>();
-        load(step + C::kStages - 1);
-        K::multiply(into, shared.a[step % C::kStages], shared.b[step % C::kStages], warp_row,
-                    warp_column);
-      }
-    };
+    typename K::Sums sums = {};
+    pipeline.start();
     if constexpr (E::kGroupScales) {
       constexpr int kSteps = kGroup / K::kDepth;
       GroupSums<K::kWarpM / 16, 16, K::kWarpN> groups(p.a_scales, p.m, p.k / kGroup, row + warp_row,
@@ -201,14 +227,14 @@ __global__ __launch_bounds__(Mma<C>::kThreads) void gemm_mma_kernel(
 #pragma unroll 1
       for (int step = 0; step < steps; step += kSteps) {
         decltype(sums) part = {};
-        multiply(step, step + kSteps, part);
+        pipeline.multiply(part, step, step + kSteps);
         groups.add(part, step + kSteps == steps);
       }
       groups.hand_over(sums);
     } else {
-      multiply(0, steps, sums);
+      pipeline.multiply(sums, 0, steps);
     }
-    writer.write(epilogue, sums, shared.columns, warp_column);
+    writer.write(epilogue, reinterpret_cast<typename K::Bits&>(sums), shared.columns, warp_column);
   }
   if constexpr (E::kRange)
     epilogue.range.template publish<K::kThreads>(p.range, blockIdx.x, gridDim.x, shared.ranges);
@@ -217,7 +243,7 @@ __global__ __launch_bounds__(Mma<C>::kThreads) void gemm_mma_kernel(
 template <class C>
 Status gemm_mma(const Arguments& arguments, void* workspace, cudaStream_t stream) {
   using K = Mma<C>;
-  Product p = Product::of<C::kConvolution>(arguments);
+  Product p = Product::of<C::kConvolution, sizeof(typename C::A)>(arguments);
   if constexpr (C::kPaddedChannels > 0) {
     Window& w = p.window;
     const int64_t pixels = int64_t(w.images) * w.height * w.width, taps = w.rows * w.columns;

@@ -197,10 +197,12 @@ struct Wgmma {
     }
   };
 
-  using Sums = uint32_t[kFragments][C::kTileN / 2];
+  using Sum = std::conditional_t<C::kElementBytes == 1, uint32_t, float>;
+  using Sums = Sum[kFragments][C::kTileN / 2];
+  using Bits = uint32_t[kFragments][C::kTileN / 2];
 
   template <size_t... I>
-  __device__ static void multiply(uint64_t a, uint64_t b, uint32_t* sums, bool accumulate,
+  __device__ static void multiply(uint64_t a, uint64_t b, Sum* sums, bool accumulate,
                                   std::index_sequence<I...>) {
     C::Atom::fma(a, b, sums[I]..., cute::SM90::GMMA::ScaleOut(accumulate));
   }
@@ -235,7 +237,7 @@ struct Wgmma {
   }
 
   // Adds the cluster's partial sums up in its first block. Returns whether this is that block.
-  __device__ static bool reduce(Shared& shared, Sums& sums) {
+  __device__ static bool reduce(Shared& shared, Bits& sums) {
     uint32_t* flat = &sums[0][0];
     if (split_rank() > 0) {
       uint4* mine = shared.partials + (split_rank() - 1) * kPartialVectors * 128 + threadIdx.x;
@@ -318,11 +320,12 @@ struct Wgmma {
         release(shared, previous);
       }
 
+      Bits& bits = reinterpret_cast<Bits&>(sums);
       if constexpr (C::kSplit > 1) {
-        if (!reduce(shared, sums)) return;
+        if (!reduce(shared, bits)) return;
       }
       sync_group(kColumnBarrier + group, 128);
-      writer.write(epilogue, sums, shared.columns[group], 0);
+      writer.write(epilogue, bits, shared.columns[group], 0);
     }
     if constexpr (E::kRange) {
       epilogue.range.template publish<kConsumerThreads>(
@@ -380,7 +383,7 @@ template <class C>
 Status gemm_wgmma(const Arguments& arguments, void*, cudaStream_t stream) {
   using K = Wgmma<C>;
   using L = Launch<gemm_wgmma_kernel<C>, K::kThreads, sizeof(typename K::Shared), K::kCluster>;
-  const Product p = Product::of<C::kConvolution>(arguments);
+  const Product p = Product::of<C::kConvolution, C::kElementBytes>(arguments);
   int resident;
   INT8CUDA_TRY(L::prepare(&resident));
 

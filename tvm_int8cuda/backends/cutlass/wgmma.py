@@ -11,7 +11,15 @@ from ...support import dims
 from ...support.gpu import Gpu
 from ..base import Config, Kernel, alignment, ceil_div
 from ..source import product_struct, wgmma_atom
-from .shared import as_convolution, epilogue_instructions, store_layout
+from .shared import (
+    COLUMN_BYTES,
+    as_convolution,
+    element_bytes,
+    epilogue_instructions,
+    row_bytes,
+    shared_budget,
+    store_layout,
+)
 
 _WIDTHS = (16, 32, 64, 96, 128, 192, 256)
 
@@ -39,28 +47,23 @@ class Wgmma(Config):
     def shared_bytes(self, problem: Product) -> int:
         ring = self.stages * self.stage_bytes(problem)
         partials = (self.split - 1) * self.tile_m * self.tile_n * 4
-        return ring + partials + self.consumers * self.tile_n * 16 + 128
+        return ring + partials + self.consumers * self.tile_n * COLUMN_BYTES + 128
 
 
 def _depth(problem: Product) -> int:
     """Bytes of K in a stage."""
-    conv = as_convolution(problem)
-    return 64 if dims.largest(conv.channels if conv else problem.extents[3]) <= 64 else 128
+    return 64 if dims.largest(row_bytes(problem)) <= 64 else 128
 
 
 def _steps(problem: Product) -> int:
-    if conv := as_convolution(problem):
-        return conv.window.taps * ceil_div(conv.channels, _depth(problem))
-    return ceil_div(dims.largest(problem.extents[3]), _depth(problem))
+    conv = as_convolution(problem)
+    per_tap = ceil_div(dims.largest(row_bytes(problem)), _depth(problem))
+    return per_tap * (conv.window.taps if conv else 1)
 
 
 def _tiles(problem: Product, c: Wgmma) -> int:
     batch, m, n, _ = map(dims.largest, problem.extents)
     return batch * ceil_div(m, c.tile_m * c.multicast) * c.multicast * ceil_div(n, c.tile_n)
-
-
-def _shared_budget(gpu: Gpu, occupancy: int) -> int:
-    return (gpu.shared_bytes + 1024) // occupancy - 1024
 
 
 def _window_refusal(conv: Conv2d) -> str | None:
@@ -79,7 +82,9 @@ def refusal(problem: Product, c: Wgmma, gpu: Gpu) -> str | None:
     accumulators = c.rows_per_consumer * c.tile_n // 128 * (1 + problem.epilogue.group_scales)
     if not gpu.has_wgmma:
         return "wgmma needs sm_90"
-    if alignment(conv.channels if conv else k) < 16:
+    if problem.a_dtype == "float32":
+        return "wgmma does not multiply fp32"
+    if alignment(row_bytes(problem)) < 16:
         return "TMA needs rows that are multiples of 16 bytes"
     if conv and (reason := _window_refusal(conv)):
         return reason
@@ -87,13 +92,13 @@ def refusal(problem: Product, c: Wgmma, gpu: Gpu) -> str | None:
         return "ping-pong needs two consumers"
     if c.rows_per_consumer not in (64, 128) or c.tile_n not in _WIDTHS:
         return "wgmma has no such tile"
-    if problem.epilogue.out_scales and c.tile_n % GROUP:
+    if problem.epilogue.out_scales and c.tile_n % (GROUP * problem.epilogue.columns_per_output):
         return f"a tile must hold whole groups of {GROUP} columns"
     if accumulators > (192 if c.occupancy == 1 else 128 if c.consumers == 1 else 32):
         return "the accumulators do not fit the registers"
     if c.stages < 2:
         return "the pipeline needs two stages"
-    if c.shared_bytes(problem) > _shared_budget(gpu, c.occupancy):
+    if c.shared_bytes(problem) > shared_budget(gpu, c.occupancy):
         return f"{c.shared_bytes(problem)} bytes of shared memory do not fit"
     if c.multicast not in (1, 2) or c.split not in (1, 2, 3, 4) or min(c.multicast, c.split) > 1:
         return "no such cluster shape"
@@ -123,7 +128,7 @@ def _shapes() -> Iterator[Wgmma]:
 
 
 def _with_stages(c: Wgmma, problem: Product, typical: Product, gpu: Gpu) -> Wgmma:
-    spare = _shared_budget(gpu, c.occupancy) - c.shared_bytes(problem)
+    spare = shared_budget(gpu, c.occupancy) - c.shared_bytes(problem)
     fit = spare // c.stage_bytes(problem)
     # Stages that would stay empty leave room for the next kernel to start early.
     rounds = ceil_div(_tiles(typical, c), gpu.sm_count * c.occupancy)
@@ -180,11 +185,12 @@ def kernel(problem: Product, c: Wgmma) -> Kernel:
         "Convolution": conv is not None,
         "ConstantB": problem.constant_b,
         "Depth": _depth(problem),
+        "ElementBytes": element_bytes(problem),
         **store_layout(problem, c.tile_n // c.multicast, whole_groups=True),
     }
     return Kernel(
         problem,
         "cutlass/gemm_wgmma.cuh",
         "gemm_wgmma<Config>",
-        product_struct(problem.epilogue, types, values),
+        product_struct(problem.epilogue, types, values, problem.is_float),
     )

@@ -11,7 +11,7 @@ from ...support.dims import largest
 from ...support.gpu import Gpu
 from ...support.tvm_version import is_relay_generation
 from ...toolchain.tvm_loader import import_tvm
-from ..base import Backend, C, Config, Kernel, ceil_div
+from ..base import Backend, C, Config, Kernel, ceil_div, plain_int8_refusal
 from .configs import FRAGMENTS, Dot4, Wmma, padded
 
 _GENERATING = threading.Lock()  # the tuner builds from many threads
@@ -34,6 +34,8 @@ class TirBackend(Backend[Gemm, C]):
     takes = (Product,)
 
     def refusal(self, problem: Product, gpu: Gpu) -> str | None:
+        if reason := plain_int8_refusal(problem):
+            return reason
         if not isinstance(problem, Gemm):
             return "it has no convolutions"
         if problem.symbols:

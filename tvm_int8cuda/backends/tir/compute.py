@@ -41,6 +41,8 @@ def _finish(problem: Gemm, t: dict[str, Any], total: Any, entry: Any, row: Any, 
         value += t["bias"][column]
     for i, step in enumerate(e.steps):
         x, y, operand = t["scalars"][2 * i], t["scalars"][2 * i + 1], t["bias"][column]
+        if STEPS[step].operand == "gain":
+            operand = t["gain"][column]
         if STEPS[step].operand == "residual":
             operand = t["residual"][entry, row, column].astype("float32") - y
         value = STEPS[step].formula(_MATH, value, x, y, operand)
