@@ -150,6 +150,7 @@ class Product(Problem):
         of_bytes = e.residual_dtype in BYTES
         arguments = {
             "scale": (0.7310, 0),
+            "gain": (0.7310, 0),
             "clip": (-2 * gain, gain),
             "residual": (gain / 93.7, middle(e.residual_dtype or "") - 9)
             if of_bytes

@@ -135,7 +135,9 @@ STEPS = {
         usual_y=0.1,
     ),
     "bias": Step(lambda _, v, x, y, bias: v + bias, "v + operand", Factor.PASSES, operand="bias"),
-    "gain": Step(lambda _, v, x, y, gain: v * gain, "v * operand", Factor.JOINS, operand="gain"),
+    "gain": Step(
+        lambda _, v, x, y, gain: v * gain * x, "v * (operand * x)", Factor.JOINS, operand="gain"
+    ),
     "residual": Step(
         lambda _, v, x, y, residual: v + residual * x,
         "fmaf(operand, x, v)",
