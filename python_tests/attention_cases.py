@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tvm_int8cuda.problems import Attention
+from tvm_int8cuda.problems import Attention, PrepareHeads
 from tvm_int8cuda.problems.attention import UNBOUNDED
 
 CAUSAL = (UNBOUNDED, 0)
@@ -23,6 +23,12 @@ def attention(batch, length, size, dtype, out=None, masked=True, heads=4, group=
     )
 
 
+def heads(size, dtype, out, counts, batch=3, length=37, **more):
+    offsets = tuple(size * sum(counts[:i]) for i in range(len(counts)))
+    widths = (size * sum(counts),) * len(counts)
+    return PrepareHeads(batch, length, size, dtype, out, counts, widths, offsets, 2, **more)
+
+
 # Each is a problem, an architecture, and the fields of the config that is wanted.
 VARIANTS = [
     (attention(3, 100, 64, "int8", band=CAUSAL, group=2, bias=(1, 4)), 90, WGMMA),
@@ -35,6 +41,22 @@ VARIANTS = [
     (attention(90, 120, 64, "float16", range=True), 90, HALVES | {"one_chunk": True}),
     (attention(3, 900, 128, "float16", "int8", band=(70, 9), group=2), 90, HALVES),
     (attention(3, 201, 32, "float16", "float32", bias=(1, 4), empty_rows_zero=True), 90, HALVES),
+    (heads(64, "float16", "int8", (12, 12, 12), rotary_size=64), 90, {}),
+    (heads(80, "float32", "float16", (4, 1), norm="rms", rotary_size=40, ragged=True), 80, {}),
+    (
+        heads(
+            24,
+            "uint8",
+            "uint8",
+            (3, 3, 1),
+            norm="layer",
+            rotary_size=16,
+            interleaved=True,
+            tables=3,
+        ),
+        75,
+        {},
+    ),
 ]
 RAGGED = [
     (attention(150, 128, 64, "int8", "float16", False, ragged=True, range=True), 90, WGMMA),

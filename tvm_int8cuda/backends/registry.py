@@ -17,6 +17,7 @@ _ALL: list[Backend] = [
         "tir:TensorCore",
         "tir:Dp4a",
         "fused.attention:FusedAttention",
+        "fused.heads:FusedHeads",
         "fused.norm:FusedNorm",
         "fused.pool:FusedPool",
         "fused.quantize:FusedQuantize",

@@ -3,6 +3,7 @@
 from .attention import Attention
 from .base import RANGE, Arrays, Problem, Spec
 from .epilogue import Epilogue
+from .heads import PrepareHeads
 from .norm import Norm, Term
 from .pool import MaxPool
 from .product import Conv2d, Gemm, Product
@@ -23,6 +24,7 @@ __all__ = [
     "MoveRows",
     "Norm",
     "PlaceTokens",
+    "PrepareHeads",
     "Problem",
     "Product",
     "QuantizeRows",

@@ -7,6 +7,7 @@ import numpy as np
 from ..support import dims
 from ..support.dims import Dim
 from .base import BYTES, RANGE, Arrays, Problem, Spec, middle, random_tensor, range_of, rungs, store
+from .rows import with_unwritten_rows
 
 # Unquantized probabilities are scaled by this, which keeps small ones normal in fp16.
 FLOAT_PROBABILITY_GAIN = 4096.0
@@ -149,7 +150,9 @@ class Attention(Problem):
                 values[rows[0]] = self._attend(operands, rows[0], rows[1], added)
         values = values.reshape(batch, queries, width)
         out = store(values, self.out_dtype, operands["scalars"][3] if self.out_zero else 0)
-        return {"out": out} | ({"range": range_of(values)} if self.range else {})
+        results = {"out": out} | ({"range": range_of(values)} if self.range else {})
+        live = {"live": operands["starts"][-1:]} if self.ragged else {}
+        return with_unwritten_rows(results, live, batch * queries)
 
     def _added(
         self, operands: Arrays, entry: int, queries: np.ndarray, keys: np.ndarray
