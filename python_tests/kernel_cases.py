@@ -15,8 +15,11 @@ from tvm_int8cuda.problems import (
     FindRange,
     Gemm,
     MaxPool,
+    MoveRows,
     Norm,
+    PlaceTokens,
     Problem,
+    QuantizeRows,
     Term,
     Window,
 )
@@ -273,6 +276,47 @@ def _each_step():
         yield case("dp4a", problem)
 
 
+def _rows():
+    wide = {"consumers": 2, "ping_pong": False}
+    for ragged in (False, True):
+        up = Epilogue("int8", steps=("gelu",), row_scales=True, out_scales=True, ragged=ragged)
+        down = Epilogue("float16", group_scales=True, ragged=ragged)
+        yield case(
+            "cutlass",
+            Gemm(9000, 640, 400, constant_b=True, epilogue=up),
+            **({"ping_pong": True, "tile_m": 128, "multicast": 2} if ragged else {"tile_n": 256}),
+        )
+        yield case("cutlass", Gemm(9000, 576, 640, constant_b=True, epilogue=down), **wide)
+    yield case("cutlass", Gemm(130, 96, 1536, constant_b=True, epilogue=down), split=4)
+    yield case("cutlass", Gemm(333, 256, 384, epilogue=up), 86)
+    yield case("cutlass", Gemm(333, 200, 384, epilogue=down), 75)
+    ranged = Epilogue("float16", a_params=True, range=True, ragged=True)
+    yield case("cutlass", Gemm(700, 256, 128, a_dtype="uint8", constant_b=True, epilogue=ranged))
+    yield case(
+        "cublas", Gemm(70, 96, 80, epilogue=Epilogue("float32", row_scales=True, ragged=True))
+    )
+    yield case("dp4a", Gemm(70, 96, 80, 2, "b", epilogue=Epilogue("float32", row_scales=True)))
+    terms = (
+        Term("float16", 3000, "int64", 99, True),
+        Term("float32", 30, placed=True),
+        Term("float16", 3000),
+    )
+    yield case(
+        None, Norm(3000, 384, terms, "float16", "int8", smoothed=True, row_scales=True, ragged=True)
+    )
+    yield case(None, Norm(3000, 100, terms[2:], ragged=True, unpacks=True))
+    yield case(None, QuantizeRows(1001, 768, 768, "float16", ragged=True))
+    yield case(None, QuantizeRows(77, 384, 128, "float32", smoothed=True))
+    yield case(None, QuantizeRows(9, 5003, 5003, "float32"), 75)
+    yield case(None, DynamicQuantize(7200, "float16", 72))
+    yield case(None, FindRange(7200, "float16", 72))
+    for batch, length in ((1, 1), (70, 77), (1500, 33)):
+        yield case(None, PlaceTokens(batch, length, "int64"))
+    yield case(None, PlaceTokens(70, 130, "float32", leading=1))
+    yield case(None, MoveRows(333, 768, "float16"))
+    yield case(None, MoveRows(333, 7, "int8", unpacks=True))
+
+
 CASES = [
     *_wgmma(),
     *_mma(),
@@ -284,4 +328,5 @@ CASES = [
     *(case(None, problem, arch, **wanted) for problem, arch, wanted in ATTENTION_VARIANTS),
     *_norms_and_quantizers(),
     *_each_step(),
+    *_rows(),
 ]

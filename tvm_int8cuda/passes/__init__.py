@@ -10,10 +10,12 @@ from ..support.tracing import NO_DUMP, Dump, phase
 from .find_gelu import find_gelu
 from .find_integer_products import find_integer_products
 from .find_layer_norm import find_layer_norm
+from .find_token_scales import find_token_scales
 from .fuse_attention import fuse_attention
 from .fuse_norms import fuse_norms
 from .fuse_products import fuse_products
 from .fuse_quantizers import fuse_dynamic_quantizers, fuse_static_quantizers
+from .fuse_token_quantizers import fuse_token_quantizers
 from .magnitudes import guess_magnitudes
 from .merge_projections import merge_projections
 from .narrow_floats import narrow_floats
@@ -41,6 +43,7 @@ def canonicalize(graph: Graph, dump: Dump = NO_DUMP) -> None:
         partial(find_gelu),
         partial(widen_halves),
         partial(find_layer_norm),
+        partial(find_token_scales),
         partial(find_integer_products),
         partial(simplify),
     )
@@ -63,6 +66,7 @@ def fuse(graph: Graph, strategy: Strategy, floats: str = "fp16", dump: Dump = NO
         partial(offload_pools, strategy=strategy),
         # These change kernels, so they need all of them in place.
         partial(fuse_dynamic_quantizers, strategy=strategy),
+        partial(fuse_token_quantizers, strategy=strategy),
         partial(merge_projections, strategy=strategy),
         *[partial(narrow_floats, strategy=strategy)] * half,
         partial(simplify),

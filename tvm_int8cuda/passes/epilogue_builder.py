@@ -35,6 +35,8 @@ class Tail:
     scale: np.ndarray
     bias: np.ndarray
     runtime_scale: Node | None = None
+    takes_row_scales: bool = False
+    row_scales: Node | None = None  # one for each row of the operand a, or for each group in it
     steps: list[Step] = field(default_factory=list)
     residual: Node | None = None
     out_zero: int = 0
@@ -94,6 +96,20 @@ def _per_column(tail: Tail, node: Node) -> np.ndarray | None:
     return np.broadcast_to(node.value.ravel(), tail.columns).astype("float64")
 
 
+def _is_by_row(tail: Tail, factor: Node) -> bool:
+    fits = (
+        ops.resized(tail.node.shape, tail.node.rank - 1, 1)
+        == ops.with_rank(factor, tail.node.rank).shape
+    )
+    return tail.takes_row_scales and fits and tail.node.shape[-1] == tail.columns
+
+
+def _is_per_tensor(factor: Node) -> bool:
+    """A dynamic quantizer's scale, which looks like a row's if there is only one row."""
+    parts = factor.inputs if factor.op == "multiply" else [factor]
+    return factor.size == 1 and any(base(each).op in ("slice", "input") for each in parts)
+
+
 def _scale_by(tail: Tail, factor: Node) -> bool:
     if (vector := _per_column(tail, factor)) is not None:
         if tail.is_affine:
@@ -101,11 +117,14 @@ def _scale_by(tail: Tail, factor: Node) -> bool:
         elif (factor.scalar or 0) > 0:
             tail.multiply(factor.scalar)
         return tail.is_affine or (factor.scalar or 0) > 0
-    if not tail.is_affine or tail.bias.any() or tail.runtime_scale:
+    if not tail.is_affine or tail.bias.any() or tail.runtime_scale or tail.row_scales:
         return False
+    if _is_by_row(tail, factor) and not _is_per_tensor(factor):
+        tail.row_scales = ops.cast(factor, "float32")
+        return True
     if factor.op == "multiply":
         for runtime, constant in either_order(factor):
-            if runtime.size == 1 and constant.is_constant:
+            if (runtime.size == 1 or _is_by_row(tail, runtime)) and constant.is_constant:
                 return _scale_by(tail, constant) and _scale_by(tail, runtime)
     tail.runtime_scale = ops.cast(base(factor), "float32") if factor.size == 1 else None
     return factor.size == 1
@@ -199,11 +218,15 @@ def _ending_in_table(graph: Graph, chain: list[Tail]) -> Tail | None:
     return None
 
 
-def longest_tail(graph: Graph, product: Node, columns: int) -> Tail:
+def longest_tail(
+    graph: Graph, product: Node, columns: int, group_scales: Node | None = None
+) -> Tail:
     """Only a chain in which each value has one reader is taken, so nothing is computed twice."""
     best = tail = Tail(
         product, columns, np.zeros(columns, "int64"), np.ones(columns), np.zeros(columns)
     )
+    tail.row_scales = group_scales
+    tail.takes_row_scales = product.op == "int_matmul" and product.inputs[1].rank == 2
     chain = [tail]
     while True:
         tail = copy.copy(tail)

@@ -6,6 +6,7 @@ from ..graph import ops
 from ..graph.ir import Graph, Node
 from ..graph.reference import compute
 from ..problems.base import BYTES
+from .find_token_scales import with_whole_weights
 from .match import peel_views, shrink
 
 
@@ -74,6 +75,13 @@ def _integer_product(graph: Graph, node: Node) -> Node | None:
             a.values, b.values, node.attrs["window"], node.attrs["groups"], a.zero, b.zero
         )
         b_scale = ops.reshape(b.scale, (-1,))
+    elif (
+        node.op == "matmul"
+        and (product := with_whole_weights(node.inputs[0], b.values, b.zero))
+        and not b.varies_along(-2)
+    ):
+        graph.int8_ops += 1
+        return ops.multiply(product, b.scale)
     else:
         graph.int8_ops += 1
         graph.notes.append(f"{describe(node)} runs in float: its scales vary along the summed axis")

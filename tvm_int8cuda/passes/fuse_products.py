@@ -12,6 +12,7 @@ from ..strategy.selection import Strategy
 from ..support import dims
 from .epilogue_builder import Tail, longest_tail
 from .find_integer_products import describe
+from .find_token_scales import grouped_product
 from .match import is_zero, params_source
 
 
@@ -82,6 +83,8 @@ def _call(strategy: Strategy, node: Node, tail: Tail) -> KernelCall | str:
     elif foldable:
         centred_sums = operands["b_sums"].value[0] - k * operands["b_zero"].value.astype("int64")
         offset = offset - a_zero.scalar * centred_sums
+    if tail.row_scales:
+        operands["a_scales"] = tail.row_scales
     if tail.residual:
         operands["residual"] = tail.residual
     if tail.table is not None:
@@ -104,6 +107,8 @@ def _call(strategy: Strategy, node: Node, tail: Tail) -> KernelCall | str:
         residual_dtype=tail.residual.dtype if tail.residual else None,
         out_zero=tail.out_zero != 0,
         table=tail.table is not None,
+        row_scales=bool(tail.row_scales) and tail.takes_row_scales,
+        group_scales=bool(tail.row_scales) and not tail.takes_row_scales,
     )
     problem = replace(
         problem, a_dtype=a.dtype, b_dtype=b.dtype, constant_b=b.is_constant, epilogue=epilogue
@@ -151,8 +156,20 @@ def _without_odd_zeros(node: Node) -> Node | None:
     )
 
 
+def _fuse_grouped(graph: Graph, strategy: Strategy, node: Node) -> None:
+    if not (found := grouped_product(node)):
+        return
+    tail = longest_tail(graph, node, dims.largest(node.shape[-1]), group_scales=found[1])
+    if isinstance(call := _call(strategy, found[0], tail), str):
+        graph.notes.append(f"{describe(node)} runs in float: {call}")
+    else:
+        substitute(graph, tail.node, call.outputs()["out"])
+
+
 def fuse_products(graph: Graph, strategy: Strategy) -> None:
     graph.rewrite(_without_odd_zeros)
+    for node in reversed(list(graph.find("matmul"))):
+        _fuse_grouped(graph, strategy, node)
     # Last first: of two products that meet in a sum, the later one takes the other as its residual.
     for node in reversed(list(graph.find("int_matmul", "int_conv"))):
         if node.attrs.get("groups", 1) != 1:

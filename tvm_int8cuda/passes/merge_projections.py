@@ -77,7 +77,12 @@ def merge_projections(graph: Graph, strategy: Strategy) -> None:
         alike: dict[object, dict[str, KernelCall]] = {}
         for name in "qkv":
             if part := _mergeable(graph, operands[name], kernel, width):
-                key = part.problem, base(part.operands["a"]), part.operands.get("a_params")
+                key = (
+                    part.problem,
+                    base(part.operands["a"]),
+                    part.operands.get("a_params"),
+                    part.operands.get("a_scales"),
+                )
                 alike.setdefault(key, {})[name] = part
         for parts in alike.values():
             if len(parts) > 1 and strategy.takes((merged := _merged([*parts.values()])).problem):

@@ -7,7 +7,7 @@ import numpy as np
 from ..graph import ops
 from ..graph.ir import Graph, Node
 from ..graph.kernels import KernelCall, base
-from ..problems import Attention, Norm, Problem, Product
+from ..problems import Attention, Norm, Problem, Product, QuantizeRows
 from ..problems.quantize import FlatProblem
 from ..strategy.selection import Strategy
 from .magnitudes import surely_fits_half
@@ -26,7 +26,7 @@ def _narrowed(problem: Problem, slot: str) -> Problem | None:
         return replace(problem, terms=tuple(terms))
     return (
         replace(problem, dtype="float16")
-        if isinstance(problem, FlatProblem) and slot == "x"
+        if isinstance(problem, FlatProblem | QuantizeRows) and slot == "x"
         else None
     )
 
