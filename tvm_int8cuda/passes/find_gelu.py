@@ -7,39 +7,36 @@ agrees with GELU at hundreds of points, near zero and far from it, it is GELU.
 import numpy as np
 
 from ..graph import ops
-from ..graph.ir import Graph, Node
+from ..graph.ir import Graph, Node, in_order
 from ..graph.reference import ELEMENTWISE
 from .match import FLOAT_TYPES
 
 _SMOOTH = ("add", "subtract", "multiply", "divide", "power", "erf", "tanh")
 _POINTS = np.concatenate([np.linspace(-8, 8, 401), [-1000, -50, 50, 1000]])
 _DEEPEST = 12
+_MOST_SOURCES = 24
 
 
 def _sources(node: Node) -> list[Node]:
     """The tensors, nearest first, of which `node` alone might be a function."""
     found, frontier = [], [node]
     for _ in range(_DEEPEST):
-        frontier = [x for n in frontier if n.op in _SMOOTH for x in n.inputs if x.scalar is None]
+        below = (x for n in frontier if n.op in _SMOOTH for x in n.inputs if x.scalar is None)
+        frontier = [x for x in dict.fromkeys(below) if x not in found]
         found += frontier
-    return list(dict.fromkeys(found))
+    return found[:_MOST_SOURCES]
 
 
-def _sample(node: Node, source: Node, depth: int = _DEEPEST) -> np.ndarray | None:
+def _sample(node: Node, source: Node, known: set[Node]) -> np.ndarray | None:
     """The node's values when `source` is _POINTS; None if it depends on anything else."""
-    if node is source:
-        return _POINTS
-    if node.scalar is not None:
-        return np.asarray(node.scalar, "float64")
-    if node.op not in _SMOOTH or depth == 0:
-        return None
-    operands = []
-    for each in node.inputs:
-        if (values := _sample(each, source, depth - 1)) is None:
+    values = {source: _POINTS}
+    for each in in_order([node], skip=lambda x: x is source or x not in known):
+        operands = [values.get(x, x.scalar) for x in each.inputs]
+        if each.op not in _SMOOTH or any(operand is None for operand in operands):
             return None
-        operands.append(values)
-    with np.errstate(all="ignore"):
-        return ELEMENTWISE[node.op](*operands)
+        with np.errstate(all="ignore"):
+            values[each] = ELEMENTWISE[each.op](*(np.asarray(x, "float64") for x in operands))
+    return values[node]
 
 
 def find_gelu(graph: Graph) -> None:
@@ -51,9 +48,9 @@ def find_gelu(graph: Graph) -> None:
         for _ in range(4 if curve.dtype in FLOAT_TYPES else 0):
             if node is None or node.op not in _SMOOTH:
                 break
+            near, expected = {node, *_sources(node), *sources}, ELEMENTWISE[kind](_POINTS)
             for source in sources:
-                values = _sample(node, source) if source.shape == node.shape else None
-                expected = ELEMENTWISE[kind](_POINTS)
+                values = _sample(node, source, near) if source.shape == node.shape else None
                 if values is not None and np.allclose(values, expected, 1e-6, tolerance):
                     graph.replace(node, ops.elementwise(kind, source))
             node = graph.only_user(node)

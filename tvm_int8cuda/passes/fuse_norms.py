@@ -13,9 +13,10 @@ from .match import FLOAT_TYPES, either_order, stored_form
 
 
 def _is_product(node: Node) -> bool:
+    """Or one that is only scaled."""
     node = base(node)
-    if node.op in ("multiply", "cast"):
-        return any(_is_product(each) for each in node.inputs if each.size == node.size)
+    while node.op in ("multiply", "cast"):
+        node = base(max(node.inputs, key=lambda x: (not x.is_constant, x.size == node.size)))
     return node.op in ("int_matmul", "int_conv")
 
 

@@ -15,6 +15,7 @@ from pathlib import Path
 from tqdm import tqdm
 
 from ..support.errors import Int8CudaError
+from ..support.gpu import Gpu
 from ..support.tracing import NO_DUMP, Dump, log, phase
 from ..support.tvm_version import package_folder
 from .cache import cached, digest, is_cached
@@ -48,7 +49,8 @@ class Unit:
         virtual = "90a" if self.arch == 90 else self.arch
         # Machine code only: the driver may be too old for this toolkit's PTX.
         code = f"-gencode=arch=compute_{virtual},code=sm_{self.machine or virtual}"
-        return [*_FLAGS, code, f"-DINT8CUDA_ARCH={self.arch}"]
+        limit = f"-DINT8CUDA_SHARED_BYTES={Gpu(self.arch).shared_bytes}"
+        return [*_FLAGS, code, f"-DINT8CUDA_ARCH={self.arch}", limit]
 
     @property
     def name(self) -> str:

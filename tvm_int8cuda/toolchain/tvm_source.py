@@ -1,13 +1,16 @@
 """Getting CUDA source from TVM 0.27 that nvcc takes. Each workaround has a test of its fault."""
 
 import contextlib
+import math
 import os
 import re
 import threading
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import tvm
+import tvm_ffi
 from tvm.backend.cuda import export_cuda_host
 
 _ENVIRONMENT = threading.RLock()
@@ -64,10 +67,58 @@ def with_our_launches(source: str) -> str:
     return f'#include "toolchain/cuda/launch.cuh"\n{source}'
 
 
+@dataclass(frozen=True)
+class Launch:
+    parameters: list[str]
+    extents: dict[str, Any]  # by thread axis, and the dynamic shared memory
+    static_bytes: int
+
+
+def launches_of(function: Any, target: Any) -> list[Launch]:
+    """Lowers a scheduled function, and raises what TVM raises if it cannot."""
+    target = target.with_host("cuda_host")
+    module = tvm.IRModule({"main": function.with_attr("global_symbol", "main")})
+    lowering, _, finish = tvm.tirx.get_default_tir_pipeline(target)
+    lowered = lowering(tvm.tirx.transform.BindTarget(target)(module))
+    found = []
+
+    def note(call: Any) -> None:
+        if getattr(call.op, "name", "") != "tirx.call_ffi_kernel":
+            return
+        name, sizes = call.args[0].value, []
+        kernel = finish()(tvm.IRModule({name: lowered[name]}))[name]
+        tvm_ffi.structural_walk(
+            kernel.body, (tvm.tirx.AllocBuffer, lambda a: sizes.append(a.buffer))
+        )
+        static = sum(
+            math.prod(map(int, b.shape)) * tvm.DataType(str(b.dtype)).itemsize
+            for b in sizes
+            if b.scope() == "shared"
+        )
+        keys = map(str, kernel.attrs["tirx.kernel_launch_params"])
+        extents = dict(zip(keys, list(call.args)[1 + len(kernel.params) :], strict=True))
+        found.append(Launch([parameter.name for parameter in kernel.params], extents, static))
+
+    tvm_ffi.structural_walk(lowered["main"].body, (tvm.ir.Call, note))
+    return found
+
+
+def with_light_host(source: str) -> str:
+    """Quick to compile, and launching nothing for an empty tensor, where TVM would run one block."""
+    for old, new in (
+        ("#include <tvm/ffi/extra/cuda/device_guard.h>\n", ""),
+        ("#include <tvm/ffi/function.h>\n", '#include "toolchain/cuda/tvm_host.cuh"\n'),
+        ("tvm::ffi::CUDADeviceGuard ", "int8cuda::HostDeviceGuard "),
+    ):
+        source = source.replace(old, new)
+    return re.sub(r"^ *if \((cuda_dim\w*) == 0\) \1 = 1;\n", "", source, flags=re.MULTILINE)
+
+
 def cuda_source_with_host(functions: Any, target: Any, is_entry: bool = False) -> str:
     """Kernels and their packed functions as one translation unit that links beside TVM's own."""
     with source_only():
         source = export_cuda_host(tvm.tirx.build(functions, target.with_host("cuda_host")))
+    source = with_our_launches(with_light_host(source))
     # The generated source defines what must exist once in a library, and TVM's export adds it too.
     if is_entry:
         return source

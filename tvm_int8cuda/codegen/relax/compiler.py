@@ -15,6 +15,7 @@ from ..targets import make_target
 from . import pipeline
 from .emit import to_module
 from .provenance import place_of
+from .schedules import WHY_PLAIN
 
 
 class Compiler:
@@ -30,7 +31,7 @@ class Compiler:
         plan.dump.stage("scheduled.py", self._module.script)
 
     def report(self) -> Report:
-        calls, nodes = [], self._plan.graph.nodes()
+        calls, nodes, notes = [], self._plan.graph.nodes(), []
         for block in self._module["main"].body.blocks:
             for binding in block.bindings:
                 kind = getattr(getattr(binding.value, "op", None), "name", "")
@@ -44,7 +45,14 @@ class Compiler:
                     # Each loop nest at the top of a function is a launch of its own.
                     nests = len(getattr(getattr(body, "block", body).body, "seq", [body]))
                     calls += [Call(f"int8cuda_tvm_{callee.name_hint}", node)] * nests
-        return make_report(self._plan, calls)
+                    if why := self._module[callee].attrs.get(WHY_PLAIN):
+                        what = repr(node.name) if node and node.name else callee.name_hint
+                        notes.append(
+                            f"{what} has a plain schedule, as TVM's default does not suit it: {why}"
+                        )
+        report = make_report(self._plan, calls)
+        report["notes"] = [*report["notes"], *notes]
+        return report
 
     def export(self, library: Path) -> None:
         def link(output: str, objects: list[str], **options: Any) -> None:

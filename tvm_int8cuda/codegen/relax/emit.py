@@ -1,5 +1,6 @@
 """Writes a graph as Relax: plain operators as themselves, kernels as calls to composite functions."""
 
+import dataclasses
 import functools
 import operator
 from collections.abc import Callable
@@ -13,7 +14,7 @@ from tvm import relax, te, tirx
 from ...backends.tir import TirBackend
 from ...graph.ir import Graph, Node
 from ...graph.kernels import base
-from ...graph.reference import REDUCTIONS, reduced_in
+from ...graph.reference import REDUCTIONS, extremes, reduced_in
 from ...problems import Window
 from ...strategy.choice import Choice
 from ...strategy.selection import Strategy
@@ -21,6 +22,7 @@ from ...support import dims
 from ...support.dims import Symbol
 from ...support.names import NAME
 from .. import dispatch
+from ..fusion_cuts import fusion_cuts
 from .provenance import variable_name
 
 CHOICE = "int8cuda.choice"  # the attribute that tells the code generator what to build
@@ -28,11 +30,15 @@ REFERENCE = f"{NAME}.reference"  # see composite.py
 
 R = relax.op
 _NN = ("relu", "gelu", "gelu_tanh")
+_TAKE_HALVES = ("transpose", "broadcast", "concat", "slice", "take", "pad", "where", "matmul")
+_OPAQUE = 8
 
 
-def _quantize(x: Any, scale: Any, zero: Any, dtype: str) -> Any:
-    limits = np.iinfo(dtype)
-    steps = R.astype(R.round(R.divide(x, scale)), "float32")
+def _quantize(x: Any, scale: Any, zero: Any, dtype: str, divided_in: str) -> Any:
+    limits, quotient = np.iinfo(dtype), R.divide(x, scale)
+    if divided_in == "float16":
+        quotient = R.astype(R.astype(quotient, divided_in), "float32")
+    steps = R.astype(R.round(quotient), "float32")
     return R.astype(
         R.clip(R.add(steps, R.astype(zero, "float32")), float(limits.min), float(limits.max)), dtype
     )
@@ -50,6 +56,13 @@ def _dynamic_params(x: Any) -> Any:
     return R.concat([R.reshape(scale, (1,)), R.reshape(point, (1,))])
 
 
+def _layer_norm(x: Any, gamma: Any, beta: Any, epsilon: Any) -> Any:
+    """TVM's own takes no float64."""
+    centred = R.subtract(x, R.mean(x, -1, keepdims=True))
+    variance = R.mean(R.multiply(centred, centred), -1, keepdims=True)
+    return R.add(R.multiply(R.divide(centred, R.sqrt(R.add(variance, epsilon))), gamma), beta)
+
+
 def _conv(x: Any, w: Any, window: Window, groups: int) -> Any:
     nchw = (R.permute_dims(each, (0, 3, 1, 2)) for each in (x, w))
     out = R.nn.conv2d(*nchw, window.stride, window.padding, window.dilation, groups)
@@ -59,7 +72,7 @@ def _conv(x: Any, w: Any, window: Window, groups: int) -> Any:
 def _pooled(x: Any, node: Node, shape: list[Any]) -> Any:
     """Without a reduction axis, so that it is one simple kernel which its neighbours can join."""
     window, is_max = node.attrs["window"], node.op == "max_pool"
-    lowest = tirx.min_value(node.dtype) if is_max else tirx.const(0, node.dtype)
+    lowest = tirx.const(extremes(str(x.dtype))[0] if is_max else 0, str(x.dtype))
 
     def element(n: Any, y: Any, x_: Any, c: Any) -> Any:
         def tap(i: Any, j: Any) -> Any:
@@ -136,6 +149,7 @@ class Emitter:
 
     def emit(self, graph: Graph, foreign: Callable[[Node], Any] | None = None) -> None:
         names = {node: variable_name(place) for place, node in enumerate(graph.nodes())}
+        cuts = fusion_cuts(graph)
         for node in _prologue_first(graph):
             if node.op == "foreign" and foreign:
                 self.values[node] = foreign(node)
@@ -146,7 +160,9 @@ class Emitter:
             elif node.op == "output":
                 self.values[node] = self.values[node.inputs[0]][node.attrs["name"]]
             elif node.op != "input":
-                self.values[node] = self.builder.emit(self._operator(node), names[node])
+                value = self._operator(node)
+                value = self._apart(value) if node in cuts else value
+                self.values[node] = self.builder.emit(value, names[node])
 
     def value(self, node: Node) -> Any:
         value = self.values[node]
@@ -174,10 +190,28 @@ class Emitter:
         )
 
     def _operator(self, node: Node) -> Any:
-        op, attrs, shape, te_op = node.op, node.attrs, self.shape(node.shape), self.builder.call_te
-        if op == "reshape":
+        if node.op == "reshape":
             return self._shaped(self.values[node.inputs[0]], node.shape)
         x = [self.value(each) for each in node.inputs]
+        if node.op in _TAKE_HALVES or all(n.dtype != "float16" for n in (node, *node.inputs)):
+            return self._computed(node, x)
+        # CUDA lacks some of the fp16 functions that TVM calls, and others are inexact.
+        wide = [
+            self.builder.emit(R.astype(value, "float32")) if each.dtype == "float16" else value
+            for value, each in zip(x, node.inputs, strict=True)
+        ]
+        dtype = "float32" if node.dtype == "float16" else node.dtype
+        return R.astype(self._computed(dataclasses.replace(node, dtype=dtype), wide), node.dtype)
+
+    def _apart(self, value: Any) -> Any:
+        """A copy that TVM fuses with nothing."""
+        value = self.builder.emit(value)
+        return self.builder.call_te(
+            tvm.topi.identity, value, primfunc_attrs={"op_pattern": _OPAQUE}
+        )
+
+    def _computed(self, node: Node, x: list[Any]) -> Any:
+        op, attrs, shape, te_op = node.op, node.attrs, self.shape(node.shape), self.builder.call_te
         if op == "const":
             entries = self.shape(tuple(node.value.flat))
             return R.reshape(te_op(_sizes, entries, node.dtype, primfunc_name_hint="sizes"), shape)
@@ -188,7 +222,7 @@ class Emitter:
             return R.astype(getattr(R, op)(wide, list(attrs["axes"]), keepdims=True), node.dtype)
         special: dict[str, Callable[[], Any]] = {
             "cast": lambda: R.astype(x[0], node.dtype),
-            "quantize": lambda: _quantize(*x, dtype=node.dtype),  # type: ignore[misc]
+            "quantize": lambda: _quantize(x[0], x[1], x[2], node.dtype, node.inputs[0].dtype),
             "dequantize": lambda: R.astype(
                 R.multiply(R.astype(_centred(x[0], x[2]), "float32"), R.astype(x[1], "float32")),
                 node.dtype,
@@ -217,7 +251,11 @@ class Emitter:
             "softmax": lambda: R.astype(
                 R.nn.softmax(R.astype(x[0], reduced_in(node.dtype)), attrs["axis"]), node.dtype
             ),
-            "layer_norm": lambda: R.nn.layer_norm(*x, axes=-1, epsilon=attrs["epsilon"]),
+            "layer_norm": lambda: (
+                _layer_norm(x[0], x[1], x[2], relax.const(attrs["epsilon"], "float64"))
+                if node.dtype == "float64"
+                else R.nn.layer_norm(*x, axes=-1, epsilon=attrs["epsilon"])
+            ),
             "matmul": lambda: R.astype(R.matmul(*x, out_dtype=reduced_in(node.dtype)), node.dtype),
             "int_matmul": lambda: R.matmul(_centred(x[0], x[2]), _centred(x[1], x[3])),
             "conv": lambda: R.astype(
@@ -296,7 +334,7 @@ class Emitter:
         assert isinstance(choice.backend, TirBackend)
         if problem not in self.functions:
             function = choice.backend.prim_func(problem, choice.variants[0].config, choice.gpu)  # type: ignore[arg-type]
-            function = function.without_attr("global_symbol").with_attr("op_pattern", 8)  # opaque
+            function = function.without_attr("global_symbol").with_attr("op_pattern", _OPAQUE)
             self.functions[problem] = self.builder.add_func(
                 function, f"{NAME}_{choice.backend.name}"
             )

@@ -15,8 +15,10 @@ def _scratch(function: Any) -> list[Any]:
     return [buffer for buffer in root.alloc_buffers if buffer.scope() == "global"] if root else []
 
 
-def _with_scratch_as_params(function: Any, at: int) -> Any:
-    root, scratch = function.body.block, _scratch(function)
+def with_scratch_as_params(function: Any, at: int) -> Any:
+    if not (scratch := _scratch(function)):
+        return function
+    root = function.body.block
     kept = [buffer for buffer in root.alloc_buffers if buffer.scope() != "global"]
     block = type(root)(
         root.iter_vars, root.reads, root.writes, root.name_hint, root.body,
@@ -25,6 +27,17 @@ def _with_scratch_as_params(function: Any, at: int) -> Any:
     params = [*list(function.params)[:at], *scratch, *list(function.params)[at:]]
     body = type(function.body)([], True, block)
     return tvm.tirx.PrimFunc(params, body, function.ret_type, attrs=function.attrs)
+
+
+def sizes_as_called(function: Any, call: Any) -> dict[Any, Any]:
+    """For each of a TIR function's variables, the size that a call_tir gives it."""
+    inputs, results = call.args[1].fields, list(getattr(call.ty, "fields", [call.ty]))
+    types, sizes = [each.ty for each in inputs] + results, dict[Any, Any]()
+    for param, ty, value in zip(function.params, types, [*inputs, *results], strict=False):
+        is_tensor = isinstance(ty, relax.TensorType)
+        pairs = zip(param.shape, ty.shape or (), strict=False) if is_tensor else [(param, value)]
+        sizes.update((dim, size) for dim, size in pairs if isinstance(dim, tvm.ir.Var))
+    return sizes
 
 
 @relax.expr_functor.mutator
@@ -45,24 +58,14 @@ class _Rewriter(relax.PyExprMutator):
             return call
         name, inputs = call.args[:2]
         function, results = self.module[name], list(getattr(call.ty, "fields", [call.ty]))
-        given = [each.ty for each in inputs.fields] + results
-        sizes: dict[Any, Any] = {}
-        for param, ty, value in zip(
-            function.params, given, [*inputs.fields, *results], strict=False
-        ):
-            pairs = (
-                zip(param.shape, ty.shape, strict=True)
-                if isinstance(ty, relax.TensorType)
-                else [(param, value)]
-            )
-            sizes.update((dim, size) for dim, size in pairs if isinstance(dim, tvm.ir.Var))
+        sizes = sizes_as_called(function, call)
         as_called = tvm.ir.Var, lambda var: sizes.get(var, var)
         extra = [
             relax.TensorType([tvm_ffi.structural_map(dim, as_called) for dim in b.shape], b.dtype)
             for b in _scratch(function)
         ]
         lifted = self.builder_.add_func(
-            _with_scratch_as_params(function, len(given)), name.name_hint
+            with_scratch_as_params(function, len(inputs.fields) + len(results)), name.name_hint
         )
         out = self.builder_.emit(relax.call_tir(lifted, inputs, results + extra), self.variable)
         return relax.Tuple([out[i] for i in range(len(results))]) if len(results) > 1 else out[0]

@@ -23,9 +23,11 @@ from .lift_scratch import lift_scratch
 from .link_externally import link_externally
 from .partition import partition
 from .provenance import fuse_ops_keeping_names
+from .schedules import apply_schedules
 from .workarounds import rewrite_cuda_graph
 
 T = relax.transform
+_OURS = {"FuseOps": fuse_ops_keeping_names, "ApplyDefaultSchedule": apply_schedules}
 
 
 @relax.expr_functor.mutator
@@ -64,10 +66,7 @@ def schedule(module: Any, target: Any) -> tuple[Any, dict[str, Choice]]:
     passes = [
         T.DecomposeOpsForInference(),
         *stock.library_dispatch_passes(target),
-        *(
-            fuse_ops_keeping_names if each.info.name == "FuseOps" else each
-            for each in stock.legalize_passes(target)
-        ),
+        *(_OURS.get(each.info.name, each) for each in stock.legalize_passes(target)),
         lift_scratch,
         T.RewriteDataflowReshape(),
         T.DeadCodeElimination(),

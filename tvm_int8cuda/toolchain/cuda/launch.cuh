@@ -66,6 +66,9 @@ inline thread_local Recorder* recorder = nullptr;
 template <class... Parameters, class... Given>
 cudaError_t enqueue(const cudaLaunchConfig_t* config, void (*kernel)(Parameters...),
                     const Given&... given) {
+  // A tensor may be empty, and CUDA refuses a grid of no blocks.
+  const dim3 grid = config->gridDim, block = config->blockDim;
+  if (!(grid.x && grid.y && grid.z && block.x && block.y && block.z)) return cudaSuccess;
   return [&](Parameters... values) {
     void *function = reinterpret_cast<void*>(kernel), *arguments[] = {&values..., nullptr};
     if (!recorder) return cudaLaunchKernelExC(config, function, arguments);
@@ -86,6 +89,7 @@ namespace {
 template <auto Kernel, int kThreads, int kSharedBytes = 0, int kCluster = 1>
 struct Launch {
   static_assert(kThreads % 32 == 0 && kThreads <= 1024, "a block is up to 32 whole warps");
+  static_assert(kSharedBytes <= INT8CUDA_SHARED_BYTES, "this GPU has too little shared memory");
   static_assert(kCluster == 1 || INT8CUDA_ARCH >= 90, "clusters need sm_90");
 
   // Sets the kernel up, once for each device, and says how many blocks the GPU holds at a time.
