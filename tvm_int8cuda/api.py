@@ -34,9 +34,10 @@ def compile(
     float: str = "fp16",
     dump: PathLike | None = None,
     only_outputs: OutputNames = None,
+    padding: str = "auto",
 ) -> Model:
     """Compiles an int8 ONNX model for `arch`, or for this machine's GPU."""
-    options = Options(shapes, max_shapes, backends, records, float, dump, only_outputs)
+    options = Options(shapes, max_shapes, backends, records, float, dump, only_outputs, padding)
     return compile_plan(make_plan(model, choose_gpu(arch), options))
 
 
@@ -51,9 +52,10 @@ def inspect(
     float: str = "fp16",
     dump: PathLike | None = None,
     only_outputs: OutputNames = None,
+    padding: str = "auto",
 ) -> Report:
     """What `compile` would run where, and why. It builds nothing, and needs no GPU."""
-    options = Options(shapes, max_shapes, backends, records, float, dump, only_outputs)
+    options = Options(shapes, max_shapes, backends, records, float, dump, only_outputs, padding)
     return report_on(make_plan(model, choose_gpu(arch, or_default=True), options))
 
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from ..backends.registry import BACKENDS
 from ..codegen.plan import Options, Plan, make_plan
+from ..passes.skip_padding import PADDINGS
 from ..problems import Arrays
 from ..runtime.container import is_library
 from ..support.errors import Int8CudaError
@@ -43,6 +44,11 @@ def add_model(parser: argparse.ArgumentParser, or_compiled: bool = False) -> Non
         metavar="NAME,...",
         help="compute only these outputs or inner tensors, and drop the rest of the graph",
     )
+    add(
+        "--padding",
+        choices=PADDINGS,
+        help="skip gives zeros at padded positions; auto, the default, skips where no output can tell",
+    )
     add("--dump", metavar="DIR", help="write each pass's graph, the TVM module and the CUDA here")
 
 
@@ -72,6 +78,7 @@ def options_of(args: argparse.Namespace, inputs: Arrays | None = None) -> Option
         args.float or "fp16",
         args.dump,
         args.only_outputs and ",".join(args.only_outputs),
+        args.padding or "auto",
     )
 
 

@@ -34,6 +34,7 @@ class Options:
     float: str = "fp16"
     dump: PathLike | None = None
     only_outputs: OutputNames = None
+    padding: str = "auto"
 
 
 @dataclass(frozen=True)
@@ -81,7 +82,7 @@ def make_plan(model: PathLike | onnx.ModelProto, gpu: Gpu, options: Options) -> 
         cut = keep_only(load_onnx(model), options.only_outputs)
     shapes, limits = map(cut.applicable, (options.shapes, options.max_shapes))
     graph = read_graph(cut.model, shapes, limits, dump)
-    fuse(graph, strategy, options.float, dump)
+    fuse(graph, strategy, options.float, dump, options.padding)
     for kernel in graph.find("kernel"):
         strategy.choose(kernel.attrs["problem"])
     strategy.warn_if_records_are_unused()

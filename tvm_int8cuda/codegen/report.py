@@ -51,6 +51,8 @@ def make_report(plan: Plan, calls: Iterable[Call]) -> Report:
         "int8_ops": plan.graph.int8_ops,
         "int8_ops_offloaded": sum(kernel.attrs["int8_ops"] for kernel in plan.graph.find("kernel")),
         "kernels": [entry for call in calls for entry in _entries(call)],
+        "padding": "skipped" if plan.graph.packing else "kept",
+        "padding_reason": plan.graph.padding_reason,
         "libraries": sorted(
             {name for c in plan.choices for k in c.kernels for name in k.libraries}
         ),

@@ -27,6 +27,13 @@ class Origin:
         return Origin(self.operator, self.tensors, lambda values: change(self.read(values)))
 
 
+class Packing(NamedTuple):
+    """How padding is skipped: see passes/skip_padding.py."""
+
+    mask: str  # the input that is 0 at padded positions
+    is_visible: bool  # an output may have zeros where the model computes something
+
+
 class Magnitude(NamedTuple):
     """A guess at the size of a tensor's values: see passes/magnitudes.py."""
 
@@ -122,6 +129,8 @@ class Graph:
         self.inputs = dict(inputs)
         self.int8_ops = 0  # quantized products and convolutions, as the model had them
         self.notes: list[str] = []  # what was left unfused, and why
+        self.packing: Packing | None = None
+        self.padding_reason = ""  # why it is kept or skipped
         self.narrows = False  # fp16 stands in for wider floats, so an overflow in it is an error
         self._names = tuple(outputs)
         self._result = Node("result", tuple(outputs.values()), (), "")

@@ -21,6 +21,7 @@ from .merge_projections import merge_projections
 from .narrow_floats import narrow_floats
 from .offload_pools import offload_pools
 from .simplify import simplify
+from .skip_padding import skip_padding
 from .unsign_padded_images import unsign_padded_images
 from .widen_halves import widen_halves
 
@@ -49,7 +50,13 @@ def canonicalize(graph: Graph, dump: Dump = NO_DUMP) -> None:
     )
 
 
-def fuse(graph: Graph, strategy: Strategy, floats: str = "fp16", dump: Dump = NO_DUMP) -> None:
+def fuse(
+    graph: Graph,
+    strategy: Strategy,
+    floats: str = "fp16",
+    dump: Dump = NO_DUMP,
+    padding: str = "keep",
+) -> None:
     if floats not in FLOATS:
         raise Int8CudaError(f"unknown float precision {floats!r}. Choose fp16 or fp32.")
     graph.narrows = half = floats == "fp16"
@@ -70,4 +77,5 @@ def fuse(graph: Graph, strategy: Strategy, floats: str = "fp16", dump: Dump = NO
         partial(merge_projections, strategy=strategy),
         *[partial(narrow_floats, strategy=strategy)] * half,
         partial(simplify),
+        partial(skip_padding, strategy=strategy, padding=padding),
     )

@@ -114,6 +114,19 @@ def _unflatten_batch(node: Node) -> Node | None:
     return ops.reshape(ops.matmul(a, b, *zeros), node.shape)
 
 
+def _unflatten_softmax(node: Node) -> Node | None:
+    """ONNX's version converter flattens the leading axes around a softmax."""
+    if (
+        node.op != "softmax"
+        or node.attrs["axis"] != node.rank - 1
+        or node.inputs[0].op != "reshape"
+    ):
+        return None
+    x = node.inputs[0].inputs[0]
+    flattened = x.rank > node.rank and x.shape[-1] == node.shape[-1]
+    return ops.reshape(ops.scan("softmax", x, -1), node.shape) if flattened else None
+
+
 def _never_negative(node: Node) -> Node | None:
     """Masks are built with `arange(length) >= 0`, which does not fold when the length is a symbol."""
     if (
@@ -163,6 +176,7 @@ def simplify(graph: Graph) -> None:
         _move_bytes,
         _take_everything,
         _unflatten_batch,
+        _unflatten_softmax,
         _never_negative,
         _range_ignores_layout,
     )

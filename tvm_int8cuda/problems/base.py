@@ -100,6 +100,10 @@ class Problem(ABC):
     def largest(self: P) -> P:
         return self.at({symbol: symbol.limit for symbol in self.symbols})
 
+    def packed(self: P, rows: Dim) -> tuple[P, tuple[str, ...]] | None:
+        """Its ragged form for that many tokens (see rows.py), and the inputs with a row for each."""
+        return None
+
     def typical_sizes(self: P) -> tuple[Dim, list[tuple[int, P]]]:
         """The size that matters most to the config, and the problem at a ladder of its values."""
         return 0, [(0, self.largest())]

@@ -91,6 +91,14 @@ class Norm(Problem):
             sizes |= {f"period{i}": term.period, f"table_rows{i}": term.table_rows}
         return sizes
 
+    def packed(self, rows: Dim) -> tuple["Norm", tuple[str, ...]] | None:
+        whole = (i for i, t in enumerate(self.terms) if t.period == rows and not t.index_dtype)
+        return (
+            (replace(self, ragged=True), tuple(f"data{i}" for i in whole))
+            if self.rows == rows
+            else None
+        )
+
     def typical_sizes(self) -> tuple[Dim, list[tuple[int, "Norm"]]]:
         terms = tuple(replace(term, placed=False) for term in self.terms)
         return replace(self, terms=terms, ragged=False, unpacks=False).ladder("rows", (512,))

@@ -186,6 +186,11 @@ class Gemm(Product):
     def operand_shapes(self) -> tuple[Shape, Shape]:
         return (self.batches[0], self.m, self.k), (self.batches[1], self.n, self.k)
 
+    def packed(self, rows: Dim) -> tuple["Gemm", tuple[str, ...]] | None:
+        ragged = replace(self, epilogue=replace(self.epilogue, ragged=True))
+        fits = (self.batch, self.m) == (1, rows)
+        return (ragged, ("a", "a_sums", "a_scales", "residual")) if fits else None
+
     def typical_sizes(self) -> tuple[Dim, list[tuple[int, "Gemm"]]]:
         if self.batch != 1:
             return super().typical_sizes()

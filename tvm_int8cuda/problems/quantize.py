@@ -36,6 +36,10 @@ class FlatProblem(Problem):
     def values(self, operands: Arrays) -> np.ndarray:
         return live_only(operands["x"].reshape(self.rows, -1), operands).ravel()
 
+    def packed(self, rows: Dim) -> tuple["FlatProblem", tuple[str, ...]] | None:
+        width = dims.divide(self.elements, rows)
+        return (replace(self, ragged_width=width), ("x",)) if isinstance(width, int) else None
+
     def typical_sizes(self) -> tuple[Dim, list[tuple[int, "FlatProblem"]]]:
         return 0, [(0, replace(self.largest(), ragged_width=0))]
 

@@ -40,6 +40,9 @@ class QuantizeRows(Problem):
     def sizes(self) -> dict[str, Dim]:
         return {"rows": self.rows, "groups": self.width // self.group}
 
+    def packed(self, rows: Dim) -> tuple["QuantizeRows", tuple[str, ...]] | None:
+        return (replace(self, ragged=True), ("x",)) if self.rows == rows else None
+
     def typical_sizes(self) -> tuple[Dim, list[tuple[int, "QuantizeRows"]]]:
         return 0, [(0, replace(self.largest(), ragged=False))]
 
@@ -92,11 +95,15 @@ class PlaceTokens(Problem):
     def sizes(self) -> dict[str, Dim]:
         return {"batch": self.batch, "length": self.length}
 
-    def evaluate(self, operands: Arrays) -> Arrays:
-        kept = operands["mask"] != 0
+    def kept(self, mask: np.ndarray) -> np.ndarray:
+        kept = mask != 0
         if self.leading:
             kept[~kept.any(1)] = True
             kept[:, : self.leading] = True
+        return kept
+
+    def evaluate(self, operands: Arrays) -> Arrays:
+        kept = self.kept(operands["mask"])
         starts = np.cumsum([0, *kept.sum(1)], dtype="int32")
         places = np.argsort(~kept.ravel(), kind="stable").astype("int32")
         return {"starts": starts, "places": places, "live": starts[-1:].copy()}

@@ -20,10 +20,15 @@ class Launch(_EveryLaunch, total=False):
     smaller_sizes: list[dict[str, int | str]]
 
 
-class Report(TypedDict):
+class _EveryReport(TypedDict):
     arch: str
     int8_ops: int
     int8_ops_offloaded: int
     kernels: list[Launch]
     libraries: list[str]
     notes: list[str]
+
+
+class Report(_EveryReport, total=False):
+    padding: str  # the first release's files do not have these
+    padding_reason: str
