@@ -125,7 +125,7 @@ def test_each_spelling_is_a_quantizer_and_a_product(spelling, tokens):
 
 def test_a_narrower_clip_is_not_taken_for_int8():
     problems, _ = planned(lambda b, x: with_four_bits(b, x, 256, 48))
-    assert "quantize" not in [problem.op for problem in problems]
+    assert not any(p.epilogue.row_scales for p in problems if p.op == "gemm")
 
 
 def feed_forward(b, x):

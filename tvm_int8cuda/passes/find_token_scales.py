@@ -14,7 +14,7 @@ import numpy as np
 
 from ..graph import ops
 from ..graph.ir import Graph, Node
-from ..graph.kernels import base
+from ..graph.kernels import base, substitute
 from ..problems.rows import GROUP
 from .match import FLOAT_TYPES, either_order, is_zero, other_operand, scaled, shrink
 
@@ -91,7 +91,7 @@ def row_scales(graph: Graph) -> dict[Node, RowScale]:
     return {
         node: scale
         for node, scale in known.items()
-        if node.shape == (*scale.x.shape[:-1], 1) and scale.x.dtype in FLOAT_TYPES
+        if scale.x.dtype == "float32" and (node.shape == (*scale.x.shape[:-1], 1) or node.size == 1)
     }
 
 
@@ -113,7 +113,11 @@ def _rounded(node: Node, scales: dict[Node, RowScale]) -> RowScale | None:
     """The s for which the node's values are those of quantize(s.x, s, 0)."""
     if node.op == "quantize" and node.dtype == "int8" and is_zero(shrink(node.inputs[2])):
         x, step = node.inputs[:2]
-        if (scale := scales.get(step)) and scale.x is x and scale.power == 1:
+        if (
+            (scale := scales.get(base(step) if step.size == 1 else step))
+            and scale.x is x
+            and scale.power == 1
+        ):
             return scale
         scale = _divisor(x, scales) if (step.scalar or 0) > 0 else None
         return scale.times(step.scalar) if scale else None
@@ -192,10 +196,10 @@ def _rewrite(graph: Graph, node: Node, scale: RowScale, scales: dict[Node, RowSc
     graph.replace(node, ops.cast(values, node.dtype))
     for old, other in reversed([pair for pair in scales.items() if pair[1].is_like(scale)]):
         if other.power == 1:
-            graph.replace(old, multiple(other))
+            substitute(graph, old, multiple(other))
         for user in graph.users(old) if other.power == -1 else ():
             if user.op == "divide" and user.inputs[1] is old:
-                graph.replace(user, ops.multiply(user.inputs[0], multiple(other)))
+                substitute(graph, user, ops.multiply(user.inputs[0], multiple(other)))
 
 
 def find_token_scales(graph: Graph) -> None:

@@ -95,6 +95,7 @@ def fuse_token_quantizers(graph: Graph, strategy: Strategy) -> None:
     # Last first, so that no scale's x is replaced before its turn.
     for quantize in reversed(list(graph.find("quantize"))):
         x, step, zero = quantize.inputs
+        step = base(step) if step.size == 1 else step  # one row's scale has lost its shape
         scale = scales.get(step)
         if not (scale and scale.x is x and scale.power == 1 and quantize.dtype == "int8"):
             continue

@@ -78,7 +78,7 @@ class MaskTrials:
             )
         sized = problem.at(self.sizes)
         for mask, found in self.values(operands):
-            kept = PlaceTokens(*mask.shape, mask.dtype.name, leading).kept(mask)
+            kept = PlaceTokens(len(mask), mask.shape[1], mask.dtype.name, leading).kept(mask)
             for entry in range(min(len(mask), 3)):
                 queries = np.flatnonzero(kept[entry])
                 if len(queries):
