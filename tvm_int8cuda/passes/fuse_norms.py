@@ -17,7 +17,7 @@ def _is_product(node: Node) -> bool:
     node = base(node)
     while node.op in ("multiply", "cast"):
         node = base(max(node.inputs, key=lambda x: (not x.is_constant, x.size == node.size)))
-    return node.op in ("int_matmul", "int_conv")
+    return node.op in ("int_matmul", "int_conv", "matmul", "conv")
 
 
 def _period(term: Shape, whole: Shape) -> Dim | None:

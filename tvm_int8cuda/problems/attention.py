@@ -1,6 +1,6 @@
 """Scaled dot-product attention, reading and writing tensors laid out as [batch, token, feature]."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -114,6 +114,10 @@ class Attention(Problem):
             **dict(zip(("before", "after"), self.band or (UNBOUNDED, UNBOUNDED), strict=True)),
         }
 
+    def packed(self, rows: Dim) -> tuple["Attention", tuple[str, ...]] | None:
+        fits = self.batch * self.queries == self.batch * self.keys == rows
+        return (replace(self, ragged=True), ("q", "k", "v")) if fits else None
+
     def typical_sizes(self) -> tuple[Dim, list[tuple[int, "Attention"]]]:
         if len(found := dims.symbols([self.keys])) != 1:
             return super().typical_sizes()
@@ -146,7 +150,7 @@ class Attention(Problem):
             if self.needs_places:
                 places = [operands["places"][rows[0]] - entry * keys] * 2
             if rows[0].stop > rows[0].start:
-                added = self._added(operands, entry, *places)
+                added = self.added_to_scores(operands, entry, *places)
                 values[rows[0]] = self._attend(operands, rows[0], rows[1], added)
         values = values.reshape(batch, queries, width)
         out = store(values, self.out_dtype, operands["scalars"][3] if self.out_zero else 0)
@@ -154,7 +158,7 @@ class Attention(Problem):
         live = {"live": operands["starts"][-1:]} if self.ragged else {}
         return with_unwritten_rows(results, live, batch * queries)
 
-    def _added(
+    def added_to_scores(
         self, operands: Arrays, entry: int, queries: np.ndarray, keys: np.ndarray
     ) -> np.ndarray:
         """To the scores of the queries and keys at these positions, in one entry of the batch."""
