@@ -1,16 +1,23 @@
 """Turns two products around a softmax into one attention kernel."""
 
+from dataclasses import dataclass
+
 import numpy as np
 
 from ..graph import ops
 from ..graph.ir import Graph, Node
-from ..graph.kernels import KernelCall
+from ..graph.kernels import KernelCall, base
 from ..problems import Attention
 from ..problems.attention import FLOAT_PROBABILITY_GAIN
 from ..strategy.selection import Strategy
-from .attention_scores import PRODUCTS, UnfusableError, find_scores
+from ..support import dims
+from ..support.dims import Shape
+from .attention_masks import sort_masks
+from .attention_operands import OperandReader, Part, by_token, head_count, without_gain
+from .attention_scores import PRODUCTS, Scores, UnfusableError, find_scores, unquantized_product
 from .find_integer_products import describe
-from .match import FLOAT_TYPES, is_zero, peel_views, scaled, shrink, static_params
+from .magnitudes import fits_half
+from .match import FLOAT_TYPES, is_zero, scaled, static_params
 from .simplify import simplify
 
 
@@ -34,113 +41,175 @@ def _zero_points(first: Node, second: Node) -> list[int]:
     return zeros
 
 
-def _unscaled(node: Node) -> tuple[Node, float]:
-    source, replay = peel_views(node)
-    inner, factor = scaled(source) or (source, 1.0)
-    return replay(inner), factor
+@dataclass(frozen=True)
+class Weighing:
+    """What becomes of the probabilities."""
+
+    product: Node
+    result: Node  # the product, as floats
+    empty_rows_zero: bool
+    gain: float = FLOAT_PROBABILITY_GAIN
+    dtype: str = "float16"
+    out_scale: float = 1 / FLOAT_PROBABILITY_GAIN
 
 
-def _by_token(x: Node) -> Node:
-    """[batch, heads, tokens, size] as [batch, tokens, heads * size]."""
-    batch, heads, tokens, size = x.shape
-    return ops.reshape(ops.transpose(x, (0, 2, 1, 3)), (batch, tokens, heads * size))
+def _only_reader(graph: Graph, node: Node) -> tuple[Node, Node | None]:
+    """The last form of a node, past casts and reshapes that keep its matrices, and who reads it."""
+    while user := graph.only_user(node):
+        is_cast = user.op == "cast" and user.dtype in FLOAT_TYPES and node.dtype in FLOAT_TYPES
+        if not is_cast and (user.op != "reshape" or user.shape[-2:] != node.shape[-2:]):
+            break
+        node = user
+    return node, user
 
 
-def _stored_as(x: Node, dtype: str) -> Node:
-    """If x is a part of one projection, all of that is converted, which its GEMM can do."""
-    if x.op == "slice" and x.dtype != dtype:
-        return ops.make("slice", [ops.cast(x.inputs[0], dtype)], x.shape, dtype, **x.attrs)
-    return ops.cast(x, dtype)
+def _dynamic_weighing(graph: Graph, weights: Node, empty_rows_zero: bool) -> Weighing | None:
+    readers = {reader.op: reader for reader in graph.readers(weights)}
+    if sorted(reader.op for reader in graph.readers(weights)) != ["dynamic_params", "quantize"]:
+        return None
+    result: Node | None = _only_reader(graph, readers["quantize"])[0]
+    for _ in ("int_matmul", "cast", "multiply"):
+        result = result and graph.only_user(result)
+    if result and (product := unquantized_product(result)):
+        if base(product.inputs[0]) is base(weights):
+            return Weighing(product, result, empty_rows_zero)
+    return None
 
 
-def _with_heads(x: Node, rank: int) -> Node:
-    """Rank 4, given the rank of the scores."""
-    x = ops.with_rank(x, rank)
-    return ops.reshape(x, (x.shape[0], 1, *x.shape[1:])) if rank == 3 else ops.with_rank(x, 4)
+def _weighing(graph: Graph, softmax: Node) -> Weighing | None:
+    guarded = _past_nan_guard(graph, softmax)
+    weights, user = _only_reader(graph, guarded)
+    if not user:
+        return _dynamic_weighing(graph, weights, guarded is not softmax)
+    if params := static_params(user) if user.op == "quantize" else None:
+        weights, user = _only_reader(graph, user)
+    if not (user and user.op in PRODUCTS and user.inputs[0] is weights):
+        return None
+    if not params:
+        return Weighing(user, user, guarded is not softmax)
+    lowest = np.iinfo(weights.dtype).min
+    if params[1] not in (0, lowest) or user.inputs[2].scalar != params[1]:
+        raise UnfusableError("the probabilities have a zero point inside their range")
+    # An int32 product is taken together with the cast and the scale that make it float.
+    result, out_scale = graph.only_user(user), 1.0
+    if not (result and result.op == "cast" and result.dtype == "float32"):
+        raise UnfusableError("its result is used as int32")
+    if (after := graph.only_user(result)) and (found := scaled(after)):
+        result, out_scale = after, found[1]
+    dtype = "uint8" if params[1] == lowest else "int8"
+    return Weighing(user, result, guarded is not softmax, 1 / params[0], dtype, out_scale)
 
 
-def _fuse(graph: Graph, strategy: Strategy, half: bool, softmax: Node) -> None:
+def _batch_and_heads(q: Node, scores: Shape) -> Shape:
+    """However many axes the scores have for them. Batched products join the two."""
+    if len(scores) > 3:
+        return scores[0], dims.product(scores[1:-2])
+    heads, both = head_count(q), dims.product(scores[:-2])
+    batch = dims.divide(both, heads)
+    return (both, 1) if batch is None else (batch, heads)
+
+
+def _with_heads(x: Node, product: Node, leading: Shape) -> Node:
+    return ops.reshape(ops.broadcast(x, (*product.shape[:-2], 1, 1)), (*leading, *x.shape[-2:]))
+
+
+def _parts(reader: OperandReader, qkv: list[Node], dtype: str) -> tuple[list[Part], list[float]]:
+    """Q, K and V as the kernel reads them, and the factors that it must apply to them."""
+    parts, gains = [reader.read(x) for x in qkv], [1.0] * 3
+    if parts[0].heads != qkv[0].shape[1]:
+        parts[0] = by_token(qkv[0])
+    if parts[1].heads != parts[2].heads:
+        parts[1:] = [
+            by_token(x) if p.heads != x.shape[1] else p for p, x in zip(parts, qkv, strict=True)
+        ][1:]
+    if dtype == "float16":
+        for i, part in enumerate(parts):
+            parts[i], gains[i] = without_gain(part)
+    stored = reader.stored(parts, dtype)
+    if not (ready := [part for part in stored if part]) or len(ready) < 3:
+        return [by_token(ops.cast(x, dtype)) for x in qkv], [1.0] * 3
+    return ready, gains
+
+
+def _check_halves(half: bool, softmax: Node, scores: Scores, qkv: list[Node]) -> None:
+    if scores.roundings or scores.masked_rounding:
+        raise UnfusableError("its scores are quantized, but its products are not")
+    if softmax.dtype != "float16" and not half:
+        raise UnfusableError("the fused kernel would compute it in fp16, and --float is fp32")
+    if not all(x.dtype == "float16" or fits_half(x) for x in qkv):
+        raise UnfusableError("Q, K or V may be too large or too small for fp16")
+
+
+def _fuse(
+    graph: Graph, strategy: Strategy, reader: OperandReader, half: bool, softmax: Node
+) -> bool:
+    """Returns whether it now computes in fp16 what the file quantizes."""
     scores = find_scores(graph, softmax.inputs[0])
-    weights = _past_nan_guard(graph, softmax)
-    empty_rows_zero = weights is not softmax
-    while (user := graph.only_user(weights)) and user.op == "cast" and user.dtype in FLOAT_TYPES:
-        weights = user
-    params = static_params(user) if user and user.op == "quantize" else None
-    if user and params:
-        weights, user = user, graph.only_user(user)
-    if not (scores and user and user.op in PRODUCTS and user.inputs[0] is weights):
-        return
-    first, second = scores.product, user
+    if not (scores and (weighing := _weighing(graph, softmax))):
+        return False
+    first, second = scores.product, weighing.product
     if first.op != second.op:
         raise UnfusableError("only one of its two products is quantized")
-
-    scale, gain, weight_dtype = scores.scale, FLOAT_PROBABILITY_GAIN, "float16"
-    zeros: list[int] = []
-    if params:
-        q, k, v = *first.inputs[:2], second.inputs[1]
-        zeros = _zero_points(first, second)
-        lowest = np.iinfo(weights.dtype).min
-        if params[1] not in (0, lowest) or second.inputs[2].scalar != params[1]:
-            raise UnfusableError("the probabilities have a zero point inside their range")
-        gain, weight_dtype = 1 / params[0], "uint8" if params[1] == lowest else "int8"
-    elif scores.roundings or scores.masked_rounding:
-        raise UnfusableError("its scores are quantized, but its products are not")
-    elif half or softmax.dtype == "float16":
-        (q, q_scale), (k, k_scale) = map(_unscaled, first.inputs)
-        v, scale = second.inputs[1], scale * q_scale * k_scale
-    else:
-        raise UnfusableError("the fused kernel would compute it in fp16, and --float is fp32")
-
-    if softmax.rank > 4 or any(x.shape[:-2] != softmax.shape[:-2] for x in (q, k, v)):
+    if first.size != softmax.size or second.shape[:-2] != second.inputs[0].shape[:-2]:
         raise UnfusableError("Q, K and V differ in batch or heads")
-    q, k, v = (_with_heads(x, softmax.rank) for x in (q, ops.swap_last(k), v))
-    batch, heads, queries, size = q.shape
-    if v.shape[3] != size or not (isinstance(heads, int) and isinstance(size, int)):
+    leading = _batch_and_heads(first.inputs[0], softmax.shape)
+    operands = (
+        (first.inputs[0], first),
+        (ops.swap_last(first.inputs[1]), first),
+        (second.inputs[1], second),
+    )
+    qkv = [_with_heads(x, product, leading) for x, product in operands]
+    (batch, heads, queries, size), keys = qkv[0].shape, softmax.shape[-1]
+    if qkv[2].shape[3] != size or not (isinstance(heads, int) and isinstance(size, int)):
         raise UnfusableError("V's head size differs from Q's, or the heads are not fixed")
-    dtype = q.dtype if params else "float16"
-    operands = {n: _stored_as(_by_token(x), dtype) for n, x in zip("qkv", (q, k, v), strict=True)}
-    mask_shape = None
-    if scores.masks:
-        total = shrink(scores.masks[0])
-        for more in scores.masks[1:]:
-            total = ops.add(total, shrink(more))
-        operands["mask"] = ops.broadcast(_with_heads(total, softmax.rank), (k.shape[2],))
-        mask_shape = operands["mask"].shape[:3]
+    zeros = _zero_points(first, second) if first.op == "int_matmul" else []
+    if not zeros:
+        _check_halves(half, softmax, scores, qkv)
+    dtype = qkv[0].dtype if zeros else "float16"
 
-    # An int32 product is taken together with the cast and the scale that make it float.
-    result, out_scale = second, 1 / gain
-    if params:
-        to_float = graph.only_user(second)
-        if not (to_float and to_float.op == "cast" and to_float.dtype == "float32"):
-            raise UnfusableError("its result is used as int32")
-        result, out_scale = to_float, 1.0
-        if (after := graph.only_user(to_float)) and (found := scaled(after)):
-            result, out_scale = after, found[1]
-    scalars = [scale, gain, out_scale, 0, *zeros * any(zeros), *scores.rounding_scalars]
-    operands["scalars"] = ops.const(scalars, "float32")
+    parts, gains = _parts(reader, qkv, dtype)
+    masks = sort_masks(scores.masks, (batch, heads, queries, keys))
     problem = Attention(
-        *(batch, heads, queries, k.shape[2], size, dtype, weight_dtype, result.dtype),
-        widths=(heads * size,) * 3,
-        mask=mask_shape,  # type: ignore[arg-type]
-        empty_rows_zero=empty_rows_zero,
+        *(batch, heads, queries, keys, size, dtype, weighing.dtype, weighing.result.dtype),
+        widths=(parts[0].width, parts[1].width, parts[2].width),
+        offsets=(parts[0].offset, parts[1].offset, parts[2].offset),
+        group=heads // parts[1].heads,
+        empty_rows_zero=weighing.empty_rows_zero,
         zero_points=any(zeros),
         roundings=len(scores.roundings),
         rounds_masked=scores.masked_rounding is not None,
+        **masks.fields,
     )
     if not strategy.takes(problem):
         raise UnfusableError(strategy.why_not(problem))
-    out = KernelCall(problem, operands, 2 * bool(params), softmax.name).outputs()["out"]
-    by_head = ops.transpose(ops.reshape(out, (batch, queries, heads, size)), (0, 2, 1, 3))
-    graph.replace(result, ops.reshape(by_head, result.shape))
+    scalars = [scores.scale * gains[0] * gains[1], weighing.gain, weighing.out_scale * gains[2], 0]
+    scalars += [*zeros * any(zeros), *scores.rounding_scalars]
+    given = {name: part.source for name, part in zip("qkv", parts, strict=True)}
+    given |= {"scalars": ops.const(scalars, "float32"), **masks.operands}
+    unquantized = scores.unquantized + (not zeros and second is not weighing.result)
+    call = KernelCall(problem, given, 2 * bool(zeros) + unquantized, softmax.name)
+    out = ops.reshape(call.outputs()["out"], (batch, queries, heads, size))
+    graph.replace(
+        weighing.result, ops.reshape(ops.transpose(out, (0, 2, 1, 3)), weighing.result.shape)
+    )
+    return bool(unquantized)
 
 
 def fuse_attention(graph: Graph, strategy: Strategy, half: bool) -> None:
+    reader, unquantized = OperandReader(graph, strategy, half), []
     for softmax in graph.find("softmax"):
         if softmax.attrs["axis"] == softmax.rank - 1 and softmax.dtype in FLOAT_TYPES:
             try:
-                _fuse(graph, strategy, half, softmax)
+                if _fuse(graph, strategy, reader, half, softmax):
+                    unquantized.append(describe(softmax))
             except UnfusableError as reason:
                 graph.notes.append(
                     f"the attention around {describe(softmax)} is not fused: {reason}"
                 )
+    if unquantized:
+        others = f" and {len(unquantized) - 1} more" * (len(unquantized) > 1)
+        graph.notes.append(
+            f"the attention around {unquantized[0]}{others} runs in fp16, without the rounding of "
+            "the file's dynamic quantizers on its two products. --float fp32 keeps that, slowly"
+        )
     simplify(graph)

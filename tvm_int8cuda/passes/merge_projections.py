@@ -1,47 +1,51 @@
-"""Computes attention's Q, K and V in one GEMM, whose output the attention kernel reads in place."""
+"""Computes attention's Q, K and V in one GEMM, whose output the next kernels read in place."""
 
+import itertools
 from dataclasses import replace
 
 import numpy as np
 
 from ..graph import ops
-from ..graph.ir import Graph, Node, Origin
+from ..graph.ir import Graph, Node
 from ..graph.kernels import KernelCall, base, upgrade
-from ..problems import Attention, Gemm
+from ..problems import Gemm
+from ..problems.heads import ReadsColumns
 from ..strategy.selection import Strategy
 from ..support import dims
+from .attention_operands import side_by_side
 
-_PER_COLUMN = ("b", "scale", "bias", "offset", "b_sums", "b_zero")
+_PER_COLUMN = ("b", "scale", "bias", "gain", "offset", "b_sums", "b_zero")
 
 
-def _mergeable(graph: Graph, x: Node, attention: Node, width: int) -> KernelCall | None:
-    if x.op != "output" or graph.readers(x) != [attention]:
-        return None
+def _reads_columns(reader: Node, x: Node) -> bool:
+    if reader.op != "kernel" or not isinstance(problem := reader.attrs["problem"], ReadsColumns):
+        return False
+    operands = KernelCall.of(reader).operands.items()
+    slots = reader.attrs["problem"].slots[: len(problem.widths)]
+    widths = dict(zip(slots, problem.widths, strict=True))
+    return all(widths.get(name) == x.shape[-1] for name, each in operands if base(each) is x)
+
+
+def _likeness(graph: Graph, x: Node) -> object | None:
+    """Equal for the outputs of GEMMs that can be merged."""
     call = KernelCall.of(x.inputs[0])
     gemm = call.problem
-    if not (isinstance(gemm, Gemm) and gemm.constant_b and gemm.batch == 1 and gemm.n == width):
+    if not (isinstance(gemm, Gemm) and gemm.constant_b and gemm.batch == 1):
         return None
     e = gemm.epilogue
-    plain = not (e.steps or e.out_zero or e.range or e.table)
-    return (
-        call
-        if plain and all(call.operands.get(n, call.operands["b"]).is_constant for n in _PER_COLUMN)
-        else None
-    )
-
-
-def _side_by_side(origins: list[Origin | None], width: int) -> Origin | None:
-    known = [origin for origin in origins if origin]
-    if len(known) < len(origins):
+    if len(gemm.outputs) > 1 or e.residual_dtype or e.table or e.gate:
         return None
-    return Origin(
-        ", ".join(origin.operator for origin in known),
-        tuple(name for origin in known for name in origin.tensors),
-        lambda values: np.concatenate([o.read(values).reshape(-1, width) for o in known], -1),
-    )
+    if not all(call.operands[name].is_constant for name in _PER_COLUMN if name in call.operands):
+        return None
+    if not all(_reads_columns(reader, x) for reader in graph.readers(x)):
+        return None
+    # The row sums of one tensor are equal, though each product made its own.
+    rest = [each for name, each in call.operands.items() if name not in (*_PER_COLUMN, "a_sums")]
+    shared = (each.value.tobytes() if each.is_constant else base(each) for each in rest)
+    return replace(gemm, n=0), *shared
 
 
-def _merged(calls: list[KernelCall]) -> KernelCall:
+def _merged(calls: list[KernelCall], width: int) -> KernelCall:
     first = calls[0]
     assert isinstance(first.problem, Gemm)
     operands = dict(first.operands)
@@ -49,49 +53,41 @@ def _merged(calls: list[KernelCall]) -> KernelCall:
         if name in operands:
             parts = [call.operands[name].value.ravel() for call in calls]
             operands[name] = ops.const(np.concatenate(parts))
-    problem = replace(first.problem, n=first.problem.n * len(calls))
+    problem = replace(first.problem, n=width)
     return KernelCall(problem, operands, sum(call.int8_ops for call in calls), first.name)
 
 
-def _read_slices_in_place(operands: dict[str, Node], layout: dict[str, tuple[int, int]]) -> None:
-    """For files that had one projection already, and split its result."""
-    for name in "qkv":
-        x = operands[name]
-        if x.op == "slice" and (x.attrs["axis"], x.attrs["step"]) == (x.rank - 1, 1):
-            width, start = x.inputs[0].shape[-1], x.attrs["start"]
-            if x.shape[-1] == layout[name][0] and not dims.symbols([width, start]):
-                operands[name], layout[name] = x.inputs[0], (dims.largest(width), start)
+def _reading(call: KernelCall, starts: dict[Node, int], merged: Node) -> KernelCall:
+    problem, operands = call.problem, dict(call.operands)
+    assert isinstance(problem, ReadsColumns)
+    widths, offsets = list(problem.widths), list(problem.offsets)
+    for i, name in enumerate(call.problem.slots[: len(widths)]):
+        if (start := starts.get(base(operands[name]))) is not None:
+            operands[name], widths[i] = merged, dims.largest(merged.shape[-1])
+            offsets[i] += start
+    layout = {"widths": tuple(widths), "offsets": tuple(offsets)}
+    return replace(call, problem=replace(call.problem, **layout), operands=operands)
+
+
+def _merge(graph: Graph, strategy: Strategy, parts: list[Node]) -> None:
+    widths = [dims.largest(x.shape[-1]) for x in parts]
+    gemm = _merged([KernelCall.of(x.inputs[0]) for x in parts], sum(widths))
+    if not strategy.takes(gemm.problem):
+        return
+    out = gemm.outputs()["out"]
+    out.adopt(side_by_side([(x.origin, width) for x, width in zip(parts, widths, strict=True)]))
+    starts = dict(zip(parts, itertools.accumulate(widths, initial=0), strict=False))
+    readers = dict.fromkeys(reader for x in parts for reader in graph.readers(x))
+    if all(strategy.takes(_reading(KernelCall.of(r), starts, out).problem) for r in readers):
+        for reader in readers:
+            upgrade(graph, reader, _reading(KernelCall.of(reader), starts, out))
 
 
 def merge_projections(graph: Graph, strategy: Strategy) -> None:
-    for kernel in graph.find("kernel"):
-        call = KernelCall.of(kernel)
-        if not isinstance(call.problem, Attention):
-            continue
-        width = call.problem.widths[0]
-        operands = {name: base(x) for name, x in call.operands.items()}
-        layout = dict.fromkeys("qkv", (width, 0))
-        _read_slices_in_place(operands, layout)
-
-        # The row sums of one tensor are equal, though each product made its own.
-        alike: dict[object, dict[str, KernelCall]] = {}
-        for name in "qkv":
-            if part := _mergeable(graph, operands[name], kernel, width):
-                key = (
-                    part.problem,
-                    base(part.operands["a"]),
-                    part.operands.get("a_params"),
-                    part.operands.get("a_scales"),
-                )
-                alike.setdefault(key, {})[name] = part
-        for parts in alike.values():
-            if len(parts) > 1 and strategy.takes((merged := _merged([*parts.values()])).problem):
-                out = merged.outputs()["out"]
-                out.adopt(_side_by_side([operands[name].origin for name in parts], width))
-                for at, name in enumerate(parts):
-                    operands[name], layout[name] = out, (len(parts) * width, at * width)
-
-        widths, offsets = zip(*layout.values(), strict=True)
-        problem = replace(call.problem, widths=widths, offsets=offsets)
-        if problem != call.problem and strategy.takes(problem):
-            upgrade(graph, kernel, replace(call, problem=problem, operands=operands))
+    alike: dict[object, list[Node]] = {}
+    for x in graph.find("output"):
+        if likeness := _likeness(graph, x):
+            alike.setdefault(likeness, []).append(x)
+    for parts in alike.values():
+        if len(parts) > 1:
+            _merge(graph, strategy, parts)

@@ -119,6 +119,9 @@ class Attention(Problem):
         return (replace(self, ragged=True), ("q", "k", "v")) if fits else None
 
     def typical_sizes(self) -> tuple[Dim, list[tuple[int, "Attention"]]]:
+        if self.ragged:  # one record serves with padding kept and skipped
+            full = replace(self, ragged=False, mask=self.mask or (self.batch, 1, 1))
+            return full.typical_sizes()
         if len(found := dims.symbols([self.keys])) != 1:
             return super().typical_sizes()
         limits = {symbol: symbol.limit for symbol in self.symbols}

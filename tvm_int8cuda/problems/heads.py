@@ -1,6 +1,7 @@
 """What happens to each head of Q, K and V between their projection and attention."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Protocol, runtime_checkable
 
 import numpy as np
 
@@ -10,6 +11,17 @@ from .base import BYTES, Arrays, Problem, Spec, middle, random_tensor, store
 from .rows import LIVE, live_only, sample_operands, with_unwritten_rows
 
 PARTS = ("x0", "x1", "x2")
+
+
+@runtime_checkable
+class ReadsColumns(Protocol):
+    """A problem whose first slots are each some columns of a tensor, which they may share."""
+
+    @property
+    def widths(self) -> tuple[int, ...]: ...
+
+    @property
+    def offsets(self) -> tuple[int, ...]: ...
 
 
 def partners(head_size: int, rotary_size: int, interleaved: bool) -> np.ndarray:
@@ -86,6 +98,10 @@ class PrepareHeads(Problem):
             **{f"{name}{i}": (*each, 0, 0)[i] for name, each in by_part.items() for i in range(3)},
         }
 
+    def packed(self, rows: Dim) -> tuple["PrepareHeads", tuple[str, ...]] | None:
+        fits = self.batch * self.length == rows
+        return (replace(self, ragged=True), PARTS[: len(self.heads)]) if fits else None
+
     @property
     def traffic(self) -> int:
         out = self.outputs["out"]
@@ -93,7 +109,9 @@ class PrepareHeads(Problem):
 
     def evaluate(self, operands: Arrays) -> Arrays:
         rows, size, parts = dims.largest(self.batch * self.length), self.head_size, []
-        places = operands.get("places", np.arange(rows)) % dims.largest(self.tables * self.length)
+        places = (operands["places"] if self.needs_places else np.arange(rows)) % dims.largest(
+            self.tables * self.length
+        )
         for i, (heads, offset) in enumerate(zip(self.heads, self.offsets, strict=True)):
             zero, gain, out_zero, epsilon = operands["scalars"][i]
             columns = operands[PARTS[i]][..., offset : offset + heads * size].astype("float32")
