@@ -255,6 +255,10 @@ def _norms_and_quantizers():
         Term("float32", 30),
     )
     yield case(None, Norm(3000, 384, tables, "float16", range=True))
+    yield case(None, Norm(3000, 1024, tables, None, "int8", centres=False, sum_dtype="float16"))
+    yield case(
+        None, Norm(9, 100, (Term("float32", 9),) * 2, centres=False, sum_dtype="float32"), 75
+    )
     for width, arch in ((7, 75), (100, 80), (1280, 90)):
         yield case(None, Norm(9, width, (Term("float32", 9),), "float32", "uint8", True), arch)
     for elements, dtype, arch in (

@@ -299,10 +299,15 @@ def scan(op: str, x: Node, axis: int) -> Node:
     return make(op, [x], x.shape, x.dtype, axis=axis_of(x, axis))
 
 
-def layer_norm(x: Node, gamma: Node, beta: Node, epsilon: float) -> Node:
-    """Over the last axis."""
+def layer_norm(x: Node, gamma: Node, beta: Node, epsilon: float, op: str = "layer_norm") -> Node:
+    """Over the last axis. An rms_norm keeps the mean; it lasts only until norms are fused."""
     gamma, beta = (broadcast(reshape(each, (-1,)), x.shape[-1:]) for each in (gamma, beta))
-    return make("layer_norm", [x, gamma, beta], x.shape, x.dtype, epsilon=float(epsilon))
+    return make(op, [x, gamma, beta], x.shape, x.dtype, epsilon=float(epsilon))
+
+
+def inverse_rms(x: Node, epsilon: float) -> Node:
+    """1 / sqrt(mean(x * x) + epsilon), over the last axis."""
+    return divide(1, elementwise("sqrt", add(reduce("mean", multiply(x, x), [-1]), epsilon)))
 
 
 def matmul(a: Node, b: Node, *zeros: Node) -> Node:

@@ -9,11 +9,11 @@ from ..problems import Window
 from ..problems.norm import index_error
 from ..problems.product import exact_product
 from ..problems.quantize import dynamic_params
-from ..problems.scalars import ELEMENTWISE, PREDICATES, REDUCTIONS
+from ..problems.scalars import ELEMENTWISE, PREDICATES, REDUCTIONS, extremes
 from ..support.dims import Dim, largest
 from .ir import Node
 
-__all__ = ["ELEMENTWISE", "PREDICATES", "REDUCTIONS", "compute", "reduced_in"]
+__all__ = ["ELEMENTWISE", "PREDICATES", "REDUCTIONS", "compute", "extremes", "reduced_in"]
 
 
 def reduced_in(dtype: str) -> str:
@@ -26,9 +26,13 @@ def _softmax(x: np.ndarray, axis: int) -> np.ndarray:
     return weights / weights.sum(axis, keepdims=True)
 
 
+def _rms_norm(x: np.ndarray, gamma: np.ndarray, beta: np.ndarray, epsilon: float) -> np.ndarray:
+    squares = np.square(x, dtype=reduced_in(x.dtype.name))
+    return x / np.sqrt(squares.mean(-1, keepdims=True) + epsilon) * gamma + beta
+
+
 def _layer_norm(x: np.ndarray, gamma: np.ndarray, beta: np.ndarray, epsilon: float) -> np.ndarray:
-    centred = x - x.mean(-1, "float32", keepdims=True)
-    return centred / np.sqrt(np.square(centred).mean(-1, keepdims=True) + epsilon) * gamma + beta
+    return _rms_norm(x - x.mean(-1, "float32", keepdims=True), gamma, beta, epsilon)
 
 
 def _take(x: np.ndarray, indices: np.ndarray, axis: int) -> np.ndarray:
@@ -64,6 +68,7 @@ _OTHERS: dict[str, Callable[..., Any]] = {
     "argmax": lambda x, axis: np.argmax(x, axis, keepdims=True),
     "softmax": _softmax,
     "layer_norm": _layer_norm,
+    "rms_norm": _rms_norm,
     "matmul": np.matmul,
     "int_matmul": lambda a, b, za, zb: exact_product(
         _centred(a, za), _centred(b, zb).swapaxes(-1, -2)

@@ -11,6 +11,7 @@ from .arithmetic import leaky, swish
 from .operator import MICROSOFT, Operator
 from .operator import converts as converts_in
 from .quantized import integer_matmul, rescaled, zero_or_default
+from .rms_norms import rms_norm
 
 converts = functools.partial(converts_in, domain=MICROSOFT)
 
@@ -42,6 +43,14 @@ def _skip_layer_norm(op: Operator) -> list[Node]:
     total = ops.add(_plus(op[0], op.optional(4)), op[1])
     beta = op.optional(3) or ops.const(0, total.dtype)
     out = ops.layer_norm(total, op[2], beta, op.attribute("epsilon", 1e-12))
+    return [out, out, out, total]
+
+
+@converts("SkipSimplifiedLayerNormalization")
+def _skip_rms_norm(op: Operator) -> list[Node]:
+    ops.require(not any(op.proto.output[1:3]), "its training outputs are not supported")
+    total = ops.add(_plus(op[0], op.optional(3)), op[1])
+    out, _ = rms_norm(op, total, op[2], default_epsilon=1e-12)
     return [out, out, out, total]
 
 

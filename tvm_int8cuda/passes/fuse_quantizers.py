@@ -14,7 +14,7 @@ def fuse_static_quantizers(graph: Graph) -> None:
     """Into norms and attention. Products take theirs with the rest of their epilogue."""
     for quantize in graph.find("quantize"):
         source, params = base(quantize.inputs[0]), static_params(quantize)
-        if source.op != "output" or params is None:
+        if source.op != "output" or source.attrs["name"] != "out" or params is None:
             continue
         kernel, (scale, zero) = source.inputs[0], params
         call, alone = KernelCall.of(kernel), graph.readers(source) == [quantize]
@@ -33,9 +33,8 @@ def fuse_static_quantizers(graph: Graph) -> None:
         call = replace(
             call, problem=problem, operands={**call.operands, "scalars": ops.const(scalars)}
         )
-        substitute(
-            graph, quantize, (call.outputs() if alone else upgrade(graph, kernel, call))[name]
-        )
+        outputs = call.outputs() if name == "out" else upgrade(graph, kernel, call)
+        substitute(graph, quantize, outputs[name])
 
 
 def _gathering(problem: Problem) -> Problem | None:

@@ -20,6 +20,8 @@ def _narrowed(problem: Problem, slot: str) -> Problem | None:
         return replace(problem, epilogue=replace(problem.epilogue, **field))  # type: ignore[arg-type]
     if isinstance(problem, Norm | Attention) and slot == "out":
         return replace(problem, out_dtype="float16")
+    if isinstance(problem, Norm) and slot == "sum":
+        return replace(problem, sum_dtype="float16")
     if isinstance(problem, Norm) and slot.startswith("data"):
         terms = list(problem.terms)
         terms[int(slot[4:])] = replace(terms[int(slot[4:])], dtype="float16")

@@ -1,4 +1,4 @@
-"""LayerNorm, with the residual sum or embedding lookup before it and the quantization after it."""
+"""LayerNorm or RMSNorm, with the residual sum or lookups before it and the quantization after it."""
 
 from dataclasses import dataclass, replace
 
@@ -35,7 +35,8 @@ class Term:
 class Norm(Problem):
     """With scalars = (epsilon, gain, zero, scale0, zero0, scale1, zero1, ...):
 
-    out = layer_norm(sum((term_i - zero_i) * scale_i)) * gamma + beta
+    sum = (term0 - zero0) * scale0 + (term1 - zero1) * scale1 + ...
+    out = layer_norm(sum) * gamma + beta
     quantized = store(out * factors * gain), or with row_scales as rows.py says
     """
 
@@ -43,7 +44,7 @@ class Norm(Problem):
     slots = (
         *(f"{part}{i}" for i in (0, 1, 2, 3) for part in ("data", "ids")),
         *("gamma", "beta", "scalars", "out", "quantized", "range"),
-        *("factors", "rule", "scales", "live", "places"),
+        *("factors", "rule", "scales", "live", "places", "sum"),
     )
 
     rows: Dim
@@ -57,6 +58,8 @@ class Norm(Problem):
     row_scales: bool = False
     ragged: bool = False  # see rows.py
     unpacks: bool = False  # row r goes to places[r] of `out`, and is zeros if it is not live
+    centres: bool = True  # RMSNorm does not subtract the mean
+    sum_dtype: str | None = None  # a pre-norm model's residual stream goes on from the sum
 
     @property
     def inputs(self) -> dict[str, Spec]:
@@ -78,7 +81,7 @@ class Norm(Problem):
 
     @property
     def outputs(self) -> dict[str, Spec]:
-        dtypes = {"out": self.out_dtype, "quantized": self.quantized_dtype}
+        dtypes = {"out": self.out_dtype, "quantized": self.quantized_dtype, "sum": self.sum_dtype}
         specs = {name: Spec((self.rows, self.width), t) for name, t in dtypes.items() if t}
         if self.row_scales:
             specs["scales"] = Spec((self.rows, 1), "float32")
@@ -122,13 +125,15 @@ class Norm(Problem):
             rows = operands["places"] if term.placed else np.arange(len(total))
             data = live_only(data[rows % len(data)], operands)
             total += (data.astype("float32") - affine[2 * i + 1]) * affine[2 * i]
-        centred = total - total.mean(-1, keepdims=True)
+        centred = total - total.mean(-1, keepdims=True) if self.centres else total
         deviation = np.sqrt(np.square(centred).mean(-1, keepdims=True) + epsilon)
         values = centred / deviation * operands["gamma"] + operands["beta"]
         values = live_only(values, operands)
         if self.unpacks:
             return {"out": store(values, str(self.out_dtype))[np.argsort(operands["places"])]}
         results = {"range": range_of(values)} if self.range else {}
+        if self.sum_dtype:
+            results["sum"] = store(total, self.sum_dtype)
         if self.out_dtype:
             results["out"] = store(values, self.out_dtype)
         values = values * operands["factors"] if self.smoothed else values
@@ -157,4 +162,6 @@ class Norm(Problem):
         terms = " + ".join(term.dtype + " table" * bool(term.index_dtype) for term in self.terms)
         outputs = "+".join(filter(None, (self.out_dtype, self.quantized_dtype)))
         outputs += "+range" * self.range + "+scales" * self.row_scales + " unpacked" * self.unpacks
-        return f"{self.rows} x {self.width} {'ragged ' * self.ragged}{terms} > {outputs}"
+        outputs += f", sum {self.sum_dtype}" * bool(self.sum_dtype)
+        kind = "ragged " * self.ragged + "rms " * (not self.centres)
+        return f"{self.rows} x {self.width} {kind}{terms} > {outputs}"

@@ -1,5 +1,5 @@
-// LayerNorm of a sum of tensors and table lookups, stored as floats, bytes or both. A warp takes a
-// row.
+// LayerNorm or RMSNorm of a sum of tensors and table lookups, stored as floats, bytes or both. A
+// warp takes a row.
 #pragma once
 #include <algorithm>
 #include <utility>
@@ -20,7 +20,7 @@ struct NormOperands {
   const float *gamma, *beta, *scalars, *factors, *rule;
   const int *live, *places;
   float* scales;
-  void *out, *quantized;
+  void *out, *quantized, *sum;
   float2* range;
   IndexFault* fault;
   int rows;
@@ -76,7 +76,7 @@ struct NormRow {
     }
   }
 
-  // Centres the row, and returns the reciprocal of its standard deviation.
+  // Centres the row, unless for RMSNorm, and returns the reciprocal of its root mean square.
   __device__ float centre(float epsilon) {
     float sums[kChunks] = {}, sum = 0, squares = 0;
 #pragma unroll
@@ -85,7 +85,7 @@ struct NormRow {
       for (float value : values[c]) sums[c] += value;
       sum += sums[c];
     }
-    const float mean = warp_sum(sum) * (1.0f / C::kWidth);
+    const float mean = C::kCentres ? warp_sum(sum) * (1.0f / C::kWidth) : 0;
 #pragma unroll
     for (int c = 0; c < kChunks; ++c) {
       sums[c] = 0;
@@ -145,6 +145,13 @@ __global__ __launch_bounds__(32 *
                                              scalars[4 + 2 * t]),
       ++t),
      ...);
+    if constexpr (!std::is_void_v<typename C::Sum>) {
+#pragma unroll
+      for (int c = 0; c < Row::kChunks; ++c)
+        if (Row::inside(c))
+          Packed<typename C::Sum, C::kVector>::from(row.values[c])
+              .store(p.sum, first + Row::column(c));
+    }
     const float reciprocal = row.centre(epsilon);
     [[maybe_unused]] float largest = 0;
 #pragma unroll
@@ -189,7 +196,8 @@ template <class C, class... Terms>
 Status norm(const Arguments& arguments, void*, cudaStream_t stream) {
   using L = Launch<norm_kernel<C, Terms...>, 32 * C::kWarps>;
   static_assert(sizeof...(Terms) <= kMaxTerms);
-  static_assert(!C::kUnpacks || (C::kRagged && std::is_void_v<typename C::Quantized> && !C::kRange),
+  static_assert(!C::kUnpacks || (C::kRagged && std::is_void_v<typename C::Quantized> &&
+                                 std::is_void_v<typename C::Sum> && !C::kRange),
                 "only `out` is unpacked");
   const Arguments& a = arguments;
   NormOperands p{};
@@ -200,7 +208,7 @@ Status norm(const Arguments& arguments, void*, cudaStream_t stream) {
   p.gamma = (float*)a.gamma, p.beta = (float*)a.beta, p.scalars = (float*)a.scalars;
   p.out = a.out, p.quantized = a.quantized, p.range = (float2*)a.range, p.rows = a.rows;
   p.factors = (float*)a.factors, p.rule = (float*)a.rule, p.scales = (float*)a.scales;
-  p.live = (int*)a.live, p.places = (int*)a.places;
+  p.live = (int*)a.live, p.places = (int*)a.places, p.sum = a.sum;
   for (const auto& term : p.terms)
     if (term.ids && !(p.fault = index_fault())) return "out of pinned host memory";
   int resident;

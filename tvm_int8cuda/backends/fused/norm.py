@@ -28,7 +28,7 @@ class FusedNorm(Backend[Norm, Rows]):
 
     def refusal(self, problem: Norm, gpu: Gpu) -> str | None:
         if not gpu.has_int8_tensor_cores:
-            return f"the fused LayerNorm needs sm_75 or later, not {gpu.name}"
+            return f"the fused norm needs sm_75 or later, not {gpu.name}"
         if problem.width > 4096:
             return "rows of more than 4096 elements do not fit a warp's registers"
         return None
@@ -42,7 +42,9 @@ class FusedNorm(Backend[Norm, Rows]):
 
     def kernel(self, problem: Norm, config: Rows, gpu: Gpu) -> Kernel:
         types = {"Out": C_TYPES[problem.out_dtype], "Quantized": C_TYPES[problem.quantized_dtype]}
+        types["Sum"] = C_TYPES[problem.sum_dtype]
         values = {
+            "Centres": problem.centres,
             "Width": problem.width,
             "Vector": _vector(problem.width),
             "Warps": config.warps,

@@ -24,6 +24,12 @@ def _layer_norm(x: list[Node], attrs: Any, out: Node) -> Node:
     return ops.layer_norm(x[0], x[1], x[2], attrs.epsilon)
 
 
+def _rms_norm(x: list[Node], attrs: Any, out: Node) -> Node:
+    if ints(attrs.axes) not in ((-1,), (out.rank - 1,)):
+        raise NotLiftedError
+    return ops.layer_norm(x[0], x[1], ops.const(0, out.dtype), attrs.epsilon, "rms_norm")
+
+
 def _quantize(x: list[Node], attrs: Any, out: Node) -> Node:
     scale, zero = (ops.along(each, int(attrs.axis), x[0]) for each in x[1:])
     return ops.quantize(x[0], scale, zero_as(zero, out.dtype))
@@ -57,6 +63,7 @@ _RULES: dict[str, Callable[[list[Node], Any, Node], Node]] = {
     "conv2d": lambda x, attrs, out: convolution(x[0], x[1], attrs, zeros_for(x, out)),
     "max_pool2d": lambda x, attrs, out: max_pool(x[0], attrs),
     "layer_norm": _layer_norm,
+    "rms_norm": _rms_norm,
     "quantize": _quantize,
     "dequantize": _dequantize,
     "take": _take,
