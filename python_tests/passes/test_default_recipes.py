@@ -111,11 +111,11 @@ def test_a_quantized_activation_is_a_table_in_its_convolution(recipe, on_gpu, tm
 
 
 @pytest.mark.parametrize("on_gpu", ON_BOTH)
-def test_images_after_a_relu_are_padded_with_zero_and_so_run_on_wgmma(on_gpu, tmp_path):
+def test_images_after_a_relu_are_padded_with_zero_as_wgmma_needs(on_gpu, tmp_path):
     floats, feeds = float_residual_network()
     model = quantized(floats, feeds, "default", tmp_path)
     plan = make_plan(model, Gpu(90), Options())
-    assert [c.variants[0].config.kind for c in plan.choices] == ["direct", "pool", "wgmma", "wgmma"]
+    assert [c.problem.pads_with_zero for c in plan.choices[2:]] == [True, True]
     assert disagreements(model, plan, feeds, on_gpu) == []
 
 

@@ -8,7 +8,7 @@ from typing import ClassVar, Generic, TypeVar
 
 import numpy as np
 
-from ..problems import Problem, Product
+from ..problems import Conv2d, Problem, Product
 from ..support import dims
 from ..support.dims import Dim
 from ..support.gpu import Gpu
@@ -133,6 +133,8 @@ def plain_int8_refusal(problem: Product) -> str | None:
     """For the backends that have neither float products nor gates."""
     if problem.is_float:
         return "it multiplies bytes only"
+    if problem.epilogue.copy or problem.epilogue.residual_part:
+        return "it has one output, and reads a whole residual"
     return "it has no gated epilogue" if problem.epilogue.gate else None
 
 
@@ -142,7 +144,7 @@ def size_refusal(problem: Problem) -> str | None:
     if isinstance(problem, Product):
         batch, m, n, _ = problem.extents
         counts += [batch * m, batch * n]
-        if problem.op == "conv2d":
+        if isinstance(problem, Conv2d):
             counts.append(4 * problem.inputs["a"].largest_bytes)
     if max(map(dims.largest, counts)) >= 2**31 - 2**16:
         return "it has 2^31 or more rows or bytes"

@@ -18,6 +18,7 @@ _ALL: list[Backend] = [
         "tir:Dp4a",
         "fused.attention:FusedAttention",
         "fused.heads:FusedHeads",
+        "fused.depthwise:FusedDepthwise",
         "fused.norm:FusedNorm",
         "fused.pool:FusedPool",
         "fused.quantize:FusedQuantize",
@@ -29,7 +30,9 @@ BACKENDS = {backend.name: backend for backend in _ALL if Product in backend.take
 
 
 def backends_for(problem: Problem) -> dict[str, Backend]:
-    return {backend.name: backend for backend in _ALL if isinstance(problem, backend.takes)}
+    """Those for its most special kind: one that takes any convolution knows nothing of groups."""
+    by_kind = ({b.name: b for b in _ALL if kind in b.takes} for kind in type(problem).__mro__)
+    return next(filter(None, by_kind), {})
 
 
 def parse_backends(names: str | Sequence[str] | None) -> tuple[str, ...]:

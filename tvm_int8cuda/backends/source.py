@@ -59,7 +59,11 @@ def product_struct(
 ) -> str:
     """A config struct with the type Epilogue."""
     traits = config_struct(
-        {"Out": C_TYPES[e.out_dtype], "Residual": C_TYPES[e.residual_dtype or "float32"]},
+        {
+            "Out": C_TYPES[e.out_dtype],
+            "Residual": C_TYPES[e.residual_dtype or "float32"],
+            "Copy": C_TYPES[e.copy.dtype if e.copy else None],
+        },
         {
             "Offset": e.offset or e.a_params,
             "RowTerm": e.b_zero,
@@ -70,6 +74,10 @@ def product_struct(
             "GroupScales": e.group_scales,
             "OutScales": e.out_scales,
             "Ragged": e.ragged,
+            "CopyOfBytes": bool(e.copy and e.copy.of_bytes),
+            "CopyZero": bool(e.copy and e.copy.zero),
+            "ResidualFirst": e.residual_part.first if e.residual_part else 0,
+            "ResidualWidth": e.residual_part.width if e.residual_part else 0,
             "FloatSums": float_sums or e.group_scales,
             "ColumnsPerOutput": e.columns_per_output,
             **dict(zip(("FirstOddStep", "FirstPairStep"), e.gate or (0, 0), strict=True)),

@@ -323,13 +323,12 @@ def matmul(a: Node, b: Node, *zeros: Node) -> Node:
 
 def _slide(x: Node, window: Window) -> Shape:
     require(x.rank == 4, "only images of one or two dimensions are supported")
-    require_size(
-        not dims.symbols(x.shape[1:]), "an image's height, width and channels must be fixed"
-    )
-    extents = window.output(*map(dims.largest, x.shape[1:3]))
-    require_size(
-        min(extents) > 0, f"the window {window.size} is larger than the image {x.shape[1:3]}"
-    )
+    require_size(not dims.symbols(x.shape[3:]), "an image's channels must be fixed")
+    extents = window.output(*x.shape[1:3])
+    for extent in (*x.shape[1:3], *extents):
+        if dims.may_be_zero(extent):
+            message = f"the window {window.size} is larger than the image {x.shape[1:3]}"
+            raise SizeError(message, (dims.maximum(extent, 1), extent))
     return (x.shape[0], *extents)
 
 

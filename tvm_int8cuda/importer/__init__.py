@@ -9,7 +9,15 @@ import onnx
 from ..graph import ops
 from ..graph.ir import Graph, Node, Origin
 from ..support.errors import Int8CudaError
-from . import arithmetic, layers, layout, microsoft, quantized  # noqa: F401 - they fill CONVERTERS
+from . import (  # noqa: F401 - they fill CONVERTERS
+    arithmetic,
+    images,
+    layers,
+    layout,
+    microsoft,
+    quantized,
+    resize,
+)
 from .operator import CONVERTERS, TYPES, Operator, array_of, describe, key_of
 from .shapes import Shapes, equated, input_nodes
 
@@ -50,6 +58,12 @@ def _check_supported(graph: onnx.GraphProto, nodes: list[onnx.NodeProto]) -> Non
             for reason, nodes in refused.items()
         ]
         cure = "Export the model without them; docs/operators.md lists what is supported."
+        if "operator NonMaxSuppression" in refused:
+            last = next(node for node in nodes if node.op_type == "NonMaxSuppression")
+            cure = (
+                f"To stop before NonMaxSuppression, add --only-outputs '{','.join(last.input[:2])}'; "
+                "then suppress those boxes and scores in your own code."
+            )
         raise Int8CudaError("\n".join(["the model uses what is not supported:", *lines, cure]))
 
 

@@ -31,18 +31,22 @@ def _gemm(op: Operator) -> Node:
     return ops.add(out, ops.multiply(op[2], op.attribute("beta", 1.0))) if op.optional(2) else out
 
 
-def _as_image(x: Node) -> Node:
-    """NCHW or NCW to NHWC."""
+def as_image(x: Node) -> Node:
+    """NCHW or NCW to NHWC. The transpose comes first, so that it cancels the layer before's."""
+    ops.require(x.rank != 5, "three-dimensional convolutions and pools are not supported")
     ops.require(x.rank in (3, 4), "only images of one or two dimensions are supported")
-    return ops.to_nhwc(ops.reshape(x, (*x.shape[:2], 1, x.shape[2])) if x.rank == 3 else x)
+    if x.rank == 4:
+        return ops.to_nhwc(x)
+    return ops.reshape(ops.swap_last(x), (x.shape[0], 1, x.shape[2], x.shape[1]))
 
 
-def _like(image: Node, original: Node) -> Node:
-    x = ops.to_nchw(image)
-    return ops.reshape(x, (*x.shape[:2], x.shape[3])) if original.rank == 3 else x
+def like(image: Node, original: Node) -> Node:
+    if original.rank == 4:
+        return ops.to_nchw(image)
+    return ops.swap_last(ops.reshape(image, ops.resized(image.shape, 1)))
 
 
-def _window(op: Operator, image: Node, size: list[int]) -> Window:
+def window_of(op: Operator, size: list[int]) -> Window:
     def pair(values: list[int], fill: int) -> tuple[int, int]:
         return (fill, values[0]) if len(values) == 1 else (values[0], values[1])
 
@@ -56,11 +60,24 @@ def _window(op: Operator, image: Node, size: list[int]) -> Window:
     ops.require(
         min(*window.size, *window.stride, *window.dilation) > 0 <= min(pads), f"{window} is invalid"
     )
-    mode = op.attribute("auto_pad", "NOTSET")
+    return window
+
+
+def _typical_extents(image: Node, window: Window) -> list[int]:
+    """The height and width, for padding that follows them. Free ones must be whole strides."""
+    for extent, stride in zip(image.shape[1:3], window.stride, strict=True):
+        if dims.symbols([extent]):
+            whole = dims.quotient(extent, stride) * stride
+            ops.require_equal((whole, extent), "its padding would change with a free size")
+    return list(map(dims.largest, image.shape[1:3]))
+
+
+def _window(op: Operator, image: Node, size: list[int]) -> Window:
+    window, mode = window_of(op, size), op.attribute("auto_pad", "NOTSET")
     if not mode.startswith("SAME"):
         return window
     before, after = [], []
-    for axis, extent in enumerate(map(dims.largest, image.shape[1:3])):
+    for axis, extent in enumerate(_typical_extents(image, window)):
         stride = window.stride[axis]
         total = max((extent - 1) // stride * stride + window.reach(axis) - extent, 0)
         before.append((total + (mode == "SAME_LOWER")) // 2)
@@ -70,9 +87,9 @@ def _window(op: Operator, image: Node, size: list[int]) -> Window:
 
 def convolve(op: Operator, x: Node, w: Node, *zeros: Node, finish: Callable[[Node], Node]) -> Node:
     """`finish` gets the result in NHWC."""
-    image, filters = _as_image(x), _as_image(w)
+    image, filters = as_image(x), as_image(w)
     window = _window(op, image, list(map(dims.largest, filters.shape[1:3])))
-    return _like(finish(ops.conv(image, filters, window, op.attribute("group", 1), *zeros)), x)
+    return like(finish(ops.conv(image, filters, window, op.attribute("group", 1), *zeros)), x)
 
 
 @converts("Conv")
@@ -83,7 +100,11 @@ def _conv(op: Operator) -> Node:
 def _rounded_up(window: Window, image: Node) -> Window:
     """ceil_mode: one more window, unless it would start in the padding."""
     ends = list(window.padding[2:])
-    for axis, extent in enumerate(map(dims.largest, image.shape[1:3])):
+    never_in_padding = all(window.reach(i) - ends[i] >= window.stride[i] for i in (0, 1))
+    if never_in_padding and dims.symbols(image.shape[1:3]):
+        bottom, right = (end + stride - 1 for end, stride in zip(ends, window.stride, strict=True))
+        return dataclasses.replace(window, padding=(*window.padding[:2], bottom, right))
+    for axis, extent in enumerate(_typical_extents(image, window)):
         stride, before = window.stride[axis], window.padding[axis]
         span = extent + before + ends[axis] - window.reach(axis)
         if span + -span % stride < extent + before:
@@ -92,15 +113,15 @@ def _rounded_up(window: Window, image: Node) -> Window:
 
 
 def pool(op: Operator, x: Node, is_max: bool) -> Node:
-    image = _as_image(x)
+    image = as_image(x)
     given = _window(op, image, op.attribute("kernel_shape"))
     window = _rounded_up(given, image) if op.attribute("ceil_mode") else given
     if is_max:
-        return _like(pooled("max_pool", image, window), x)
+        return like(pooled("max_pool", image, window), x)
     counts = taps_inside(
         image, window, given.padding if op.attribute("count_include_pad") else None
     )
-    return _like(ops.divide(pooled("sum_pool", image, window), ops.const(counts, x.dtype)), x)
+    return like(ops.divide(pooled("sum_pool", image, window), ops.cast(counts, x.dtype)), x)
 
 
 @converts("MaxPool", "AveragePool")

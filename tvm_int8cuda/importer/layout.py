@@ -212,19 +212,43 @@ def _margin(x: Node, axis: int, width: Dim, value: Node) -> Node:
     return ops.broadcast(value, ops.resized(x.shape, axis, width))
 
 
+def _copied_from(mode: str, extent: Dim, before: Dim, after: Dim) -> Node:
+    """For each place along a padded axis, the index of the element that it repeats."""
+    at = ops.subtract(ops.arange(before + extent + after), _sizes(before))
+    if mode == "edge":
+        return ops.elementwise("minimum", ops.elementwise("maximum", at, 0), _sizes(extent - 1))
+    if mode == "wrap":
+        return ops.elementwise("floor_mod", at, _sizes(extent))
+    ops.require(mode == "reflect", f"mode={mode!r} is not supported")
+    period = _sizes(dims.maximum(2 * extent - 2, 1))
+    at = ops.elementwise("floor_mod", at, period)
+    return ops.elementwise("minimum", at, ops.subtract(period, at))
+
+
 @converts("Pad")
 def _pad(op: Operator) -> Node:
     """A negative width crops."""
-    op.refuse(mode="constant")
     x, pads = op[0], op.numbers(1, "pads")
     value = ops.reshape(op.optional(2) or ops.const(op.attribute("value", 0), x.dtype), ())
     axes = [ops.axis_of(x, axis) for axis in op.numbers(3, default=range(x.rank))]
     ops.require(len(pads) == 2 * len(axes), f"it has {len(pads)} pads for {len(axes)} axes")
     widths: list[Any] = [(0, 0)] * x.rank
     for axis, before, after in zip(axes, pads, pads[len(axes) :], strict=False):
+        if not dims.symbols([x.shape[axis], before, after]):  # a crop may reach the other margin
+            before, after = (
+                before + min(x.shape[axis] + after, 0),
+                after + min(x.shape[axis] + before, 0),
+            )
         first = dims.quotient(-before)
         x = ops.slice_(x, axis, first, dims.quotient(x.shape[axis] - first - dims.quotient(-after)))
         widths[axis] = dims.quotient(before), dims.quotient(after)
+    if (mode := op.attribute("mode", "constant")) != "constant":
+        last = (0, *range(2, x.rank), 1) if x.rank > 2 and not any(widths[1]) else range(x.rank)
+        x = ops.transpose(x, last)  # an image keeps its channels last
+        for axis, source in enumerate(last):
+            if any(widths[source]):
+                x = ops.take(x, _copied_from(mode, x.shape[axis], *widths[source]), axis)
+        return ops.transpose(x, np.argsort(last).tolist())
     if (fill := ops.known_value(value)) is not None and not dims.symbols(pads):
         return ops.pad(x, widths, fill.item()) if any(map(any, widths)) else x
     for axis, (before, after) in enumerate(widths):

@@ -8,10 +8,11 @@ from ..graph import ops
 from ..graph.ir import Node
 from ..problems import Window
 from ..support import dims
+from .arithmetic import clip
 
 
-def _outputs(image: Node, window: Window) -> tuple[int, int]:
-    return window.output(*map(dims.largest, image.shape[1:3]))
+def _outputs(image: Node, window: Window) -> list[int]:
+    return list(map(dims.largest, window.output(*image.shape[1:3])))
 
 
 def _trimmed(image: Node, window: Window) -> Window:
@@ -42,15 +43,19 @@ def pooled(op: str, image: Node, window: Window) -> Node:
     return ops.pool(op, ops.pool(op, image, _along(window, 0)), _along(window, 1))
 
 
-def taps_inside(image: Node, window: Window, margins: tuple[int, ...] | None) -> np.ndarray:
+def taps_inside(image: Node, window: Window, margins: tuple[int, ...] | None) -> Node:
     """For each output, how many of its taps lie in the image or within these margins of it."""
+    if window.padding == (margins or (0,) * 4):
+        return ops.const(window.taps)
     counts = []
-    for axis, outputs in enumerate(_outputs(image, window)):
+    for axis, outputs in enumerate(window.output(*image.shape[1:3])):
         before, after = (margins or (0,) * 4)[axis::2]
-        starts = np.arange(outputs) * window.stride[axis] - window.padding[axis]
-        first, end = (
-            np.clip(-((starts - edge) // window.dilation[axis]), 0, window.size[axis])
-            for edge in (-before, dims.largest(image.shape[1 + axis]) + after)
+        starts = ops.subtract(
+            ops.multiply(ops.arange(outputs), window.stride[axis]), window.padding[axis]
         )
-        counts.append(end - first)
-    return np.outer(*counts)[None, :, :, None]
+        gap, ends = window.dilation[axis], []
+        for edge in (-before, image.shape[1 + axis] + after):
+            room = ops.subtract(ops.const(np.array(edge + gap - 1, object)), starts)
+            ends.append(clip(ops.divide(room, gap), 0, window.size[axis]))
+        counts.append(ops.subtract(ends[1], ends[0]))
+    return ops.multiply(ops.reshape(counts[0], (1, -1, 1, 1)), ops.reshape(counts[1], (-1, 1)))

@@ -5,17 +5,19 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import onnx
 
 from ..graph import ops
 from ..graph.ir import Node
-from ..support.dims import Dim, Symbol, largest, symbols, variable
+from ..support.dims import Dim, Symbol, largest, substitute, symbols, variable
 from ..support.errors import Int8CudaError, unknown_name
 from .operator import TYPES
 
 # Whole shapes by input name, and single sizes by dimension name; or the same as text.
 Shapes = str | Mapping[str, int | Sequence[int]] | None
 MOST_INPUT_ELEMENTS = 2**31
+_LARGEST_MULTIPLE, _MOST_TRIED = 512, 2**20  # of a free size, and of its values
 
 _ENTRY = re.compile(
     r"""[\s,;]* (?P<name> '[^']*' | "[^"]*" | .+? ) \s*[:=]\s*
@@ -114,14 +116,35 @@ def input_nodes(
     return nodes
 
 
+def _narrowed(difference: Dim) -> tuple[Symbol, Symbol] | None:
+    """A symbol, and the same with only those values at which the difference is 0.
+
+    So a U-Net takes multiples of its total stride, and no network an image smaller than its filters.
+    """
+    if len(found := symbols([difference])) != 1:
+        return None
+    old = found[0]
+    sizes = np.array(old.values[:_MOST_TRIED])
+    failing = sizes[substitute(difference, {old: sizes}, np.maximum) != 0]
+    for multiple in range(old.multiple, min(old.limit // 2, _LARGEST_MULTIPLE) + 1, old.multiple):
+        too_small = max(failing[failing % multiple == 0], default=old.least - 1)
+        least, limit = (int(too_small) // multiple + 1) * multiple, old.limit // multiple * multiple
+        new = Symbol(old.index, limit, least, multiple)
+        if new != old and least <= (sizes[-1] // 2 if multiple > old.multiple else sizes[-1]):
+            return old, new
+    return None
+
+
 def equated(inputs: dict[str, Node], unequal: Sequence[Dim]) -> dict[str, Node] | None:
-    """The inputs with one symbol fewer, if that can make two sizes equal."""
+    """The inputs with one symbol fewer or narrower, if that can make two sizes equal."""
     if not unequal:
         return None
     left, right = (symbols([size]) for size in unequal)
     only_left, only_right = [s for s in left if s not in right], [s for s in right if s not in left]
     new: Dim
-    if only_left and len(only_left) == len(only_right):
+    if narrower := _narrowed(unequal[0] - unequal[1]):
+        old, new = narrower[0], variable(narrower[1])
+    elif only_left and len(only_left) == len(only_right):
         kept, old = sorted((only_left[0], only_right[0]), key=lambda s: (s.limit, s.index))
         new = variable(kept)
     elif left and tuple(unequal) == (variable(left[0]), 1):

@@ -12,14 +12,19 @@ from .find_integer_products import find_integer_products
 from .find_layer_norm import find_layer_norm
 from .find_token_scales import find_token_scales
 from .fuse_attention import fuse_attention
+from .fuse_copies import fuse_copies
 from .fuse_norms import fuse_norms
 from .fuse_products import fuse_products
 from .fuse_quantizers import fuse_dynamic_quantizers, fuse_static_quantizers
 from .fuse_token_quantizers import fuse_token_quantizers
+from .hoist_past_moves import hoist_past_moves
+from .join_pads import join_pads
 from .magnitudes import guess_magnitudes
+from .merge_groups import merge_groups
 from .merge_projections import merge_projections
 from .narrow_floats import narrow_floats
 from .offload_pools import offload_pools
+from .read_parts import read_parts
 from .simplify import simplify
 from .skip_padding import skip_padding
 from .unsign_padded_images import unsign_padded_images
@@ -45,6 +50,7 @@ def canonicalize(graph: Graph, dump: Dump = NO_DUMP) -> None:
         partial(widen_halves),
         partial(find_layer_norm),
         partial(find_token_scales),
+        partial(join_pads),
         partial(find_integer_products),
         partial(simplify),
     )
@@ -63,6 +69,8 @@ def fuse(
     _run(
         graph,
         dump,
+        partial(hoist_past_moves),
+        partial(merge_groups),
         *[partial(guess_magnitudes)] * half,
         partial(unsign_padded_images),
         # Attention and norms go first, or the products would take their matmuls and residuals.
@@ -72,6 +80,8 @@ def fuse(
         partial(fuse_products, strategy=strategy),
         partial(offload_pools, strategy=strategy),
         # These change kernels, so they need all of them in place.
+        partial(fuse_copies, strategy=strategy),
+        partial(read_parts, strategy=strategy),
         partial(fuse_dynamic_quantizers, strategy=strategy),
         partial(fuse_token_quantizers, strategy=strategy),
         partial(merge_projections, strategy=strategy),

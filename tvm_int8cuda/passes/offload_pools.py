@@ -11,9 +11,11 @@ from ..support import dims
 def offload_pools(graph: Graph, strategy: Strategy) -> None:
     for pool in graph.find("max_pool"):
         (x,) = pool.inputs
-        if x.dtype not in BYTES or dims.symbols(x.shape[1:]):
+        if x.dtype not in BYTES:
             continue
-        height, width, channels = map(dims.largest, x.shape[1:])
-        problem = MaxPool(x.shape[0], height, width, channels, x.dtype, pool.attrs["window"])
+        images, height, width, channels = x.shape
+        problem = MaxPool(
+            images, height, width, dims.largest(channels), x.dtype, pool.attrs["window"]
+        )
         if strategy.takes(problem):
             substitute(graph, pool, KernelCall(problem, {"x": x}).outputs()["out"])

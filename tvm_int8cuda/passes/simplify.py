@@ -12,6 +12,7 @@ from ..graph import ops
 from ..graph.ir import VIEWS, Graph, Node
 from ..graph.kernels import base
 from ..graph.reference import ELEMENTWISE, REDUCTIONS
+from . import channels_last
 from .match import either_order, peel_views, shrink, static_params
 
 
@@ -173,6 +174,7 @@ def simplify(graph: Graph) -> None:
         _sink_broadcast,
         _requantize_alike,
         _sink_transpose,
+        *channels_last.RULES,
         _move_bytes,
         _take_everything,
         _unflatten_batch,

@@ -2,27 +2,33 @@
 
 from .attention import Attention
 from .base import RANGE, Arrays, Problem, Spec
-from .epilogue import Epilogue
+from .convolutions import DepthwiseConv2d, GroupedConv2d, JoinedConv2d
+from .epilogue import Copy, Epilogue
 from .heads import PrepareHeads
 from .norm import Norm, Term
 from .pool import MaxPool
 from .product import Conv2d, Gemm, Product
 from .quantize import DynamicQuantize, FindRange
 from .row_moves import MoveRows, PlaceTokens, QuantizeRows
-from .window import Window
+from .window import Part, Window
 
 __all__ = [
     "RANGE",
     "Arrays",
     "Attention",
     "Conv2d",
+    "Copy",
+    "DepthwiseConv2d",
     "DynamicQuantize",
     "Epilogue",
     "FindRange",
     "Gemm",
+    "GroupedConv2d",
+    "JoinedConv2d",
     "MaxPool",
     "MoveRows",
     "Norm",
+    "Part",
     "PlaceTokens",
     "PrepareHeads",
     "Problem",

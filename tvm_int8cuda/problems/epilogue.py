@@ -7,6 +7,19 @@ import numpy as np
 from .base import Arrays, range_of, store
 from .rows import GROUP, live_only, quantize_groups
 from .steps import NUMPY, STEPS
+from .window import Part
+
+
+@dataclass(frozen=True)
+class Copy:
+    """A second output, for a reader with a scale of its own. With copy_scalars = (gain, from, to):
+
+    copy = store((value - from) * gain, zero=to)
+    """
+
+    dtype: str
+    of_bytes: bool = False  # the value is the byte in `out`; else it is the float, and `from` is 0
+    zero: bool = False  # otherwise `to` is 0
 
 
 @dataclass(frozen=True)
@@ -39,6 +52,8 @@ class Epilogue:
     out_scales: bool = False  # store int8, and a scale for each GROUP columns: see rows.py
     ragged: bool = False  # see rows.py
     gate: tuple[int, int] | None = None
+    copy: Copy | None = None
+    residual_part: Part | None = None  # the residual is these columns of a wider matrix
 
     def __post_init__(self) -> None:
         if unknown := set(self.steps) - set(STEPS):
@@ -58,6 +73,7 @@ class Epilogue:
         first = ("ragged", "offset", "a_params", "b_zero", "row_scales", "group_scales")
         flags = [name for name in first if getattr(self, name)]
         out = self.out_dtype + "+range" * self.range + "+scales" * self.out_scales
+        out += f"+{self.copy.dtype}" if self.copy else ""
         last = [*["table"] * self.table, out]
         steps = list(self.steps)
         if self.gate:
@@ -72,7 +88,11 @@ class Epilogue:
             step, (x, y) = STEPS[name], operands["scalars"][2 * i : 2 * i + 2]
             operand = None
             if step.operand == "residual":
-                operand = operands["residual"].reshape(values.shape).astype("float32") - y
+                whole, part = operands["residual"], self.residual_part
+                operand = (part.of(whole) if part else whole).reshape(values.shape)
+                operand = operand.astype("float32") - y
+            elif step.operand == "table":
+                operand = operands["table"][np.rint(values).astype("int32") % 256] - y
             elif step.operand:
                 operand = operands[step.operand][columns]
             with np.errstate(over="ignore"):  # a huge mask may be the residual
@@ -113,7 +133,10 @@ class Epilogue:
             out, scales = quantize_groups(values, GROUP, operands["rule"])
             return {"out": out, "out_scales": scales}
         zero = operands["scalars"][-1] if self.out_zero else 0
-        if self.table:
-            return {"out": operands["table"][store(values, "uint8", zero)]}
-        out = store(values, self.out_dtype, zero)
-        return {"out": out} | ({"range": range_of(values)} if self.range else {})
+        stored = store(values, "uint8" if self.table else self.out_dtype, zero)
+        results = {"out": operands["table"][stored] if self.table else stored}
+        if self.copy:
+            gain, source_zero, zero = operands["copy_scalars"]
+            source = results["out"] - source_zero if self.copy.of_bytes else values
+            results["copy"] = store(source * gain, self.copy.dtype, zero * self.copy.zero)
+        return results | ({"range": range_of(values)} if self.range else {})

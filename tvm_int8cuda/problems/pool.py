@@ -15,8 +15,8 @@ class MaxPool(Problem):
     slots = ("x", "out")
 
     images: Dim
-    height: int
-    width: int
+    height: Dim
+    width: Dim
     channels: int
     dtype: str
     window: Window

@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from dataclasses import dataclass, replace
+from typing import ClassVar
 
 import numpy as np
 
@@ -24,10 +25,10 @@ def exact_product(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 class Product(Problem):
     """out[batch, m, n] = epilogue(a[batch, m, k] · b[batch, n, k])."""
 
-    slots = (
+    slots: ClassVar[tuple[str, ...]] = (
         *("a", "b", "scale", "bias", "offset", "a_params", "b_sums", "b_zero", "a_sums"),
         *("residual", "scalars", "out", "range", "table", "packed"),
-        *("a_scales", "rule", "out_scales", "live", "gain"),
+        *("a_scales", "rule", "out_scales", "live", "gain", "copy", "copy_scalars"),
     )
 
     a_dtype: str = "int8"
@@ -64,7 +65,7 @@ class Product(Problem):
         specs = {"a": Spec(a_shape, self.a_dtype), "b": Spec(b_shape, self.b_dtype)}
         if e.out_dtype != "int32":
             specs["scale"] = specs["bias"] = Spec((n,), "float32")
-        if "gain" in e.steps:
+        if any(STEPS[step].operand == "gain" for step in e.steps):
             specs["gain"] = Spec((n,), "float32")
         if e.offset:
             specs["offset"] = Spec((n,), "int32")
@@ -75,11 +76,14 @@ class Product(Problem):
             specs["b_zero"] = Spec((n,), "int32")
             specs["a_sums"] = Spec((self.batches[0], m), "int32")
         if e.residual_dtype:
-            specs["residual"] = Spec(self.extents[:3], e.residual_dtype)
+            width = e.residual_part.width if e.residual_part else n
+            specs["residual"] = Spec((self.extents[0], m, width), e.residual_dtype)
         if e.scalar_count:
             specs["scalars"] = Spec((e.scalar_count,), "float32")
-        if e.table:
-            specs["table"] = Spec((256,), e.out_dtype)
+        if e.table or "lookup" in e.steps:
+            specs["table"] = Spec((256,), e.out_dtype if e.table else "uint8")
+        if e.copy:
+            specs["copy_scalars"] = Spec((3,), "float32")
         if e.row_scales or e.group_scales:
             groups = dims.largest(k) // GROUP if e.group_scales else 1
             specs["a_scales"] = Spec((self.batches[0], m, groups), "float32")
@@ -94,6 +98,8 @@ class Product(Problem):
         batch, m, n, _ = self.extents
         n = dims.largest(n) // 2 if self.epilogue.gate else n
         specs = {"out": Spec((batch, m, n), self.epilogue.out_dtype)}
+        if copy := self.epilogue.copy:
+            specs["copy"] = replace(specs["out"], dtype=copy.dtype)
         if self.epilogue.out_scales:
             specs["out_scales"] = Spec((batch, m, dims.largest(n) // GROUP), "float32")
         return specs | ({"range": RANGE} if self.epilogue.range else {})
@@ -151,6 +157,7 @@ class Product(Problem):
         arguments = {
             "scale": (0.7310, 0),
             "gain": (0.7310, 0),
+            "lookup": (0.7310, 30),
             "clip": (-2 * gain, gain),
             "residual": (gain / 93.7, middle(e.residual_dtype or "") - 9)
             if of_bytes
@@ -159,6 +166,10 @@ class Product(Problem):
         pairs = [x for step in e.steps for x in arguments.get(step, (gain, STEPS[step].usual_y))]
         stored = "uint8" if e.table else e.out_dtype
         drawn["scalars"] = np.array([*pairs, middle(stored) - 7], "float32")
+        drawn["table"] = np.abs(np.arange(256).astype("int8").astype(int)).astype("uint8")
+        if e.copy:
+            copy_scalars = 29.3 / gain, middle(e.out_dtype) + 5, middle(e.copy.dtype) - 3
+            drawn["copy_scalars"] = np.array(copy_scalars, "float32")
         if e.table:  # neighbours differ by one step, which is as far as an output may be off
             drawn["table"] = (rng.choice((-1, 1), 256).cumsum() + 64).astype(e.out_dtype)
         return {name: drawn[name] for name in self.inputs}
@@ -213,8 +224,8 @@ class Conv2d(Product):
     op = "conv2d"
 
     images: Dim
-    height: int
-    width: int
+    height: Dim
+    width: Dim
     channels: int
     filters: int
     window: Window

@@ -134,6 +134,21 @@ STEPS = {
         is_curve=True,
         usual_y=0.1,
     ),
+    "prelu": Step(
+        lambda m, v, x, y, slope: (m.maximum(v, 0.0) + m.minimum(v, 0.0) * slope) * x,
+        "v * (v < 0 ? x * operand : x)",
+        Factor.JOINS,
+        operand="gain",
+        instructions=3,
+    ),
+    # Its operand is the byte at rint(v) % 256 of the operand "table", less y.
+    "lookup": Step(
+        lambda _, v, x, y, entry: entry * x,
+        "operand * x",
+        Factor.JOINS,
+        operand="table",
+        instructions=6,
+    ),
     "bias": Step(lambda _, v, x, y, bias: v + bias, "v + operand", Factor.PASSES, operand="bias"),
     "gain": Step(
         lambda _, v, x, y, gain: v * gain * x, "v * (operand * x)", Factor.JOINS, operand="gain"

@@ -14,6 +14,18 @@ _SIZE_NAMES = (
 
 
 @dataclass(frozen=True)
+class Part:
+    """A run of the channels of a tensor that has `width` of them."""
+
+    channels: int
+    first: int
+    width: int
+
+    def of(self, tensor: np.ndarray) -> np.ndarray:
+        return tensor[..., self.first : self.first + self.channels]
+
+
+@dataclass(frozen=True)
 class Window:
     """How a filter or a pool slides over an image. Pairs are (y, x)."""
 
@@ -29,16 +41,18 @@ class Window:
     def reach(self, axis: int) -> int:
         return (self.size[axis] - 1) * self.dilation[axis] + 1
 
-    def output(self, height: int, width: int) -> tuple[int, int]:
+    def output(self, height: Dim, width: Dim) -> tuple[Dim, Dim]:
         y, x = (
-            (extent + self.padding[i] + self.padding[i + 2] - self.reach(i)) // self.stride[i] + 1
+            dims.quotient(
+                extent + sum(self.padding[i::2]) - self.reach(i) + self.stride[i], self.stride[i]
+            )
             for i, extent in enumerate((height, width))
         )
         return y, x
 
     def sizes(self, image: Shape) -> dict[str, Dim]:
         """For a launcher, over an NHWC image."""
-        output = self.output(*map(dims.largest, image[1:3]))
+        output = self.output(*image[1:3])
         numbers = *image, *output, *self.size, *self.stride, *self.dilation, *self.padding
         return dict(zip(_SIZE_NAMES, numbers, strict=True))
 

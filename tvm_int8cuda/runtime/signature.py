@@ -74,6 +74,12 @@ class Signature:
                         f"{problem}, but the model takes sizes from 1 to {spec.largest_shape}. "
                         "Compile with larger --max-shapes, or split the batch."
                     )
+                if symbol and extent not in symbol.values:
+                    raise Int8CudaError(
+                        f"{problem}, but where it has {extent} the model's layers need "
+                        f"{f'a multiple of {symbol.multiple}, of ' * (symbol.multiple > 1)}"
+                        f"at least {symbol.least}. Pad or resize the input."
+                    )
                 if symbol and found.setdefault(symbol, extent) != extent:
                     raise Int8CudaError(
                         f"{problem}, but an earlier input has {found[symbol]} where it has {extent}. "

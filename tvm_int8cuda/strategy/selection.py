@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ..backends.base import Backend, Config, size_refusal
-from ..backends.registry import backends_for, parse_backends
+from ..backends.registry import BACKENDS, backends_for, parse_backends
 from ..problems import Problem, Product
 from ..support.errors import Int8CudaError
 from ..support.files import PathLike
@@ -35,7 +35,8 @@ class Strategy:
         """For each backend, in order of preference: why it cannot be used, or None."""
         every = backends_for(problem)
         is_int8_product = isinstance(problem, Product) and not problem.is_float
-        allowed = self.allowed if is_int8_product else tuple(every)
+        is_chosen = is_int8_product and every.keys() <= BACKENDS.keys()
+        allowed = [name for name in self.allowed if name in every] if is_chosen else list(every)
         found = {
             name: size_refusal(problem) or every[name].refusal(problem, self.gpu)
             for name in allowed

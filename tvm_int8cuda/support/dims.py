@@ -16,10 +16,19 @@ _MOST_TRIED = 2**20  # combinations of the symbols' values, to find exact bounds
 
 @dataclass(frozen=True, order=True)
 class Symbol:
-    """A size from 1 to `limit`. It has a number, so that no name from a model reaches code."""
+    """A size from `least` to `limit`. It has a number, so that no name from a model reaches code.
+
+    In a monomial it stands for the size over `multiple`, which keeps a halved image a polynomial.
+    """
 
     index: int
     limit: int
+    least: int = 1
+    multiple: int = 1  # it divides the size, `least` and `limit`
+
+    @property
+    def values(self) -> range:
+        return range(self.least, self.limit + 1, self.multiple)
 
     def __str__(self) -> str:
         return f"d{self.index}"
@@ -92,7 +101,7 @@ def _leading(dim: Dim) -> tuple[Monomial, int]:
 
 
 def variable(symbol: Symbol) -> Polynomial:
-    return Polynomial((((symbol,), 1),))
+    return Polynomial((((symbol,), symbol.multiple),))
 
 
 def product(dims: Iterable[Dim]) -> Dim:
@@ -126,6 +135,9 @@ def quotient(dividend: Dim, divisor: int = 1) -> Dim:
     assert isinstance(dividend, Polynomial)
     if low >= 0 and (exact := divide(dividend, divisor)) is not None:
         return exact
+    constant = dict(_terms(dividend)).get((), 0)
+    if divisor > 1 and (exact := divide(dividend - constant, divisor)) is not None:
+        return quotient(exact + constant // divisor)
     monomial, factor = _leading(dividend)
     if divisor == 1 and factor < 0:
         return dividend + quotient(-dividend)
@@ -161,16 +173,21 @@ def substitute(
 
     def value(factor: Factor) -> Any:
         if isinstance(factor, Symbol):
-            return values[factor]
+            return values[factor] if factor.multiple == 1 else values[factor] // factor.multiple
         return larger(substitute(factor.dividend, values, larger), 0) // factor.divisor
 
+    # TVM learns a symbol's value only from a dimension that is nothing else.
+    if whole := next(
+        (s for s in _factors(dim) if isinstance(s, Symbol) and dim == variable(s)), None
+    ):
+        return values[whole]
     parts = [math.prod(map(value, monomial), start=k) for monomial, k in _terms(dim)]
     return sum(parts[1:], start=parts[0])
 
 
 def _factor_bounds(factor: Factor) -> tuple[int, int]:
     if isinstance(factor, Symbol):
-        return 1, factor.limit
+        return factor.least // factor.multiple, factor.limit // factor.multiple
     low, high = bounds(factor.dividend)
     return max(low, 0) // factor.divisor, max(high, 0) // factor.divisor
 
@@ -185,9 +202,9 @@ def bounds(dim: Dim) -> tuple[int, int]:
     low, high = sum(map(min, ends)), sum(map(max, ends))
     pull_apart = len({k > 0 for monomial, k in _terms(dim) if monomial}) > 1
     free = symbols([dim]) if pull_apart and max(-low, high) < 2**62 else []
-    if not free or math.prod(symbol.limit for symbol in free) > _MOST_TRIED:
+    if not free or math.prod(len(symbol.values) for symbol in free) > _MOST_TRIED:
         return low, high
-    grid = np.ix_(*(np.arange(1, symbol.limit + 1) for symbol in free))
+    grid = np.ix_(*(np.array(symbol.values) for symbol in free))
     values = substitute(dim, dict(zip(free, grid, strict=True)), np.maximum)
     return int(values.min()), int(values.max())
 
@@ -205,7 +222,8 @@ def spell(dim: Dim, name: Callable[[Symbol], str], quotient: str = "(max({}, 0) 
 
     def word(factor: Factor) -> str:
         if isinstance(factor, Symbol):
-            return name(factor)
+            whole = factor.multiple == 1
+            return name(factor) if whole else quotient.format(name(factor), factor.multiple)
         return quotient.format(spell(factor.dividend, name, quotient), factor.divisor)
 
     return " + ".join(

@@ -10,7 +10,7 @@
 namespace int8cuda {
 
 // A step is a generated struct, with kOperand and apply(): see problems/steps.py.
-enum class Operand { none, bias, gain, residual };
+enum class Operand { none, bias, gain, residual, table };
 
 __device__ inline float tanh_approx(float x) {
   asm("tanh.approx.f32 %0, %0;" : "+f"(x));
@@ -95,6 +95,8 @@ struct Epilogue {
   static constexpr bool kFloatSums = T::kFloatSums;  // the sums come as the bits of floats
   static constexpr int kColumnsPerOutput = T::kColumnsPerOutput;  // two with a gate
   static constexpr bool kResidual = ((Steps::kOperand == Operand::residual) || ...);
+  static constexpr bool kCopy = !std::is_void_v<typename T::Copy>;
+  static constexpr int kResidualFirst = T::kResidualFirst, kResidualWidth = T::kResidualWidth;
   static constexpr bool kLateBias = ((Steps::kOperand == Operand::bias) || ...);
   static constexpr int kScalars = 2 * sizeof...(Steps) + 1;
 
@@ -102,14 +104,21 @@ struct Epilogue {
                 "int32 sums are stored as they are");
   static_assert(!kTable || (sizeof(Out) == 1 && !kRange), "a table holds bytes");
   static_assert(!kFloatSums || !(kOffset || kRowTerm), "zero points correct integer sums");
+  static_assert(!kCopy || !kOutScales, "a copy is stored by finish()");
   static_assert(kColumnsPerOutput == 1 || !kResidual, "a gated product has no residual");
   static_assert(!kOutScales || (std::is_same_v<Out, int8_t> && !(kOutZero || kRange || kTable)),
                 "scaled groups are plain int8");
 
   float scalars[kScalars];
+  float copy_scalars[3];
+  const uint8_t* table;
   Range range;
 
-  __device__ explicit Epilogue(const Product& p) {
+  __device__ explicit Epilogue(const Product& p) : table(p.table) {
+    if constexpr (kCopy) {
+#pragma unroll
+      for (int i = 0; i < 3; ++i) copy_scalars[i] = p.copy_scalars[i];
+    }
     if constexpr (sizeof...(Steps) > 0 || kOutZero) {
 #pragma unroll
       for (int i = 0; i < kScalars; ++i) scalars[i] = p.scalars[i];
@@ -127,8 +136,8 @@ struct Epilogue {
 
   // v[i] belongs to column `first` + i * kColumnsPerOutput.
   template <class Step, int M, int N>
-  __device__ static void step(float (&v)[M], float x, float y, const Columns<N>& columns, int first,
-                              const Packed<Residual, N>& other) {
+  __device__ void step(float (&v)[M], float x, float y, const Columns<N>& columns, int first,
+                       const Packed<Residual, N>& other) const {
     constexpr bool kPrecise = std::is_same_v<Out, float>;
 #pragma unroll
     for (int i = 0; i < M; ++i) {
@@ -137,6 +146,8 @@ struct Epilogue {
       if constexpr (Step::kOperand == Operand::bias) operand = columns.bias[column];
       if constexpr (Step::kOperand == Operand::gain) operand = columns.gain[column];
       if constexpr (Step::kOperand == Operand::residual) operand = other.get(i, y);
+      if constexpr (Step::kOperand == Operand::table)
+        operand = __ldg(table + __float_as_uint(__fadd_rn(v[i], kRounder)) % 256) - y;
       v[i] = Step::template apply<kPrecise>(v[i], x, y, operand);
     }
   }
@@ -199,6 +210,16 @@ struct Epilogue {
     run_steps<T::kFirstPairStep, sizeof...(Steps)>(v, columns, 0, other);
   }
 
+  template <int N>
+  __device__ auto copied(const float (&v)[N], const Packed<Out, N>& out) const {
+    using Copy = Packed<typename T::Copy, N>;
+    float scaled[N];
+#pragma unroll
+    for (int i = 0; i < N; ++i)
+      scaled[i] = (T::kCopyOfBytes ? out.get(i, copy_scalars[1]) : v[i]) * copy_scalars[0];
+    return T::kCopyZero ? Copy::from(scaled, copy_scalars[2]) : Copy::from(scaled);
+  }
+
   // Finishes N neighbours in a row, and stores them at `index` if they are `inside` the output.
   template <int N>
   __device__ void finish(const Product& p, int64_t index, bool inside, const int (&sums)[N],
@@ -219,6 +240,10 @@ struct Epilogue {
         out = Stored::from(v, scalars[kScalars - 1]);
       } else {
         out = Stored::from(v);
+      }
+      if constexpr (kCopy) {
+        const auto copy = copied(v, out);
+        if (inside) copy.store(p.copy, index);
       }
       if constexpr (kRange) {
         if (inside) range.add(v);

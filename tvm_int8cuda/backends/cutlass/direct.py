@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ...problems import Product
+from ...problems import Conv2d, Product
 from ...support.dims import largest
 from ...support.gpu import Gpu
 from ..base import Config, Kernel, ceil_div, workspace_bytes
@@ -29,6 +29,8 @@ def refusal(problem: Product, c: Direct) -> str | None:
         return "it multiplies bytes only"
     if not conv or conv.channels > 4 or conv.filters > MOST_FILTERS or conv.window.taps > MOST_TAPS:
         return f"it is for up to 4 channels, {MOST_FILTERS} filters and {MOST_TAPS} taps"
+    if type(conv) is not Conv2d:
+        return "it reads one whole image"
     return c.outside(tile_n=(16, 32, 64), fragments=(1, 2), warps=(4, 8), occupancy=(1, 2))
 
 

@@ -15,9 +15,18 @@ __device__ constexpr int shuffled_column(int row) {
   return row - within + within / 2 % 4 * kRun + within / 8 * 2 + within % 2;
 }
 
+// A thread's rows, in fragments that lie kStep rows apart.
+template <int kStep>
+struct SpacedRows {
+  int first;
+  __device__ SpacedRows(int warp_row) : first(warp_row + threadIdx.x % 32 / 4) {}
+  __device__ int operator()(int r) const { return first + r / 2 * kStep + r % 2 * 8; }
+};
+
 // For one warp with kTiles fragments of 16 × kWidth, kRowStep rows apart. It stores kVector
 // elements at a time: kRun, or 1 when N is odd.
-template <class E, int kTiles, int kRowStep, int kWidth, int kRun, int kVector>
+template <class E, int kTiles, int kRowStep, int kWidth, int kRun, int kVector,
+          class Rows = SpacedRows<kRowStep>>
 struct FragmentWriter {
   using Residual = Packed<typename E::Residual, kVector>;
   static constexpr int kRows = 2 * kTiles, kVectors = kWidth / 4 / kVector;
@@ -27,22 +36,18 @@ struct FragmentWriter {
   static_assert(kWidth % (4 * kRun) == 0 && kRun % kVector == 0, "a quad stores whole runs");
 
   const Product& p;
-  int entry, first_row, first_column, rows;
+  Rows row;
+  int entry, first_column, rows;
   Residual residuals[kRows][kVectors];
 
-  __device__ FragmentWriter(const Product& p, int entry, int row, int column)
-      : p(p),
-        entry(entry),
-        first_row(row + threadIdx.x % 32 / 4),
-        first_column(column),
-        rows(E::rows(p)) {
+  __device__ FragmentWriter(const Product& p, int entry, Rows row, int column)
+      : p(p), row(row), entry(entry), first_column(column), rows(E::rows(p)) {
     if constexpr (kPrefetch) {
 #pragma unroll
       for (int v = 0; v < kVectors; ++v) fetch_residuals(v);
     }
   }
 
-  __device__ int row(int r) const { return first_row + r / 2 * kRowStep + r % 2 * 8; }
   __device__ static int column(int v) {
     return v * kVector / kRun * 4 * kRun + threadIdx.x % 4 * kRun + v * kVector % kRun;
   }
@@ -54,10 +59,16 @@ struct FragmentWriter {
     return int64_t(entry * p.m + row(r)) * (p.n >> kShift) + ((first_column + column(v)) >> kShift);
   }
 
+  __device__ int64_t residual_index(int r, int v) const {
+    if constexpr (E::kResidualWidth == 0) return index(r, v);
+    return int64_t(row(r)) * E::kResidualWidth + E::kResidualFirst + first_column + column(v);
+  }
+
   __device__ void fetch_residuals(int v) {
 #pragma unroll
     for (int r = 0; r < kRows; ++r)
-      residuals[r][v] = inside(r, v) ? Residual::load(p.residual, index(r, v)) : Residual{};
+      residuals[r][v] =
+          inside(r, v) ? Residual::load(p.residual, residual_index(r, v)) : Residual{};
   }
 
   __device__ static void gather(int (&run)[kVector], const uint32_t (&sums)[kTiles][kWidth / 2],

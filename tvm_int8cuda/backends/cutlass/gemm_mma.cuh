@@ -111,11 +111,11 @@ struct Mma {
     }
   }
 
-  __device__ static Patch locate(const Product& p, int row) {
+  __device__ static Patch locate(const Product& p, int row, int first_channel) {
     const Window& w = p.window;
     int line = row / w.out_width, image = line / w.out_height;
     int y = line % w.out_height * w.stride_y - w.top, x = row % w.out_width * w.stride_x - w.left;
-    return {((image * w.height + y) * w.width + x) * w.channels, y, x};
+    return {((image * w.height + y) * w.width + x) * w.channels + first_channel, y, x};
   }
 
   // Runs down K. `load` starts the copies of one step into one stage.
@@ -191,8 +191,9 @@ __global__ __launch_bounds__(Mma<C>::kThreads,
     const int row = band % grid.tiles_m * C::kTileM, column = index % grid.tiles_n * C::kTileN;
     if (index != blockIdx.x) await_copies<0>();
     if constexpr (C::kConvolution) {
+      const int group = C::kGroups > 1 ? column / (p.n / C::kGroups) : 0;
       for (int i = threadIdx.x; i < C::kTileM; i += K::kThreads)
-        shared.patches[i] = K::locate(p, min(row + i, p.m - 1));
+        shared.patches[i] = K::locate(p, min(row + i, p.m - 1), group * grid.by_channels.divisor);
       __syncthreads();
     }
     const auto load = [&](int step, int stage) {
@@ -258,7 +259,7 @@ Status gemm_mma(const Arguments& arguments, void* workspace, cudaStream_t stream
   grid.tiles_m = ceil_div(p.m, C::kTileM), grid.tiles_n = ceil_div(p.n, C::kTileN);
   grid.tiles = p.batch * grid.tiles_m * grid.tiles_n;
   if constexpr (C::kConvolution) {
-    grid.by_channels = cutlass::FastDivmod(p.window.channels);
+    grid.by_channels = cutlass::FastDivmod(p.window.channels / C::kGroups);
     grid.by_filter_columns = cutlass::FastDivmod(p.window.columns);
   }
   return Launch<gemm_mma_kernel<C>, K::kThreads, sizeof(typename K::Shared)>::run(

@@ -8,6 +8,7 @@
 #include <cute/arch/cluster_sm90.hpp>
 #include <cute/arch/copy_sm90_tma.hpp>
 
+#include "../cuda/parts.cuh"
 #include "../cuda/wgmma.cuh"
 #include "fragment_writer.cuh"
 #include "tensor_maps.cuh"
@@ -43,6 +44,13 @@ struct Wgmma {
   static_assert(C::kMulticast == 1 || !C::kConvolution, "multicast is for GEMMs");
   static_assert(!E::kGroupScales || kDepth == kGroup, "a stage is one group");
 
+  // A convolution's image may lie in several tensors, each with a map of its own.
+  static constexpr bool kJoined = C::kParts > 0;
+  static_assert(!kJoined || (C::kConvolution && C::kSplit == 1), "parts are walked from the first");
+  struct MapsOfA {
+    CUtensorMap parts[kJoined ? C::kParts : 1];
+  };
+
   struct Shared {
     uint8_t a[C::kStages][C::kTileM * kDepth];
     uint8_t b[C::kStages][C::kTileN * kDepth];
@@ -56,6 +64,7 @@ struct Wgmma {
     int tiles_m, tiles_n, tiles;  // counted in clusters
     int steps;                    // stages of K that one block runs for a tile
     int steps_per_tap;
+    int part_channels[kJoined ? C::kParts : 1];
   };
 
   struct Tile {
@@ -95,7 +104,7 @@ struct Wgmma {
 
     // A place along K. Past a tap's last channel A reads zeros, so B may run on into the next tap.
     struct Place {
-      int depth, channel, tap_x, tap_y;
+      int depth, channel, tap_x, tap_y, part;
     };
 
     __device__ Place first_place() const {
@@ -108,8 +117,11 @@ struct Wgmma {
 
     __device__ void advance(Place& at) const {
       at.depth += kDepth;
-      if (!C::kConvolution || (at.channel += kDepth) < p.window.channels) return;
-      at.depth -= at.channel - p.window.channels, at.channel = 0;
+      const int channels = kJoined ? grid.part_channels[at.part] : p.window.channels;
+      if (!C::kConvolution || (at.channel += kDepth) < channels) return;
+      at.depth -= at.channel - channels, at.channel = 0;
+      if (kJoined && ++at.part < C::kParts) return;
+      at.part = 0;
       if (++at.tap_x == p.window.columns) at.tap_x = 0, ++at.tap_y;
     }
 
@@ -125,8 +137,8 @@ struct Wgmma {
     __device__ void load_a(const Tile& tile, int3 corner, const Place& at, int stage) const {
       if constexpr (C::kConvolution) {
         cute::SM90_TMA_LOAD_IM2COL_4D::copy(
-            map_a, &shared.full[stage], shared.a[stage], at.channel, corner.x, corner.y, corner.z,
-            at.tap_x * p.window.dilation_x, at.tap_y * p.window.dilation_y);
+            map_a + at.part, &shared.full[stage], shared.a[stage], at.channel, corner.x, corner.y,
+            corner.z, at.tap_x * p.window.dilation_x, at.tap_y * p.window.dilation_y);
       } else {
         cute::SM90_TMA_LOAD_2D::copy(map_a, &shared.full[stage], kHint, shared.a[stage], at.depth,
                                      p.a_row(tile.entry) + tile.row);
@@ -357,22 +369,23 @@ struct Wgmma {
 
 template <class C>
 __global__ __launch_bounds__(Wgmma<C>::kThreads, C::kOccupancy) void gemm_wgmma_kernel(
-    const __grid_constant__ CUtensorMap map_a, const __grid_constant__ CUtensorMap map_b,
-    const __grid_constant__ Product p, const __grid_constant__ typename Wgmma<C>::Grid grid) {
+    const __grid_constant__ typename Wgmma<C>::MapsOfA maps_a,
+    const __grid_constant__ CUtensorMap map_b, const __grid_constant__ Product p,
+    const __grid_constant__ typename Wgmma<C>::Grid grid) {
   using K = Wgmma<C>;
   extern __shared__ __align__(1024) uint8_t memory[];
   auto& shared = *reinterpret_cast<typename K::Shared*>(memory);
   // Through a shuffle, so that the compiler knows that it is the same across a warp.
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
   if (threadIdx.x == K::kConsumerThreads) {
-    cute::prefetch_tma_descriptor(&map_a);
+    for (const CUtensorMap& map : maps_a.parts) cute::prefetch_tma_descriptor(&map);
     cute::prefetch_tma_descriptor(&map_b);
   }
   K::initialize(shared);
   if (warp >= 4 * C::kConsumers) {
     if constexpr (K::kMoveRegisters) cutlass::arch::warpgroup_reg_dealloc<40>();
     if (warp == 4 * C::kConsumers && cute::elect_one_sync())
-      typename K::Producer{&map_a, &map_b, p, grid, shared}.run();
+      typename K::Producer{maps_a.parts, &map_b, p, grid, shared}.run();
   } else {
     if constexpr (K::kMoveRegisters) cutlass::arch::warpgroup_reg_alloc<232>();
     K::consume(p, grid, shared, warp / 4);
@@ -391,7 +404,27 @@ Status gemm_wgmma(const Arguments& arguments, void*, cudaStream_t stream) {
   grid.tiles_m = ceil_div(p.m, C::kTileM * C::kMulticast);
   grid.tiles_n = ceil_div(p.n, C::kTileN);
   grid.tiles = p.batch * grid.tiles_m * grid.tiles_n;
-  grid.steps_per_tap = ceil_div(C::kConvolution ? p.window.channels : p.k, C::kDepth);
+  typename K::MapsOfA maps_a;
+  const Window& w = p.window;
+  if constexpr (K::kJoined) {
+    const auto image = C::Parts::of(arguments);
+    Status failure = nullptr;
+    grid.steps_per_tap = 0;
+    C::Parts::each([&](auto part, int i, int) {
+      grid.part_channels[i] = part.kChannels;
+      grid.steps_per_tap += ceil_div(part.kChannels, C::kDepth);
+      failure = failure ? failure
+                        : map_patches<C::kDepth>(maps_a.parts + i, image.data[i], w, C::kTileM,
+                                                 part.kChannels, part.kWidth);
+    });
+    INT8CUDA_TRY(failure);
+  } else {
+    grid.steps_per_tap = ceil_div(C::kConvolution ? w.channels : p.k, C::kDepth);
+    INT8CUDA_TRY(
+        C::kConvolution
+            ? map_patches<C::kDepth>(maps_a.parts, p.a, w, C::kTileM, w.channels, w.channels)
+            : map_rows<C::kDepth>(maps_a.parts, p.a, p.a_rows(), p.k, C::kTileM));
+  }
   grid.steps = grid.steps_per_tap * (C::kConvolution ? p.window.rows * p.window.columns : 1);
   if (grid.steps % C::kSplit) return "split-K does not divide K";
   grid.steps /= C::kSplit;
@@ -403,14 +436,12 @@ Status gemm_wgmma(const Arguments& arguments, void*, cudaStream_t stream) {
     clusters = grid.tiles;
   }
 
-  CUtensorMap map_a, map_b;
+  CUtensorMap map_b;
   constexpr int kShare = C::kTileN / C::kMulticast;
-  INT8CUDA_TRY(C::kConvolution ? map_patches<C::kDepth>(&map_a, p.a, p.window, C::kTileM)
-                               : map_rows<C::kDepth>(&map_a, p.a, p.a_rows(), p.k, C::kTileM));
   INT8CUDA_TRY(C::kRun == 2
                    ? map_rows<C::kDepth>(&map_b, p.b, p.b_rows(), p.k, kShare)
                    : map_shuffled_rows<C::kDepth>(&map_b, p.b, p.b_rows(), p.k, kShare, C::kRun));
-  return L::run(clusters * K::kCluster, stream, map_a, map_b, p, grid);
+  return L::run(clusters * K::kCluster, stream, maps_a, map_b, p, grid);
 }
 
 }  // namespace int8cuda

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from ...problems import Product
+from ...problems import JoinedConv2d, Product
 from ...problems.rows import GROUP
 from ...support import dims
 from ...support.gpu import Gpu
@@ -14,6 +14,7 @@ from .shared import (
     as_convolution,
     element_types,
     epilogue_instructions,
+    groups_of,
     row_bytes,
     shared_budget,
     store_layout,
@@ -26,7 +27,8 @@ _TILES = (
     (64, 32, 4, 1), (32, 64, 2, 2), (32, 32, 2, 2),
 )  # fmt: skip
 _GROUP_TILES = ((128, 128, 4, 1), (64, 128, 4, 1), (32, 128, 2, 1))  # for out_scales
-_SIDES, _WARPS = (16, 32, 64, 96, 128, 192, 256), (1, 2, 4)
+_NARROW_TILES = ((128, 48, 4, 1), (128, 32, 4, 1), (128, 16, 4, 1))  # for grouped convolutions
+_SIDES, _WARPS = (16, 32, 48, 64, 96, 128, 192, 256), (1, 2, 4)
 _REGISTERS = 65536  # of an SM
 _BOOKKEEPING = 48  # a thread's registers for addresses and counters, roughly
 
@@ -81,6 +83,14 @@ def refusal(problem: Product, c: Mma, gpu: Gpu) -> str | None:
         GROUP * problem.epilogue.columns_per_output
     ):
         return f"a warp must hold whole groups of {GROUP} columns"
+    if isinstance(problem, JoinedConv2d):
+        return "it reads one whole image"
+    if (
+        conv
+        and (groups := groups_of(conv)) > 1
+        and (c.padded_channels or conv.filters // groups % c.tile_n)
+    ):
+        return "a tile's filters are not all of one group, or its channels would be padded"
     if c.alignment not in (1, 4, 8, 16) or alignment(c.padded_channels or row) < c.alignment:
         return f"rows of {c.padded_channels or row} bytes cannot be loaded {c.alignment} at a time"
     if c.alignment == 1 and max(c.tile_m, c.tile_n) > 128:
@@ -146,7 +156,10 @@ def configs(problem: Product, gpu: Gpu, typical: Product) -> list[Mma]:
     layouts = [(1 if natural < 4 else natural, 0)]
     if as_convolution(problem) and natural < 4:
         layouts.append((alignment(_padded(problem)), _padded(problem)))
-    tiles = _GROUP_TILES if problem.epilogue.out_scales else _TILES
+    tiles: tuple[tuple[int, int, int, int], ...] = (
+        _GROUP_TILES if problem.epilogue.out_scales else _TILES
+    )
+    tiles += _NARROW_TILES * (groups_of(problem) > 1)
     shapes = (Mma(*tile, 0, *layout) for tile in tiles for layout in layouts)
     legal = [c for shape in shapes for c in _pipelines(problem, shape, gpu)]
     return sorted(legal, key=lambda c: estimate(typical, c, gpu))
@@ -164,6 +177,7 @@ def kernel(problem: Product, c: Mma) -> Kernel:
         "ReadAhead": _reads_ahead(problem, c),
         "Alignment": c.alignment,
         "Convolution": as_convolution(problem) is not None,
+        "Groups": groups_of(problem),
         "PaddedChannels": c.padded_channels,
         **store_layout(problem, c.tile_n // c.warps_n, whole_groups=False),
     }

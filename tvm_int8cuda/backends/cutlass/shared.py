@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ...problems import Conv2d, Product
+from ...problems import Conv2d, GroupedConv2d, JoinedConv2d, Part, Product
 from ...problems.steps import STEPS
 from ...support.dims import Dim
 from ...support.gpu import Gpu
@@ -22,10 +22,32 @@ def element_bytes(problem: Product) -> int:
     return np.dtype(problem.a_dtype).itemsize
 
 
+def groups_of(problem: Product) -> int:
+    return problem.groups if isinstance(problem, GroupedConv2d) else 1
+
+
+def parts_of(conv: Conv2d) -> tuple[Part, ...]:
+    """What a filter of the first group reads."""
+    if isinstance(conv, JoinedConv2d):
+        return conv.parts
+    return (Part(conv.channels // groups_of(conv), 0, conv.channels),)
+
+
+def part_alignment(conv: Conv2d) -> int:
+    return min(alignment(n) for part in parts_of(conv) for n in vars(part).values())
+
+
+def parts_type(conv: Conv2d) -> str:
+    each = (f"Part<{part.channels}, {part.first}, {part.width}>" for part in parts_of(conv))
+    return f"int8cuda::Parts<{', '.join(each)}>"
+
+
 def row_bytes(problem: Product) -> Dim:
     """How much of K lies side by side in memory."""
     conv = as_convolution(problem)
-    return (conv.channels if conv else problem.extents[3]) * element_bytes(problem)
+    return (conv.channels // groups_of(conv) if conv else problem.extents[3]) * element_bytes(
+        problem
+    )
 
 
 def shared_budget(gpu: Gpu, occupancy: int) -> int:
@@ -55,5 +77,5 @@ def epilogue_instructions(problem: Product) -> float:
     e = problem.epilogue
     steps = sum(STEPS[step].instructions for step in e.steps)
     extras = (e.offset or e.a_params) + e.b_zero + 2 * e.out_zero + 2 * e.range + 4 * e.table
-    extras += e.row_scales + 2 * e.out_scales
+    extras += e.row_scales + 2 * e.out_scales + 3 * bool(e.copy)
     return 3 + extras + (steps + np.dtype(e.out_dtype).itemsize / 2) / e.columns_per_output

@@ -53,13 +53,15 @@ Status map_shuffled_rows(CUtensorMap* map, const void* data, cuuint64_t rows, cu
 
 // One filter tap's pixels, for `tile_rows` consecutive output positions.
 template <int kDepth>
-Status map_patches(CUtensorMap* map, const void* data, const Window& w, int tile_rows) {
+Status map_patches(CUtensorMap* map, const void* data, const Window& w, int tile_rows,
+                   cuuint64_t channels, cuuint64_t pixel_bytes) {
   static auto encode =
       driver_function<decltype(cuTensorMapEncodeIm2col)>("cuTensorMapEncodeIm2col");
   if (!encode) return kNoTensorMaps;
-  const cuuint64_t c = w.channels;
-  const cuuint64_t extents[] = {c, cuuint64_t(w.width), cuuint64_t(w.height), cuuint64_t(w.images)};
-  const cuuint64_t strides[] = {c, c * w.width, c * w.width * w.height};
+  const cuuint64_t extents[] = {channels, cuuint64_t(w.width), cuuint64_t(w.height),
+                                cuuint64_t(w.images)};
+  const cuuint64_t strides[] = {pixel_bytes, pixel_bytes * w.width,
+                                pixel_bytes * w.width * w.height};
   const int lower[] = {-w.left, -w.top};
   const int upper[] = {w.right - (w.columns - 1) * w.dilation_x,
                        w.bottom - (w.rows - 1) * w.dilation_y};

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ...problems import Conv2d, Product
+from ...problems import Conv2d, JoinedConv2d, Product
 from ...problems.base import RANGE_SLOTS
 from ...problems.rows import GROUP
 from ...support import dims
@@ -16,6 +16,9 @@ from .shared import (
     as_convolution,
     element_bytes,
     epilogue_instructions,
+    groups_of,
+    part_alignment,
+    parts_type,
     row_bytes,
     shared_budget,
     store_layout,
@@ -50,14 +53,21 @@ class Wgmma(Config):
         return ring + partials + self.consumers * self.tile_n * COLUMN_BYTES + 128
 
 
+def _runs(problem: Product) -> list[int]:
+    """The bytes of K that each tensor holds, for one tap."""
+    if isinstance(problem, JoinedConv2d):
+        return [part.channels for part in problem.parts]
+    return [dims.largest(row_bytes(problem))]
+
+
 def _depth(problem: Product) -> int:
     """Bytes of K in a stage."""
-    return 64 if dims.largest(row_bytes(problem)) <= 64 else 128
+    return 64 if 2 * sum(run <= 64 for run in _runs(problem)) > len(_runs(problem)) else 128
 
 
 def _steps(problem: Product) -> int:
     conv = as_convolution(problem)
-    per_tap = ceil_div(dims.largest(row_bytes(problem)), _depth(problem))
+    per_tap = sum(ceil_div(run, _depth(problem)) for run in _runs(problem))
     return per_tap * (conv.window.taps if conv else 1)
 
 
@@ -86,6 +96,10 @@ def refusal(problem: Product, c: Wgmma, gpu: Gpu) -> str | None:
         return "wgmma does not multiply fp32"
     if alignment(row_bytes(problem)) < 16:
         return "TMA needs rows that are multiples of 16 bytes"
+    if groups_of(problem) > 1:
+        return "it has no groups"
+    if isinstance(problem, JoinedConv2d) and (part_alignment(problem) < 16 or c.split > 1):
+        return "parts must be multiples of 16 bytes, and leave K unsplit"
     if conv and (reason := _window_refusal(conv)):
         return reason
     if c.ping_pong and c.consumers != 2:
@@ -173,7 +187,11 @@ def kernel(problem: Product, c: Wgmma) -> Kernel:
     types = {
         "Atom": wgmma_atom(c.tile_n, problem.a_dtype, problem.b_dtype),
     }
+    parts = problem.parts if isinstance(problem, JoinedConv2d) else ()
+    if conv and parts:
+        types["Parts"] = parts_type(conv)
     values = {
+        "Parts": len(parts),
         "TileM": c.tile_m,
         "TileN": c.tile_n,
         "Stages": c.stages,

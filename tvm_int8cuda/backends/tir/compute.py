@@ -41,6 +41,8 @@ def _finish(problem: Gemm, t: dict[str, Any], total: Any, entry: Any, row: Any, 
         value += t["bias"][column]
     for i, step in enumerate(e.steps):
         x, y, operand = t["scalars"][2 * i], t["scalars"][2 * i + 1], t["bias"][column]
+        if STEPS[step].operand == "table":
+            operand = t["table"][te.nearbyint(value).astype("int32") % 256].astype("float32") - y
         if STEPS[step].operand == "gain":
             operand = t["gain"][column]
         if STEPS[step].operand == "residual":

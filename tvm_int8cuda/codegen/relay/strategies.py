@@ -22,7 +22,7 @@ from . import embedding, tensorcore
 _LIBRARIES = ("cutlass", "cublas", "cudnn")
 
 # The problem; its operands in our layout; and how to turn its result into the operator's.
-Lowered = tuple[Product, Any, Any, tuple[int, ...], Callable[[Any], Any]]
+Lowered = tuple[Product, Any, Any, tuple[Any, ...], Callable[[Any], Any]]
 
 
 def _dense(a: Any, b: Any) -> Lowered:
