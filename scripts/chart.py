@@ -10,6 +10,7 @@ NAMES = {
     "bert-random.qdq": "BERT-base qdq",
     "bert-random.qdq-default": "BERT-base qdq-default",
     "bert-random.dynamic": "BERT-base dynamic",
+    "bert-random.token": "BERT-base per-token",
     "minilm": "MiniLM",
     "resnet50-random.qdq-all": "ResNet-50 qdq-all",
     "resnet50-random.qdq-default": "ResNet-50 qdq-default",
@@ -18,11 +19,17 @@ NAMES = {
 
 def main(source: str, target: str = "docs/performance.svg") -> None:
     results = json.loads(Path(source).read_text())
-    rows, figure = results["rows"][::-1], Figure(figsize=(7, 5.5), layout="constrained")
+    rows, figure = (
+        [r for r in results["rows"][::-1] if r["ragged"] or r["padding"] == "keep"],
+        Figure(figsize=(7, 7), layout="constrained"),
+    )
     sizes = [
         f"batch {r['shape'][0]}" if r["shape"][2:] else "{} x {}".format(*r["shape"]) for r in rows
     ]
-    labels = [f"{NAMES[row['model']]}, {size}" for row, size in zip(rows, sizes, strict=True)]
+    labels = [
+        f"{NAMES[row['model']]}, {size}{', ragged' * row['ragged']}"
+        for row, size in zip(rows, sizes, strict=True)
+    ]
     axes = figure.subplots()
     bars = axes.barh(labels, [row["peer"] / row["ours"] for row in rows], color="#3b75af")
     axes.bar_label(bars, fmt="%.2f", padding=3)

@@ -51,21 +51,45 @@ class EncoderLayer(nn.Module):
         return self.second(x + self.down(nn.functional.gelu(self.up(x))))
 
 
-def encoder(hidden: int, depth: int, batch: int, length: int) -> list[Callable[[], Any]]:
+def _stack(
+    kind: type[EncoderLayer], hidden: int, depth: int, tokens: tuple[int, ...], mask: Any
+) -> list[Callable[[], Any]]:
     """Compiled and not, as either can be the faster."""
     torch._dynamo.config.cache_size_limit = 64
     with torch.device("cuda"):
-        layers = [EncoderLayer(hidden).half() for _ in range(depth)]
-        table, ids = nn.Embedding(30522, hidden).half(), torch.randint(0, 30522, (batch, length))
-        mask = torch.zeros(batch, 1, 1, length, dtype=torch.half)
+        layers = [kind(hidden).half() for _ in range(depth)]
+        table, ids = nn.Embedding(30522, hidden).half(), torch.randint(0, 30522, tokens)
 
     def run(step: Any) -> None:
         x = table(ids)
         for layer in layers:
             x = step(layer, x, mask)
 
-    steps = torch.compile(EncoderLayer.forward, dynamic=False), EncoderLayer.forward
+    steps = torch.compile(kind.forward, dynamic=False), kind.forward
     return [graphed(lambda step=step: run(step)) for step in steps]
+
+
+def encoder(hidden: int, depth: int, batch: int, length: int) -> list[Callable[[], Any]]:
+    mask = torch.zeros(batch, 1, 1, length, dtype=torch.half, device="cuda")
+    return _stack(EncoderLayer, hidden, depth, (batch, length), mask)
+
+
+class PackedLayer(EncoderLayer):
+    """The same on real tokens alone, with FlashAttention's kernel for varied lengths."""
+
+    def forward(self, x: Any, mask: Any) -> Any:
+        starts, longest = mask
+        q, k, v = self.qkv(x).view(len(x), 3, 12, -1).unbind(1)
+        context = torch.ops.aten._flash_attention_forward(
+            q, k, v, starts, starts, longest, longest, 0.0, False, False
+        )[0]
+        x = self.first(x + self.out(context.reshape(x.shape)))
+        return self.second(x + self.down(nn.functional.gelu(self.up(x))))
+
+
+def packed_encoder(hidden: int, depth: int, lengths: list[int]) -> list[Callable[[], Any]]:
+    starts = torch.tensor([0, *lengths], device="cuda").cumsum(0).int()
+    return _stack(PackedLayer, hidden, depth, (sum(lengths),), (starts, max(lengths)))
 
 
 def resnet50(batch: int) -> list[Callable[[], Any]]:
