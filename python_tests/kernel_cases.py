@@ -1,12 +1,13 @@
 """The problems, configs and architectures on which every kernel is held against the reference."""
 
 import dataclasses
+import functools
 from dataclasses import dataclass
 
 import numpy as np
 
 from python_tests.attention_cases import VARIANTS as ATTENTION_VARIANTS
-from tvm_int8cuda.backends.harness import harness_unit
+from tvm_int8cuda.backends.harness import harness_unit, joint_unit
 from tvm_int8cuda.problems import (
     Attention,
     Conv2d,
@@ -28,6 +29,7 @@ from tvm_int8cuda.strategy.selection import Strategy
 from tvm_int8cuda.support.gpu import Gpu
 from tvm_int8cuda.toolchain.build import compile_units, link_library
 
+JOINT_CASES = 12
 PAIRINGS = [{"a_dtype": a, "b_dtype": b} for a in ("int8", "uint8") for b in ("int8", "uint8")]
 EVERYTHING = Epilogue(
     "uint8",
@@ -61,6 +63,7 @@ class Case:
         wanted = " ".join(f"{name}={value}" for name, value in self.wanted)
         return f"{self.backend or self.problem.op} sm_{self.arch} {self.problem} {wanted}".strip()
 
+    @functools.cache  # noqa: B019
     def kernel(self):
         gpu = Gpu(self.arch)
         (backend,) = Strategy(gpu, self.backend).candidates(self.problem)
@@ -68,9 +71,20 @@ class Case:
         config = next(c for c in configs if dict(self.wanted).items() <= c.to_json().items())
         return backend.kernel(self.problem, config, gpu)
 
+    def neighbours(self):
+        """The cases that are compiled along with it. TVM generates a whole source for each of its."""
+        if self not in CASES or self.backend in ("tensorcore", "dp4a"):
+            return [self]
+        kind = self.backend, self.problem.op, self.arch
+        alike = [c for c in CASES if (c.backend, c.problem.op, c.arch) == kind]
+        first = alike.index(self) // JOINT_CASES * JOINT_CASES
+        return alike[first : first + JOINT_CASES]
+
     def units(self, machine):
         """An older architecture's code path is assembled for `machine`, so that it can run there."""
-        unit = self.kernel().unit(Gpu(self.arch))
+        kernels = (other.kernel() for other in self.neighbours())
+        alike = (kernel for kernel in kernels if kernel.prelude == self.kernel().prelude)
+        unit = joint_unit(alike, Gpu(self.arch))
         if machine != self.arch:
             unit = dataclasses.replace(unit, machine=machine)
         return [unit, harness_unit(Gpu(machine))]

@@ -163,7 +163,8 @@ def main() -> None:
         )
         compiled = [home.submit(time_peer, peer) for peer, home in homes.items()]
         prepared = [pool.submit(prepare, args.models, folder, case) for case in cases]
-        wait([*compiled, *prepared])
+        wait(compiled)
+        wait(prepared)
         if args.pause:
             input("ready\n")
         peak, card, rows = ceiling(), torch.cuda.get_device_name(), []

@@ -58,7 +58,7 @@ def test_the_wheels_serve_where_the_system_has_no_toolkit(builds, monkeypatch):
     toolkit = locate.find_toolkit.__wrapped__()
     assert "nvidia" in toolkit.nvcc.parts
     monkeypatch.setattr("tvm_int8cuda.toolchain.build.find_toolkit", lambda: toolkit)
-    assert compile_unit(CASES[0].units(90)[0]).stat().st_size
+    assert compile_unit(CASES[0].unit()).stat().st_size
 
 
 def machine_code(path):
@@ -91,7 +91,7 @@ def machine_code(path):
 )
 def test_kernels_compile_to_the_instructions_that_they_are_meant_to_use(words, instructions):
     case = next(case for case in CASES if all(word in str(case) for word in words))
-    code = machine_code(compile_unit(case.units(case.arch)[0]))
+    code = machine_code(compile_unit(case.unit()))
     assert [each for each in instructions if each not in code] == []
 
 
@@ -120,7 +120,7 @@ def test_the_cache_drops_what_was_used_longest_ago(builds, monkeypatch):
 
 
 def test_a_kernel_asserts_its_preconditions():
-    unit = CASES[0].units(90)[0]
+    unit = CASES[0].unit()
     source, changes = re.subn(r"kStages = \d+", "kStages = 1", unit.source)
     assert changes == 1
     with pytest.raises(ToolError, match="static assertion"):

@@ -75,12 +75,18 @@ class Kernel:
         parts = arguments_struct(self.problem), self.header, self.function, self.definitions
         return "int8cuda_" + digest(*parts)[:16]
 
-    def unit(self, gpu: Gpu) -> Unit:
-        source = (
+    @property
+    def prelude(self) -> str:
+        return (
             f'{self.generated}{arguments_struct(self.problem)}#include "backends/{self.header}"\n'
-            f"namespace int8cuda {{\n{self.definitions}\n"
-            f"INT8CUDA_LAUNCHER({self.name}, {self.function})\n}}\n"
         )
+
+    @property
+    def instantiation(self) -> str:
+        return f"{self.definitions}\nINT8CUDA_LAUNCHER({self.name}, {self.function})"
+
+    def unit(self, gpu: Gpu) -> Unit:
+        source = f"{self.prelude}namespace int8cuda {{\n{self.instantiation}\n}}\n"
         return Unit(source, gpu.arch, self.libraries)
 
 
