@@ -11,13 +11,16 @@ from ..graph.ir import Graph, Node, Origin
 from ..support.errors import Int8CudaError
 from . import (  # noqa: F401 - they fill CONVERTERS
     arithmetic,
+    attention,
     images,
     layers,
     layout,
     microsoft,
+    microsoft_attention,
     quantized,
     resize,
 )
+from .caches import refuse_caches
 from .operator import CONVERTERS, TYPES, Operator, array_of, describe, key_of
 from .shapes import Shapes, equated, input_nodes
 
@@ -185,7 +188,9 @@ def import_onnx(model: onnx.ModelProto, shapes: Shapes = None, max_shapes: Shape
     opset = next((o.version for o in model.opset_import if o.domain in ("", "ai.onnx")), 0)
     declared = {tensor.name for tensor in model.graph.initializer}
     given = declared | {value.name for value in model.graph.input}
-    _check_supported(model.graph, _in_dependency_order(model.graph, given))
+    needed = _in_dependency_order(model.graph, given)
+    refuse_caches(model.graph, needed)
+    _check_supported(model.graph, needed)
     constants = _constants(model.graph)
     inputs = input_nodes(
         [v for v in model.graph.input if v.name not in declared], shapes, max_shapes

@@ -1,9 +1,7 @@
-"""Converters for float products, convolutions, pools, norms and attention."""
+"""Converters for float products, convolutions, pools and norms."""
 
 import dataclasses
 from collections.abc import Callable
-
-import numpy as np
 
 from ..graph import ops
 from ..graph.ir import Node
@@ -179,45 +177,3 @@ def _log_softmax(op: Operator) -> Node:
     shifted = ops.subtract(x, ops.reduce("max", x, axes))
     total = ops.reduce("sum", ops.elementwise("exp", shifted), axes)
     return ops.subtract(shifted, ops.elementwise("log", total))
-
-
-def split_heads(x: Node, heads: int) -> Node:
-    return ops.transpose(ops.reshape(x, (*x.shape[:2], heads, -1)), (0, 2, 1, 3))
-
-
-def join_heads(x: Node) -> Node:
-    return ops.reshape(ops.transpose(x, (0, 2, 1, 3)), (x.shape[0], x.shape[2], -1))
-
-
-def causal_mask(q: Node, k: Node) -> Node:
-    """True where a query may see a key."""
-    queries = ops.reshape(ops.arange(q.shape[2]), (-1, 1))
-    return ops.elementwise("less_equal", ops.arange(k.shape[2]), queries)
-
-
-def additive(keep: Node, fill: float, dtype: str) -> Node:
-    return ops.elementwise("where", keep, ops.const(0, dtype), fill)
-
-
-def attention_weights(q: Node, k: Node, scale: float | None, masks: list[Node]) -> Node:
-    scale = scale or dims.largest(q.shape[3]) ** -0.5
-    scores = ops.multiply(ops.matmul(q, ops.swap_last(k)), scale)
-    for mask in masks:
-        scores = ops.add(scores, mask)
-    return ops.scan("softmax", scores, -1)
-
-
-@converts("Attention")
-def _attention(op: Operator) -> Node:
-    op.refuse(softcap=0.0, left_window_size=-1, right_window_size=-1)
-    ops.require(not any(map(op.optional, (4, 5, 6))), "a key-value cache is not supported")
-    q, k, v = op[0], op[1], op[2]
-    if op[0].rank == 3:
-        q = split_heads(q, op.attribute("q_num_heads"))
-        k, v = (split_heads(x, op.attribute("kv_num_heads")) for x in (k, v))
-    masks = [causal_mask(q, k)] if op.attribute("is_causal") else []
-    masks += [op[3]] if op.optional(3) else []
-    masks = [additive(m, -np.inf, q.dtype) if m.dtype == "bool" else m for m in masks]
-    weights = attention_weights(q, k, op.attribute("scale"), masks)
-    out = ops.matmul(ops.elementwise("where", ops.elementwise("isnan", weights), 0, weights), v)
-    return join_heads(out) if op[0].rank == 3 else out

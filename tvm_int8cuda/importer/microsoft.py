@@ -76,54 +76,6 @@ def _embed_layer_norm(op: Operator) -> list[Node]:
     ]
 
 
-def _key_mask(mask: Node, batch: dims.Dim, keys: dims.Dim) -> Node:
-    """True where a key counts, from its lengths, its ends and starts, or a plain mask."""
-    if mask.rank > 1:
-        ops.require(mask.rank < 4, "a mask of rank 4 is not supported")
-        return ops.reshape(ops.cast(mask, "bool"), (mask.shape[0], 1, -1, keys))
-    bounds, positions = ops.reshape(ops.cast(mask, "int64"), (-1, 1, 1, 1)), ops.arange(keys)
-    keep = ops.elementwise("less", positions, ops.slice_(bounds, 0, 0, batch))
-    if mask.shape[0] == batch:
-        return keep
-    ops.require(mask.shape[0] == 2 * batch, f"a mask of shape {mask.shape} is not supported")
-    started = ops.elementwise("less_equal", ops.slice_(bounds, 0, batch, batch), positions)
-    return ops.elementwise("logical_and", keep, started)
-
-
-def _self_attention(op: Operator, qkv: Node, mask: Node | None, bias: Node | None) -> Node:
-    op.refuse(do_rotary=0)
-    sizes = op.attribute("qkv_hidden_sizes") or [dims.largest(qkv.shape[2]) // 3] * 3
-    q, k, v = (
-        layers.split_heads(ops.slice_(qkv, 2, sum(sizes[:i]), size), op.attribute("num_heads"))
-        for i, size in enumerate(sizes)
-    )
-    keeps = [_key_mask(mask, q.shape[0], k.shape[2])] if mask else []
-    keeps += [layers.causal_mask(q, k)] if op.attribute("unidirectional") else []
-    masks = [
-        layers.additive(keep, op.attribute("mask_filter_value", -10000.0), q.dtype)
-        for keep in keeps
-    ]
-    weights = layers.attention_weights(
-        q, k, op.attribute("scale"), masks + ([bias] if bias else [])
-    )
-    return layers.join_heads(ops.matmul(weights, v))
-
-
-@converts("Attention")
-def _attention(op: Operator) -> Node:
-    ops.require(not op.optional(4), "a key-value cache is not supported")
-    qkv = _plus(ops.matmul(op[0], op[1]), op.optional(2))
-    return _self_attention(op, qkv, op.optional(3), op.optional(5))
-
-
-@converts("QAttention")
-def _quantized_attention(op: Operator) -> Node:
-    ops.require(not op.optional(8), "a key-value cache is not supported")
-    sums = integer_matmul(op[0], op[1], *(zero_or_default(op, i + 6, op[i].dtype) for i in (0, 1)))
-    qkv = ops.add(ops.cast(rescaled(sums, op[3], op[4]), op[2].dtype), op[2])
-    return _self_attention(op, qkv, op.optional(5), None)
-
-
 @converts("DynamicQuantizeMatMul")
 def _dynamic_quantize_matmul(op: Operator) -> Node:
     a, scale, zero = ops.dynamic_quantize(op[0])

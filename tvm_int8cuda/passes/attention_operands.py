@@ -21,6 +21,7 @@ from ..strategy.selection import Strategy
 from ..support import dims
 from ..support.dims import Shape
 from .attention_scores import Rounding
+from .find_layer_norm import NORMS
 from .find_rotation import Order, Rotation, RotationFinder, by_head
 from .magnitudes import fits_half
 from .match import FLOAT_TYPES, scaled, static_params
@@ -205,9 +206,11 @@ class OperandReader:
         self._rotations = RotationFinder(graph)
 
     def _norm(self, node: Node) -> tuple[Node, HeadNorm] | None:
-        if node.op == "layer_norm" and all(x.is_constant for x in node.inputs[1:]):
+        if node.op in NORMS and all(x.is_constant for x in node.inputs[1:]):
             x, gamma, beta = node.inputs
-            return x, HeadNorm("layer", gamma.value, beta.value, node.attrs["epsilon"])
+            return x, HeadNorm(
+                node.op.removesuffix("_norm"), gamma.value, beta.value, node.attrs["epsilon"]
+            )
         return None
 
     def _changed(self, node: Node, order: Order) -> Part | None:
