@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from python_tests.attention_cases import VARIANTS as ATTENTION_VARIANTS
+from python_tests.product_cases import product_cases
 from tvm_int8cuda.backends.harness import harness_unit, joint_unit
 from tvm_int8cuda.problems import (
     Attention,
@@ -346,5 +347,6 @@ CASES = [
     *(case(None, problem, arch, **wanted) for problem, arch, wanted in ATTENTION_VARIANTS),
     *_norms_and_quantizers(),
     *_each_step(),
+    *product_cases(case),
     *_rows(),
 ]

@@ -34,7 +34,7 @@ def test_they_reach_every_kernel_and_also_stay_out_of_them():
     for form in ("> bias >", "> table >", "zero_points", "rounded rounded", "masked rounded"):
         assert form in described
     left = {node.op for plan in plans for node in plan.graph.nodes()}
-    assert {"softmax", "int_conv", "matmul", "erf"} <= left
+    assert {"softmax", "int_conv", "erf"} <= left
 
 
 @pytest.mark.parametrize("seed", range(36))

@@ -2,14 +2,17 @@
 
 import copy
 from dataclasses import dataclass, field, replace
+from typing import ClassVar
 
 import numpy as np
 
 from ..graph import ops
 from ..graph.ir import Graph, Node
 from ..graph.kernels import base
+from ..problems import Epilogue
 from ..problems.base import BYTES
 from ..problems.steps import STEPS, Factor
+from ..support.dims import Dim
 from .byte_tables import furthest_table
 from .curves import curve_after
 from .match import FLOAT_TYPES, either_order, other_operand, static_params, stored_form
@@ -27,13 +30,17 @@ class Step:
 
 @dataclass
 class Tail:
-    """What turns a product's int32 sums into the value of `node`."""
+    """What turns a product's sums into the value of `node`."""
+
+    VECTORS: ClassVar = ("offset", "scale", "bias", "gain")
 
     node: Node
     columns: int
     offset: np.ndarray
     scale: np.ndarray
     bias: np.ndarray
+    gain: np.ndarray
+    takes_runtime_scale: bool = False
     runtime_scale: Node | None = None
     takes_row_scales: bool = False
     row_scales: Node | None = None  # one for each row of the operand a, or for each group in it
@@ -41,10 +48,63 @@ class Tail:
     residual: Node | None = None
     out_zero: int = 0
     table: np.ndarray | None = None  # the value is the entry at what is stored as uint8
+    gate: tuple[int, int] | None = None
 
     @property
     def is_affine(self) -> bool:
         return not self.steps
+
+    def has(self, name: str) -> bool:
+        return any(step.name == name for step in self.steps)
+
+    def copy(self) -> "Tail":
+        return replace(self, steps=copy.deepcopy(self.steps))
+
+    def narrowed(self, node: Node, columns: np.ndarray) -> "Tail":
+        """For a node that is some of the columns."""
+        vectors = {name: getattr(self, name)[columns] for name in self.VECTORS}
+        return replace(self, node=node, columns=len(columns), **vectors)
+
+    def epilogue(self) -> Epilogue:
+        """Without the zero points of the product's operands."""
+        return Epilogue(
+            self.node.dtype,
+            offset=bool(self.offset.any()),
+            steps=tuple(step.name for step in self.steps),
+            residual_dtype=self.residual.dtype if self.residual else None,
+            out_zero=self.out_zero != 0,
+            table=self.table is not None,
+            row_scales=bool(self.row_scales) and self.takes_row_scales,
+            group_scales=bool(self.row_scales) and not self.takes_row_scales,
+            gate=self.gate,
+        )
+
+    def operands(self, n: Dim) -> dict[str, Node]:
+        """Of that epilogue, for a product of n columns."""
+        scalars = [number for step in self.steps for number in (step.x, step.y)]
+        found = {"scalars": ops.const([*scalars, self.out_zero], "float32")}
+        for name in self.VECTORS:
+            vector = ops.const(getattr(self, name), "int32" if name == "offset" else "float32")
+            found[name] = ops.broadcast(vector, (n,))
+        if self.table is not None:
+            found["table"] = ops.const(self.table)
+        tensors = {"a_scales": self.row_scales, "residual": self.residual}
+        return found | {name: tensor for name, tensor in tensors.items() if tensor}
+
+    def scale_columns(self, factors: np.ndarray) -> bool:
+        """Returns whether it could."""
+        if self.is_affine:
+            self.scale, self.bias = self.scale * factors, self.bias * factors
+        elif len(set(factors)) == 1 and factors[0] > 0:
+            self.multiply(factors[0])
+        elif self.steps[-1].name == "gain":
+            self.gain = self.gain * factors
+        elif self.has("gain"):
+            return False
+        else:
+            self.steps.append(Step("gain", 1))
+            self.gain = factors
+        return True
 
     def multiply(self, factor: float) -> None:
         """Folds a positive factor as far back as it commutes."""
@@ -65,7 +125,7 @@ class Tail:
             if kind.factor is Factor.JOINS:
                 return
         self.scale = self.scale * factor
-        if not any(step.name == "bias" for step in self.steps):
+        if not self.has("bias"):
             self.bias = self.bias * factor
 
     def quantize(self, scale: float, zero: int, dtype: str) -> None:
@@ -112,11 +172,7 @@ def _is_per_tensor(factor: Node) -> bool:
 
 def _scale_by(tail: Tail, factor: Node) -> bool:
     if (vector := _per_column(tail, factor)) is not None:
-        if tail.is_affine:
-            tail.scale, tail.bias = tail.scale * vector, tail.bias * vector
-        elif (factor.scalar or 0) > 0:
-            tail.multiply(factor.scalar)
-        return tail.is_affine or (factor.scalar or 0) > 0
+        return tail.scale_columns(vector)
     if not tail.is_affine or tail.bias.any() or tail.runtime_scale or tail.row_scales:
         return False
     if _is_by_row(tail, factor) and not _is_per_tensor(factor):
@@ -126,8 +182,9 @@ def _scale_by(tail: Tail, factor: Node) -> bool:
         for runtime, constant in either_order(factor):
             if (runtime.size == 1 or _is_by_row(tail, runtime)) and constant.is_constant:
                 return _scale_by(tail, constant) and _scale_by(tail, runtime)
-    tail.runtime_scale = ops.cast(base(factor), "float32") if factor.size == 1 else None
-    return factor.size == 1
+    if factor.size == 1 and tail.takes_runtime_scale:
+        tail.runtime_scale = ops.cast(base(factor), "float32")
+    return tail.runtime_scale is not None
 
 
 def _add(tail: Tail, other: Node) -> bool:
@@ -218,19 +275,21 @@ def _ending_in_table(graph: Graph, chain: list[Tail]) -> Tail | None:
     return None
 
 
-def longest_tail(
-    graph: Graph, product: Node, columns: int, group_scales: Node | None = None
-) -> Tail:
-    """Only a chain in which each value has one reader is taken, so nothing is computed twice."""
-    best = tail = Tail(
-        product, columns, np.zeros(columns, "int64"), np.ones(columns), np.zeros(columns)
-    )
-    tail.row_scales = group_scales
-    tail.takes_row_scales = product.op == "int_matmul" and product.inputs[1].rank == 2
+def empty_tail(node: Node) -> Tail:
+    """The start of a chain. Only an integer product takes scales that are not constant."""
+    columns = node.shape[-1] if isinstance(node.shape[-1], int) else 1
+    ones, zeros = np.ones(columns), np.zeros(columns)
+    tail = Tail(node, columns, zeros.astype("int64"), scale=ones, bias=zeros, gain=ones)
+    tail.takes_runtime_scale = node.op in ("int_matmul", "int_conv")
+    tail.takes_row_scales = node.op == "int_matmul" and node.inputs[1].rank == 2
+    return tail
+
+
+def follow(graph: Graph, tail: Tail) -> list[Tail]:
+    """The tail, and each longer one. Each value has one reader, so nothing is computed twice."""
     chain = [tail]
     while True:
-        tail = copy.copy(tail)
-        tail.steps = copy.deepcopy(tail.steps)
+        tail = tail.copy()
         if len(tail.steps) < _MOST_STEPS and (curve := curve_after(graph, tail.node)):
             user: Node | None = curve.end
             tail.steps.append(Step(curve.name, curve.x, curve.y))
@@ -242,7 +301,16 @@ def longest_tail(
             user.origin = tail.node.origin  # the same values, so `verify` can still find them
         tail.node = user
         chain.append(tail)
-        # Bytes that are only dequantized are best stored as bytes.
-        if not (base(user).op == "dequantize" and graph.users(user)[0].op != "result"):
-            best = tail
-    return _ending_in_table(graph, chain) or best
+    return chain
+
+
+def best_tail(graph: Graph, chain: list[Tail]) -> Tail:
+    def is_stored(tail: Tail) -> bool:
+        """Bytes that are only dequantized are best stored as bytes."""
+        return base(tail.node).op != "dequantize" or graph.users(tail.node)[0].op == "result"
+
+    return _ending_in_table(graph, chain) or next(filter(is_stored, reversed(chain)))
+
+
+def longest_tail(graph: Graph, product: Node, group_scales: Node | None = None) -> Tail:
+    return best_tail(graph, follow(graph, replace(empty_tail(product), row_scales=group_scales)))

@@ -1,4 +1,4 @@
-"""Turns each integer product or convolution, with its epilogue, into one kernel."""
+"""Turns each product or convolution, with its epilogue, into one kernel."""
 
 from dataclasses import replace
 
@@ -13,7 +13,9 @@ from ..support import dims
 from .epilogue_builder import Tail, longest_tail
 from .find_integer_products import describe
 from .find_token_scales import grouped_product
-from .match import is_zero, params_source
+from .float_products import float_operands, patches_as_rows
+from .gates import Meeting, find_meetings, gate_at
+from .match import FLOAT_TYPES, is_zero, params_source
 
 
 def _as_gemm(node: Node) -> tuple[Gemm, Node, Node]:
@@ -83,33 +85,9 @@ def _call(strategy: Strategy, node: Node, tail: Tail) -> KernelCall | str:
     elif foldable:
         centred_sums = operands["b_sums"].value[0] - k * operands["b_zero"].value.astype("int64")
         offset = offset - a_zero.scalar * centred_sums
-    if tail.row_scales:
-        operands["a_scales"] = tail.row_scales
-    if tail.residual:
-        operands["residual"] = tail.residual
-    if tail.table is not None:
-        operands["table"] = ops.const(tail.table)
-    scalars = [number for step in tail.steps for number in (step.x, step.y)]
-    operands["scalars"] = ops.const([*scalars, tail.out_zero], "float32")
-    for name, vector, dtype in (
-        ("offset", offset, "int32"),
-        ("scale", tail.scale, "float32"),
-        ("bias", tail.bias, "float32"),
-    ):
-        operands[name] = ops.broadcast(ops.const(vector, dtype), (n,))
-
-    epilogue = Epilogue(
-        tail.node.dtype,
-        offset=bool(offset.any()),
-        a_params=a_params,
-        b_zero=not is_zero(b_zero),
-        steps=tuple(step.name for step in tail.steps),
-        residual_dtype=tail.residual.dtype if tail.residual else None,
-        out_zero=tail.out_zero != 0,
-        table=tail.table is not None,
-        row_scales=bool(tail.row_scales) and tail.takes_row_scales,
-        group_scales=bool(tail.row_scales) and not tail.takes_row_scales,
-    )
+    tail = replace(tail, offset=offset)
+    operands |= tail.operands(n)
+    epilogue = replace(tail.epilogue(), a_params=a_params, b_zero=not is_zero(b_zero))
     problem = replace(
         problem, a_dtype=a.dtype, b_dtype=b.dtype, constant_b=b.is_constant, epilogue=epilogue
     )
@@ -124,6 +102,23 @@ def _call(strategy: Strategy, node: Node, tail: Tail) -> KernelCall | str:
         b_as_a = Gemm(b_matrix.shape[0] * n, 1, k, a_dtype=b.dtype)
         operands["b_sums"] = _row_sums(strategy, b_as_a, {"a": b}) or _summed_by_tvm(b, k)
     return KernelCall(problem, operands, int8_ops=1, name=node.name)
+
+
+def _float_call(graph: Graph, strategy: Strategy, node: Node, tail: Tail) -> KernelCall | str:
+    problem, a, b = _as_conv(node) if node.op == "conv" else _as_gemm(node)
+    a, b, factors = float_operands(graph, node, a, b)
+    b = ops.const(np.ascontiguousarray(b.value)) if b.is_constant else b
+    problem = replace(
+        problem,
+        a_dtype=a.dtype,
+        b_dtype=b.dtype,
+        constant_b=b.is_constant,
+        epilogue=tail.epilogue(),
+    )
+    if not strategy.takes(problem):
+        return strategy.why_not(problem)
+    operands = replace(tail, scale=tail.scale * factors).operands(problem.extents[2])
+    return KernelCall(problem, {"a": a, "b": b, **operands}, name=node.name)
 
 
 def _summed_by_tvm(matrix: Node, k: dims.Dim) -> Node:
@@ -159,26 +154,42 @@ def _without_odd_zeros(node: Node) -> Node | None:
 def _fuse_grouped(graph: Graph, strategy: Strategy, node: Node) -> None:
     if not (found := grouped_product(node)):
         return
-    tail = longest_tail(graph, node, dims.largest(node.shape[-1]), group_scales=found[1])
+    tail = longest_tail(graph, node, group_scales=found[1])
     if isinstance(call := _call(strategy, found[0], tail), str):
         graph.notes.append(f"{describe(node)} runs in float: {call}")
     else:
         substitute(graph, tail.node, call.outputs()["out"])
 
 
+def _fuse(graph: Graph, strategy: Strategy, node: Node, tail: Tail, count: int = 1) -> str | None:
+    """`node` stands for `count` of the model's products. Returns why it has no kernel."""
+    is_float = node.dtype in FLOAT_TYPES
+    call = _float_call(graph, strategy, node, tail) if is_float else _call(strategy, node, tail)
+    if isinstance(call, str):
+        return call
+    substitute(graph, tail.node, replace(call, int8_ops=count * call.int8_ops).outputs()["out"])
+    return None
+
+
+def _fuse_gate(graph: Graph, strategy: Strategy, meeting: Meeting | None) -> bool:
+    gate = gate_at(graph, meeting) if meeting else None
+    return gate is not None and not _fuse(graph, strategy, gate.product, gate.tail, gate.replaces)
+
+
 def fuse_products(graph: Graph, strategy: Strategy) -> None:
-    graph.rewrite(_without_odd_zeros)
+    graph.rewrite(_without_odd_zeros, patches_as_rows)
     for node in reversed(list(graph.find("matmul"))):
         _fuse_grouped(graph, strategy, node)
+    floats = {node for node in graph.find("matmul", "conv") if node.dtype in FLOAT_TYPES}
+    products = [n for n in graph.nodes() if n in floats or n.op in ("int_matmul", "int_conv")]
+    meetings = find_meetings(graph, products)
     # Last first: of two products that meet in a sum, the later one takes the other as its residual.
-    for node in reversed(list(graph.find("int_matmul", "int_conv"))):
+    for node in reversed(products):
+        if not graph.users(node) or _fuse_gate(graph, strategy, meetings.get(node)):
+            continue
         if node.attrs.get("groups", 1) != 1:
-            call: KernelCall | str = "it is a grouped convolution"
+            reason: str | None = "it is a grouped convolution"
         else:
-            columns = node.shape[-1]
-            tail = longest_tail(graph, node, columns if isinstance(columns, int) else 1)
-            call = _call(strategy, node, tail)
-        if isinstance(call, str):
-            graph.notes.append(f"{describe(node)} runs on TVM's default schedule: {call}")
-        else:
-            substitute(graph, tail.node, call.outputs()["out"])
+            reason = _fuse(graph, strategy, node, longest_tail(graph, node))
+        if reason:
+            graph.notes.append(f"{describe(node)} runs on TVM's default schedule: {reason}")
