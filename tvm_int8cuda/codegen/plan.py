@@ -22,7 +22,7 @@ from ..support.errors import Int8CudaError
 from ..support.files import PathLike
 from ..support.gpu import Gpu
 from ..support.tracing import NO_DUMP, Dump, phase
-from .signature import signature_of
+from .signature import signature_of, with_words_of
 
 
 @dataclass(frozen=True)
@@ -87,4 +87,5 @@ def make_plan(model: PathLike | onnx.ModelProto, gpu: Gpu, options: Options) -> 
         strategy.choose(kernel.attrs["problem"])
     strategy.warn_if_records_are_unused()
     unused = tuple(value.name for value in cut.unused_inputs)
-    return Plan(graph, strategy, replace(signature_of(graph), unused=unused), dump)
+    signature = with_words_of(cut.model, replace(signature_of(graph), unused=unused))
+    return Plan(graph, strategy, signature, dump)

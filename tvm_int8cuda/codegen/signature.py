@@ -1,5 +1,10 @@
 """Reads a model's signature off its graph."""
 
+from dataclasses import replace
+from typing import Any
+
+import onnx
+
 from ..graph.ir import Graph
 from ..graph.kernels import KernelCall, base
 from ..problems import Norm, Spec
@@ -30,3 +35,28 @@ def signature_of(graph: Graph) -> Signature:
         for nodes in (graph.inputs, graph.outputs)
     )
     return Signature(inputs, outputs, _table_limits(graph), narrows=graph.narrows)
+
+
+def metadata_of(model: onnx.ModelProto) -> dict[str, Any]:
+    return {
+        "producer_name": model.producer_name,
+        "graph_name": model.graph.name,
+        "graph_description": model.graph.doc_string,
+        "domain": model.domain,
+        "description": model.doc_string,
+        "version": model.model_version,
+        "custom_metadata_map": {entry.key: entry.value for entry in model.metadata_props},
+    }
+
+
+def with_words_of(model: onnx.ModelProto, signature: Signature) -> Signature:
+    """Adds what the graph does not keep: the names of free dimensions, and the metadata."""
+    dimensions = {
+        declared.dim_param: symbol.index
+        for value in model.graph.input
+        if (spec := signature.inputs.get(value.name))
+        for declared, dim in zip(value.type.tensor_type.shape.dim, spec.shape, strict=False)
+        for symbol in dims.symbols([dim])
+        if declared.dim_param.strip("?")
+    }
+    return replace(signature, dimensions=dimensions, metadata=metadata_of(model))

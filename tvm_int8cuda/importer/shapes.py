@@ -1,9 +1,6 @@
-"""Reading --shapes and --max-shapes, and applying them to a model's inputs."""
+"""Applying --shapes and --max-shapes to a model's inputs."""
 
-import operator
-import re
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 import onnx
@@ -12,45 +9,14 @@ from ..graph import ops
 from ..graph.ir import Node
 from ..support.dims import Dim, Symbol, largest, substitute, symbols, variable
 from ..support.errors import Int8CudaError, unknown_name
+from ..support.shape_text import Shapes, parse_shapes
 from .operator import TYPES
 
-# Whole shapes by input name, and single sizes by dimension name; or the same as text.
-Shapes = str | Mapping[str, int | Sequence[int]] | None
 MOST_INPUT_ELEMENTS = 2**31
 _LARGEST_MULTIPLE, _MOST_TRIED = 512, 2**20  # of a free size, and of its values
 
-_ENTRY = re.compile(
-    r"""[\s,;]* (?P<name> '[^']*' | "[^"]*" | .+? ) \s*[:=]\s*
-    (?P<sizes> [\[(] [-\d\s,]* [\])] | -?\d+ (?:\s*[xX\u00d7]\s*-?\d+)* )
-    (?: \s*[,;]\s* | \s+ | $ )""",
-    re.VERBOSE,
-)
 
-
-def parse_shapes(shapes: Shapes) -> dict[str, tuple[int, ...]]:
-    entries: dict[str, Any] = {} if isinstance(shapes, str) else dict(shapes or {})
-    rest = shapes.strip() if isinstance(shapes, str) else ""
-    while rest:
-        if not (match := _ENTRY.match(rest)):
-            raise Int8CudaError(
-                f"cannot read the shapes {rest!r}. Write them as input_ids:8x128,mask:8x128, "
-                'as "input_ids:[8,128] mask:[8,128]", or as batch=8,seq=128.'
-            )
-        name = re.sub(r"""^(['"])(.*)\1$""", r"\2", match["name"], flags=re.DOTALL)
-        entries[name], rest = map(int, re.findall(r"-?\d+", match["sizes"])), rest[match.end() :]
-    for name, sizes in entries.items():
-        try:
-            entries[name] = tuple(
-                map(operator.index, sizes if hasattr(sizes, "__iter__") else [sizes])
-            )
-        except TypeError:
-            entries[name] = (0,)
-        if min(entries[name], default=1) < 1:
-            raise Int8CudaError(f"the shape of {name!r} must be whole numbers of 1 or more.")
-    return entries
-
-
-def _declared(value: onnx.ValueInfoProto, given_rank: int | None) -> list[int | str]:
+def declared_dimensions(value: onnx.ValueInfoProto, given_rank: int | None) -> list[int | str]:
     """Each dimension's size, or its name if it is free."""
     tensor = value.type.tensor_type
     if tensor.elem_type not in TYPES:
@@ -63,7 +29,7 @@ def _declared(value: onnx.ValueInfoProto, given_rank: int | None) -> list[int | 
     ]
 
 
-def _sizes_by_dimension(
+def sizes_by_dimension(
     given: dict[str, tuple[int, ...]], declared: dict[str, list[int | str]]
 ) -> dict[str, int]:
     free = list(dict.fromkeys(d for dims in declared.values() for d in dims if isinstance(d, str)))
@@ -92,12 +58,12 @@ def input_nodes(
     """A dimension in `shapes` is fixed; one that is only in `max_shapes` becomes a symbol."""
     fixed, limits = parse_shapes(shapes), parse_shapes(max_shapes)
     ranks = {name: len(shape) for name, shape in (limits | fixed).items()}
-    declared = {value.name: _declared(value, ranks.get(value.name)) for value in values}
+    declared = {value.name: declared_dimensions(value, ranks.get(value.name)) for value in values}
     sizes: dict[int | str, Dim] = {
         name: variable(Symbol(index, limit)) if limit > 1 else 1
-        for index, (name, limit) in enumerate(_sizes_by_dimension(limits, declared).items())
+        for index, (name, limit) in enumerate(sizes_by_dimension(limits, declared).items())
     }
-    sizes.update(_sizes_by_dimension(fixed, declared).items())
+    sizes.update(sizes_by_dimension(fixed, declared).items())
     unset = [d for dims in declared.values() for d in dims if isinstance(d, str) and d not in sizes]
     if unset := list(dict.fromkeys(unset)):
         example = ",".join(f"{name}={128 if i else 1}" for i, name in enumerate(unset))

@@ -2,19 +2,23 @@
 
     library | JSON | its length, 8 bytes little-endian | MAGIC
 
-So the description can be read, and the version checked, before any of the file's code runs.
+So the description can be read, and the version and checksum checked, before any of the file's code runs.
 """
 
 import json
+import mmap
 import os
+import re
+import zlib
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from ..support.errors import Int8CudaError
 from ..support.files import PathLike
 
 FORMAT = 1
 MAGIC = b"tvm-int8cuda"
+_SHARED_BYTES = re.compile(rb"int8cuda shared bytes (\d+);")  # see toolchain/cuda/launch.cuh
 
 
 def is_library(path: PathLike) -> bool:
@@ -25,14 +29,28 @@ def is_library(path: PathLike) -> bool:
         return False
 
 
+def _checksum(file: BinaryIO, library_bytes: int, description: dict[str, Any]) -> int:
+    """Of the library and of the rest of the description."""
+    rest = {key: value for key, value in description.items() if key != "crc32"}
+    total = zlib.crc32(json.dumps(rest).encode())
+    file.seek(0)
+    while chunk := file.read(min(1 << 20, library_bytes - file.tell())):
+        total = zlib.crc32(chunk, total)
+    return total
+
+
 def append_description(library: Path, description: dict[str, Any]) -> None:
-    text = json.dumps({"format": FORMAT, **description}).encode()
-    with library.open("ab") as file:
+    with library.open("r+b") as file:
+        with mmap.mmap(file.fileno(), 0) as contents:
+            size, needs = len(contents), [int(n) for n in _SHARED_BYTES.findall(contents)]
+        whole = {"format": FORMAT, **description, "shared_bytes": max(needs, default=0)}
+        text = json.dumps(whole | {"crc32": _checksum(file, size, whole)}).encode()
         file.write(text + len(text).to_bytes(8, "little") + MAGIC)
 
 
 def read_description(path: PathLike) -> dict[str, Any]:
-    damaged = Int8CudaError(
+    """Also checks the whole file, unless it is from before there were checksums."""
+    truncated = Int8CudaError(
         f"{path} is truncated or stripped, or is not a compiled model. Make one with `tvm-int8cuda compile`."
     )
     try:
@@ -41,16 +59,21 @@ def read_description(path: PathLike) -> dict[str, Any]:
             file.seek(max(size - ending, 0))
             length = int.from_bytes(file.read(8), "little")
             if file.read() != MAGIC or length > size - ending:
-                raise damaged
-            file.seek(size - ending - length)
+                raise truncated
+            library_bytes = file.seek(size - ending - length)
             description = json.loads(file.read(length))
+            if description["format"] > FORMAT:
+                raise Int8CudaError(
+                    f"{path} has file format {description['format']}; this release reads up to "
+                    f"{FORMAT}. Upgrade tvm-int8cuda, or compile the model again."
+                )
+            stored = description.get("crc32")
+            if stored is not None and stored != _checksum(file, library_bytes, description):
+                raise Int8CudaError(
+                    f"{path} is damaged: its checksum does not match. Copy or compile it again."
+                )
     except OSError as error:
         raise Int8CudaError(f"cannot read {path}: {error.strerror}. Check the path.") from error
-    except ValueError as error:
-        raise damaged from error
-    if description["format"] > FORMAT:
-        raise Int8CudaError(
-            f"{path} has file format {description['format']}; this release reads up to {FORMAT}. "
-            "Upgrade tvm-int8cuda, or compile the model again."
-        )
+    except (ValueError, KeyError, TypeError) as error:
+        raise truncated from error
     return description

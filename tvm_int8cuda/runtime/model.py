@@ -4,42 +4,68 @@ import shutil
 import tempfile
 import threading
 import uuid
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from ..support.errors import Int8CudaError
 from ..support.files import PathLike, atomic_path
-from ..support.gpu import Gpu, require_device
+from ..support.gpu import Gpu, devices, require_device
+from ..support.shape_text import Shapes
 from ..support.tvm_version import is_relay_generation
 from ..toolchain.libraries import load_library
 from ..toolchain.tvm_loader import import_tvm
 from .container import read_description
+from .context import current_device
 from .report import Report
 from .session import Session
 from .signature import Signature
+from .tensor_info import TensorInfo, describe
+from .warm_up import warm_up_calls
 
+WORKSPACES = 4
 _STARTING = threading.Lock()
 
 
 class Model:
     """Call it with its inputs by name. `compile` and `load` make one."""
 
-    def __init__(self, path: PathLike, device: int = 0) -> None:
+    def __init__(
+        self, path: PathLike, device: int | None = 0, *, workspaces: int = WORKSPACES
+    ) -> None:
+        if not isinstance(workspaces, int) or workspaces < 1:
+            raise Int8CudaError(f"workspaces is {workspaces!r}. Give a whole number of 1 or more.")
         self._description = read_description(path)
         self._signature = Signature.from_json(self._description["signature"])
         # Held open, so that the model stays whole if the file is replaced or removed.
         self._file = Path(path).open("rb")  # noqa: SIM115
-        self._device = device
+        self._device, self._workspaces = device, workspaces
         self._session: Session | None = None
 
     def __del__(self) -> None:
         if hasattr(self, "_file"):
             self._file.close()
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The file travels, and the GPU does not: the copy starts on its own process's."""
+        return model_of_bytes, (Path(self._contents).read_bytes(), None, self._workspaces)
+
     def __call__(self, inputs: Mapping[str, Any] | None = None, /, **named: Any) -> dict[str, Any]:
         """NumPy arrays in give NumPy arrays out; tensors on the GPU give tensors on the GPU."""
         return (self._session or self._start()).call({**inputs, **named} if inputs else named)
+
+    @property
+    def inputs(self) -> dict[str, TensorInfo]:
+        return describe(self._signature, self._signature.inputs)
+
+    @property
+    def outputs(self) -> dict[str, TensorInfo]:
+        return describe(self._signature, self._signature.outputs)
+
+    def warm_up(self, shapes: Shapes | Sequence[Shapes] = None) -> None:
+        """Does now what would slow the first calls down: at these shapes, or at sizes of all kinds."""
+        for inputs in warm_up_calls(self._signature, shapes):
+            self(inputs)
 
     def save(self, path: PathLike) -> None:
         with atomic_path(path) as temporary:
@@ -53,19 +79,39 @@ class Model:
     def _contents(self) -> str:
         return f"/proc/self/fd/{self._file.fileno()}"
 
+    def _call_into(self, inputs: dict[str, Any], buffers: dict[str, Any]) -> dict[str, Any]:
+        """An output is its buffer if it could be written there, and else a new tensor."""
+        session = self._start()
+        if hasattr(session, "call_into"):
+            return session.call_into(inputs, buffers)
+        return session.call(inputs)
+
     def _start(self) -> Session:
         with _STARTING:
             self._session = self._session or self._open()
         return self._session
 
-    def _open(self) -> Session:
+    def _check_gpu(self, index: int) -> None:
         built = Gpu.named(self.inspect()["arch"])
-        device = require_device("Without one, run the ONNX file with --device cpu.", self._device)
+        device = require_device("Without one, run the ONNX file with --device cpu.", index)
+        here, cure = (
+            f"{device.name} ({device.gpu.name})",
+            f"Compile it with --arch {device.gpu.name}.",
+        )
         if not device.gpu.runs_code_for(built):
             raise Int8CudaError(
-                f"the model was compiled for {built.name}, and this GPU is {device.name} "
-                f"({device.gpu.name}). Compile it with --arch {device.gpu.name}."
+                f"the model was compiled for {built.name}, and this GPU is {here}. {cure}"
             )
+        if (needed := self._description.get("shared_bytes", 0)) > device.gpu.shared_bytes:
+            raise Int8CudaError(
+                f"the model was compiled for {built.name} and needs {-(-needed // 1024)} KiB of shared "
+                f"memory, but {here} has {device.gpu.shared_bytes // 1024} KiB. {cure}"
+            )
+
+    def _open(self) -> Session:
+        if self._device is None:
+            self._device = current_device() if devices() else 0
+        self._check_gpu(self._device)
         if self._description["runtime"] != ("relay" if is_relay_generation() else "relax"):
             raise Int8CudaError(
                 f"the model was compiled with TVM {self._description['tvm']}, which is of the other "
@@ -85,6 +131,16 @@ class Model:
             return Opened(link, self._signature, self._device)
 
 
-def load(path: PathLike, device: int = 0) -> Model:
-    """Opens a compiled file. Its weights go to the GPU with this index at the first call."""
-    return Model(path, device)
+def model_of_bytes(contents: bytes, device: int | None, workspaces: int = WORKSPACES) -> Model:
+    with tempfile.NamedTemporaryFile(suffix=".so") as file:
+        file.write(contents)
+        file.flush()
+        return Model(file.name, device, workspaces=workspaces)
+
+
+def load(path: PathLike, device: int | None = 0, *, workspaces: int = WORKSPACES) -> Model:
+    """Opens a compiled file. Its weights go to the GPU with this index at the first call.
+
+    With None for an index, it is the GPU that is current then. Up to `workspaces` calls run at once.
+    """
+    return Model(path, device, workspaces=workspaces)

@@ -23,6 +23,8 @@ class Signature:
     table_rows: dict[str, int] = field(default_factory=dict)
     unused: tuple[str, ...] = ()  # inputs that --only-outputs left unread: they may still be passed
     narrows: bool = False  # fp16 stands in for wider floats, so an overflow in it is an error
+    dimensions: dict[str, int] = field(default_factory=dict)  # the model's names for the symbols
+    metadata: dict[str, Any] = field(default_factory=dict)  # as onnxruntime's ModelMetadata has it
 
     def to_json(self) -> dict[str, Any]:
         def specs(given: dict[str, Spec]) -> list[Any]:
@@ -34,6 +36,8 @@ class Signature:
             "table_rows": self.table_rows,
             "unused": self.unused,
             "narrows": self.narrows,
+            "dimensions": self.dimensions,
+            "metadata": self.metadata,
         }
 
     @staticmethod
@@ -43,7 +47,8 @@ class Signature:
             for key in ("inputs", "outputs")
         )
         unused, narrows = tuple(stored.get("unused", ())), stored.get("narrows", False)
-        return Signature(inputs, outputs, stored["table_rows"], unused, narrows)
+        words = stored.get("dimensions", {}), stored.get("metadata", {})
+        return Signature(inputs, outputs, stored["table_rows"], unused, narrows, *words)
 
     def check_names(self, given: Collection[str]) -> None:
         for name in given:
