@@ -203,7 +203,7 @@ def test_a_float_model_and_a_damaged_one(refused):
     ],
 )
 def test_bad_options(option, phrases, refused):
-    refused((*COMPILE, *option), *phrases)
+    refused((*COMPILE[: -2 if option[0] == "--shapes" else None], *option), *phrases)
 
 
 IDS = FEEDS[NAMES[0]]

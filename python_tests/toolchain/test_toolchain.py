@@ -57,7 +57,7 @@ def test_the_wheels_serve_where_the_system_has_no_toolkit(builds, monkeypatch):
     monkeypatch.setattr(locate, "_system_roots", list)
     toolkit = locate.find_toolkit.__wrapped__()
     assert "nvidia" in toolkit.nvcc.parts
-    monkeypatch.setattr("tvm_int8cuda.toolchain.build.find_toolkit", lambda: toolkit)
+    monkeypatch.setattr("tvm_int8cuda.toolchain.build.find_toolkit", lambda arch: toolkit)
     assert compile_unit(CASES[0].unit()).stat().st_size
 
 

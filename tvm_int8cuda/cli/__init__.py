@@ -2,16 +2,20 @@
 
 import argparse
 import contextlib
+import importlib
 import logging
 import os
+import signal
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
+from types import ModuleType
 
 from ..support.errors import Int8CudaError
 from ..support.names import __version__
 from ..support.tracing import log
-from . import bench, compile, env, inspect, quantize, run, tune, verify
+
+_COMMANDS = ("quantize", "compile", "run", "inspect", "verify", "bench", "tune", "env")
 
 
 @contextlib.contextmanager
@@ -26,20 +30,32 @@ def _logging(verbose: bool) -> Iterator[None]:
         log.setLevel(level)
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
+def _import_commands() -> list[ModuleType]:
+    # Ctrl-C has to wait, as libraries turn one that comes during their import into other errors.
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    try:
+        return [importlib.import_module(f".{name}", __name__) for name in _COMMANDS]
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("tvm-int8cuda", description="Int8 models on NVIDIA GPUs.")
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (quantize, compile, run, inspect, verify, bench, tune, env):
-        name = module.__name__.rpartition(".")[2]
+    for name, module in zip(_COMMANDS, _import_commands(), strict=True):
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         command.set_defaults(main=module.main)
         module.configure(command)
         command.add_argument(
             "-v", "--verbose", action="store_true", help="log each phase and each nvcc command"
         )
-    args = parser.parse_args(arguments)
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
     try:
+        args = _parser().parse_args(arguments)
         with warnings.catch_warnings(), _logging(args.verbose):
             warnings.showwarning = lambda message, *_, **__: print(
                 f"warning: {message}", file=sys.stderr
@@ -51,6 +67,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print("error: this machine is out of memory. Use smaller shapes.", file=sys.stderr)
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except OSError as error:
+        if not error.filename:
+            raise
+        cause = f"cannot use {error.filename}: {error.strerror}"
+        print(f"error: {cause}. Check the path and its permissions.", file=sys.stderr)
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)
         return 130

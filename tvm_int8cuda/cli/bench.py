@@ -20,7 +20,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> None:
-    inputs = args.inputs and common.read_arrays(args.inputs)
+    inputs = args.inputs and common.read_inputs(args)
     gpu = choose_gpu(args.arch, or_default=True)
     plan = None if common.is_compiled(args) else common.plan_of(args, gpu, inputs)
     device = require_device("Timing needs one.")

@@ -2,19 +2,22 @@
 
 import argparse
 import dataclasses
-import zipfile
+import difflib
+import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-
-import numpy as np
+from typing import TextIO
 
 from ..backends.registry import BACKENDS
 from ..codegen.plan import Options, Plan, make_plan
+from ..importer.loading import data_files, input_names
 from ..passes.skip_padding import PADDINGS
 from ..problems import Arrays
-from ..runtime.container import is_library
-from ..support.errors import Int8CudaError
-from ..support.files import atomic_path
+from ..runtime.container import is_library, read_description
+from ..runtime.signature import Signature
+from ..support import npz
+from ..support.errors import Int8CudaError, unknown_name
+from ..support.files import check_writable, is_same_file
 from ..support.gpu import Gpu
 
 _COMPILE_OPTIONS = ("arch", *(option.name for option in dataclasses.fields(Options)))
@@ -26,9 +29,15 @@ def add_model(parser: argparse.ArgumentParser, or_compiled: bool = False) -> Non
     add(
         "--shapes",
         nargs="+",
+        action="extend",
         help='input_ids:8x128,... or "input_ids:[8,128] ..." or batch=8,seq=128',
     )
-    add("--max-shapes", nargs="+", help="likewise: the model then takes every shape up to these")
+    add(
+        "--max-shapes",
+        nargs="+",
+        action="extend",
+        help="likewise: the model then takes every shape up to these",
+    )
     add("--arch", help="such as sm_90 (default: this machine's GPU)")
     add(
         "--backends",
@@ -86,26 +95,40 @@ def plan_of(args: argparse.Namespace, gpu: Gpu, inputs: Arrays | None = None) ->
     return make_plan(args.model, gpu, options_of(args, inputs))
 
 
-def read_arrays(path: str) -> Arrays:
-    try:
-        with np.load(path) as archive:
-            return {name: np.asarray(archive[name]) for name in archive.files}
-    except OSError as error:
+def read_inputs(args: argparse.Namespace) -> Arrays:
+    """The arrays of --inputs that the model has a use for."""
+    stored = npz.array_names(args.inputs)
+    if is_compiled(args):
+        signature = Signature.from_json(read_description(args.model)["signature"])
+        known = [*signature.inputs, *signature.unused]
+    else:
+        known = input_names(args.model)
+    missing, extra = [n for n in known if n not in stored], [n for n in stored if n not in known]
+    for name in extra:
+        if difflib.get_close_matches(name, missing, cutoff=0.8):
+            raise unknown_name(name, known)
+    if len(extra) == len(stored) and known:
         raise Int8CudaError(
-            f"cannot read {path}: {error.strerror or error}. Check the path."
-        ) from error
-    except (ValueError, EOFError, TypeError, zipfile.BadZipFile) as error:
-        raise Int8CudaError(
-            f"{path} is not an .npz file of numeric arrays. Make one with numpy.savez, naming each input."
-        ) from error
+            f"{args.inputs} has none of the model's inputs, {', '.join(known)}. "
+            "Make it with numpy.savez, naming each input."
+        )
+    if extra:
+        print(
+            f"note: ignored {', '.join(extra)}, which the model has no input for", file=sys.stderr
+        )
+    return {name: npz.read_array(args.inputs, name) for name in stored if name in known}
 
 
-def write_arrays(path: str, arrays: Arrays) -> None:
-    # Not numpy.savez, whose own argument names a tensor may have.
-    with atomic_path(Path(path)) as temporary, zipfile.ZipFile(temporary, "w") as archive:
-        for name, array in arrays.items():
-            with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
-                np.lib.format.write_array(file, array)
+def check_output(path: str, args: argparse.Namespace) -> None:
+    """It must be writable, and none of the files that the command reads."""
+    check_writable(path, [args.model, args.records, getattr(args, "inputs", None)])
+    if Path(path).is_file() and not is_compiled(args):
+        check_writable(path, data_files(args.model))
+
+
+def beside(output: str) -> TextIO:
+    """Where to print, so that it does not end up in the output."""
+    return sys.stderr if is_same_file(output, "/dev/stdout") else sys.stdout
 
 
 def _cell(value: object) -> str:

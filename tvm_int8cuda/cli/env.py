@@ -3,6 +3,7 @@
 import argparse
 
 from ..driver.environment import survey
+from ..support.errors import Int8CudaError
 from . import common
 
 
@@ -11,4 +12,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> None:
-    common.print_table(("part", "found"), survey().items())
+    found, lacking = survey()
+    common.print_table(("part", "found"), found.items())
+    if lacking:
+        raise Int8CudaError(found[lacking[0]].removeprefix("missing: "))

@@ -4,8 +4,8 @@ import argparse
 
 from ..driver.compile import compile_plan
 from ..runtime.model import load
+from ..support import npz
 from ..support.errors import Int8CudaError
-from ..support.files import check_writable
 from ..support.gpu import choose_gpu, require_device
 from . import common
 
@@ -20,8 +20,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> None:
-    check_writable(args.outputs)
-    inputs, on_cpu = common.read_arrays(args.inputs), args.device == "cpu"
+    common.check_output(args.outputs, args)
+    inputs, on_cpu = common.read_inputs(args), args.device == "cpu"
     if common.is_compiled(args):
         if on_cpu:
             raise Int8CudaError(
@@ -34,6 +34,9 @@ def main(args: argparse.Namespace) -> None:
         if not on_cpu:
             require_device("Run the NumPy reference instead with --device cpu.")
         outputs = plan.run_reference(inputs) if on_cpu else compile_plan(plan)(inputs)
-    common.write_arrays(args.outputs, outputs)
+    npz.write_arrays(args.outputs, outputs)
     where = "the NumPy reference on the CPU" if on_cpu else require_device("").name
-    print(f"ran on {where}; wrote {', '.join(outputs)} to {args.outputs}")
+    print(
+        f"ran on {where}; wrote {', '.join(outputs)} to {args.outputs}",
+        file=common.beside(args.outputs),
+    )

@@ -23,7 +23,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> None:
-    model, inputs = load_onnx(args.model), args.inputs and common.read_arrays(args.inputs)
+    model, inputs = load_onnx(args.model), args.inputs and common.read_inputs(args)
     on_gpu = args.device == "cuda" or (args.device is None and bool(devices()))
     where = require_device("Use --device cpu.").name if on_gpu else "the NumPy reference on the CPU"
     gpu, options = choose_gpu(args.arch, or_default=True), common.options_of(args, inputs)

@@ -9,14 +9,31 @@ from ..support.names import __version__
 from ..support.tvm_version import is_relay_generation
 from ..toolchain.cache import cache_entries, cache_folder, cache_limit
 from ..toolchain.libraries import find_library, missing_library
-from ..toolchain.locate import find_cutlass, find_cxx, find_toolkit
+from ..toolchain.locate import check_driver, find_cutlass, find_cxx, find_toolkit
 from ..toolchain.tvm_loader import import_tvm
+
+_NEEDED = ("TVM", "driver", "nvcc", "C++ compiler", "CUTLASS")  # one can compile without a GPU
 
 
 def _gpus() -> str:
     require_device("You can still compile with --arch, and run with --device cpu.")
-    cuda = ".".join(map(str, driver_cuda_version() or "?"))
-    return "; ".join(f"{d.name} ({d.gpu.name}, driver for CUDA {cuda})" for d in devices())
+    return "; ".join(f"{device.name} ({device.gpu.name})" for device in devices())
+
+
+def _arch() -> int | None:
+    return devices()[0].gpu.arch if devices() else None
+
+
+def _driver() -> str:
+    if not (version := driver_cuda_version()):
+        return "none"
+    check_driver(_arch())
+    return f"for CUDA {version[0]}.{version[1]}"
+
+
+def _nvcc() -> str:
+    toolkit = find_toolkit(_arch())
+    return f"{toolkit.nvcc} ({'.'.join(map(str, toolkit.version))})"
 
 
 def _library(name: str) -> str:
@@ -38,14 +55,16 @@ def _cache() -> str:
     return f"{cache_folder()} ({len(sizes)} entries, {used})"
 
 
-def survey() -> dict[str, str]:
+def survey() -> tuple[dict[str, str], list[str]]:
+    """What was found of each part, and which of those that all work needs are lacking."""
     probes: dict[str, Callable[[], object]] = {
         "tvm-int8cuda": lambda: __version__,
         "TVM": lambda: (
             f"{import_tvm(False).__version__} ({'Relay' if is_relay_generation() else 'Relax'})"
         ),
         "GPU": _gpus,
-        "nvcc": lambda: f"{find_toolkit().nvcc} ({'.'.join(map(str, find_toolkit().version))})",
+        "driver": _driver,
+        "nvcc": _nvcc,
         "C++ compiler": find_cxx,
         "CUTLASS": find_cutlass,
         "cuBLAS": lambda: _library("cublas"),
@@ -53,10 +72,11 @@ def survey() -> dict[str, str]:
         "onnxruntime": _onnxruntime,
         "kernel cache": _cache,
     }
-    found = {}
+    found, lacking = {}, []
     for name, probe in probes.items():
         try:
             found[name] = str(probe())
         except Int8CudaError as error:
             found[name] = f"missing: {error}"
-    return found
+            lacking += [name] * (name in _NEEDED)
+    return found, lacking

@@ -41,10 +41,28 @@ def _parse(path: Path) -> onnx.ModelProto:
     return model
 
 
+def _external_tensors(graph: onnx.GraphProto) -> list[onnx.TensorProto]:
+    attributes = [attribute for node in graph.node for attribute in node.attribute]
+    own = [*graph.initializer, *(a.t for a in attributes if a.HasField("t"))]
+    in_branches = [t for a in attributes if a.HasField("g") for t in _external_tensors(a.g)]
+    return [*filter(uses_external_data, own), *in_branches]
+
+
+def input_names(path: PathLike) -> list[str]:
+    graph = _parse(Path(path)).graph
+    weights = {tensor.name for tensor in graph.initializer}
+    return [value.name for value in graph.input if value.name not in weights]
+
+
+def data_files(path: PathLike) -> set[Path]:
+    """Where the model's external data lies."""
+    entries = [e for t in _external_tensors(_parse(Path(path)).graph) for e in t.external_data]
+    return {Path(path).parent / entry.value for entry in entries if entry.key == "location"}
+
+
 def _load_external_data(model: onnx.ModelProto, folder: Path) -> None:
-    in_nodes = [a.t for node in model.graph.node for a in node.attribute if a.HasField("t")]
     total = 0
-    for tensor in filter(uses_external_data, [*model.graph.initializer, *in_nodes]):
+    for tensor in _external_tensors(model.graph):
         try:
             info = ExternalDataInfo(tensor)
         except ValueError as error:
@@ -121,7 +139,12 @@ def load_onnx(source: PathLike | onnx.ModelProto) -> onnx.ModelProto:
     if model.functions:
         model = onnx.inliner.inline_local_functions(model)
     if not isinstance(source, onnx.ModelProto):
-        _load_external_data(model, Path(source).parent)
+        try:
+            _load_external_data(model, Path(source).parent)
+        except OSError as error:
+            raise Int8CudaError(
+                f"cannot read {error.filename}: {error.strerror}. Check its permissions."
+            ) from error
     elif any(map(uses_external_data, model.graph.initializer)):
         raise Int8CudaError(
             "the model's external data is not loaded. Pass the file's path instead."

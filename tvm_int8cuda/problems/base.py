@@ -131,7 +131,8 @@ def store(values: np.ndarray, dtype: str, zero: float = 0) -> np.ndarray:
 
 def range_of(values: np.ndarray) -> np.ndarray:
     slots = np.zeros(RANGE.largest_shape, "float32")
-    slots[0] = values.min(initial=0), values.max(initial=0)
+    # As fminf and fmaxf do, these pass over NaN.
+    slots[0] = [extreme.reduce(values, None, initial=0) for extreme in (np.fmin, np.fmax)]
     return slots
 
 

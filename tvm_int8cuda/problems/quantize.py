@@ -13,8 +13,9 @@ from .rows import LIVE, live_only, sample_operands, with_unwritten_rows
 def dynamic_params(values: np.ndarray) -> np.ndarray:
     """The scale and zero point that map the values' range, and 0, onto uint8."""
     low, high = range_of(values)[0]
-    scale = np.float32(1) if high == low else (high - low) / np.float32(255)
-    return np.array([scale, min(np.rint(-low / scale), 255)], "float32")
+    with np.errstate(all="ignore"):
+        scale = np.float32(1) if high == low else (high - low) / np.float32(255)
+        return np.array([scale, np.fmin(np.rint(-low / scale), 255)], "float32")
 
 
 @dataclass(frozen=True)

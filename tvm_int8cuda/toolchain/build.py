@@ -20,7 +20,7 @@ from ..support.tracing import NO_DUMP, Dump, log, phase
 from ..support.tvm_version import package_folder
 from .cache import cached, digest, is_cached
 from .libraries import find_library, missing_library
-from .locate import find_cutlass, find_cxx, find_toolkit
+from .locate import INSTALL_TOOLKIT, Toolkit, find_cutlass, find_cxx, find_toolkit
 
 PACKAGE = Path(__file__).resolve().parent.parent
 # No fast math: quantization needs correctly rounded division. Symbols are hidden so that two
@@ -29,6 +29,7 @@ _FLAGS = (
     *("-std=c++17", "-O3", "-DNDEBUG", "--expt-relaxed-constexpr", "-w"),
     "-Xcompiler=-fPIC,-fvisibility=hidden",
 )
+_built_by: dict[Path, Toolkit] = {}  # an object needs the CUDA runtime of its own toolkit
 
 
 class ToolError(Int8CudaError):
@@ -45,6 +46,10 @@ class Unit:
     machine: int | None = None  # assemble for this later GPU, to test an older path on it
 
     @property
+    def toolkit(self) -> Toolkit:
+        return find_toolkit(self.machine or self.arch)
+
+    @property
     def flags(self) -> list[str]:
         virtual = "90a" if self.arch == 90 else self.arch
         # Machine code only: the driver may be too old for this toolkit's PTX.
@@ -56,7 +61,8 @@ class Unit:
     def name(self) -> str:
         headers = sorted(_headers_of(self.source, PACKAGE))
         texts = [_read(header) for header in headers]
-        versions = [_version(library) for library in ("nvcc", "cutlass", *self.libraries)]
+        nvcc = f"{self.toolkit.version} {os.uname().machine}"
+        versions = [nvcc, *map(_version, ("cutlass", *self.libraries))]
         return digest(self.source, *self.flags, *texts, *versions) + ".o"
 
     def listing(self) -> str:
@@ -80,8 +86,6 @@ def _headers_of(source: str, folder: Path) -> frozenset[Path]:
 
 @functools.cache
 def _version(library: str) -> str:
-    if library == "nvcc":
-        return f"{find_toolkit().version} {os.uname().machine}"
     if library == "cutlass":
         return _read(find_cutlass() / "cutlass/version.h")
     if library == "tvm_ffi":
@@ -104,6 +108,11 @@ def run_tool(command: Sequence[str | Path], folder: Path) -> None:
     output = (done.stdout + done.stderr).strip()
     if "No space left" in output:
         raise Int8CudaError(f"the disk is full. Free some space in {folder.parent} and in TMPDIR.")
+    if re.search(r"mathcalls\.h.*exception specification is incompatible", output):
+        raise Int8CudaError(
+            f"the CUDA headers of {command[0]} are too old for this system's glibc. "
+            f"Run: {INSTALL_TOOLKIT}"
+        )
     if done.returncode == -signal.SIGINT:
         raise KeyboardInterrupt
     if done.returncode:
@@ -112,18 +121,13 @@ def run_tool(command: Sequence[str | Path], folder: Path) -> None:
 
 def compile_unit(unit: Unit) -> Path:
     def build(built: Path) -> None:
-        toolkit = find_toolkit()
-        if unit.arch < 75 and toolkit.version[0] >= 13:
-            raise Int8CudaError(
-                f"CUDA 13 cannot compile for sm_{unit.arch}. Set CUDA_HOME to a CUDA 12 toolkit."
-            )
         source = built.with_suffix(".cu")
         source.write_text(unit.source)
         # The toolkit's own headers must win over any that lie beside a library's.
         extra = [f"-Xcompiler=-idirafter,{p}" for name in unit.libraries for p in _includes(name)]
         includes = [f"-I{PACKAGE}", f"-I{find_cutlass()}", *extra]
         command = [
-            str(toolkit.nvcc),
+            str(unit.toolkit.nvcc),
             "-ccbin",
             find_cxx(),
             *unit.flags,
@@ -133,7 +137,9 @@ def compile_unit(unit: Unit) -> Path:
         ]
         run_tool([*command, "-o", built.name], built.parent)
 
-    return cached(unit.name, build)
+    entry = cached(unit.name, build)
+    _built_by[entry] = unit.toolkit
+    return entry
 
 
 def compile_units(units: Sequence[Unit], dump: Dump = NO_DUMP) -> list[Path]:
@@ -152,7 +158,7 @@ def compile_units(units: Sequence[Unit], dump: Dump = NO_DUMP) -> list[Path]:
 
 
 def _link(objects: Sequence[Path], suffix: str, before: list[str], after: list[str]) -> Path:
-    inputs: list[Path] = [*dict.fromkeys(objects), find_toolkit().runtime_archive]
+    inputs: list[Path] = [*dict.fromkeys(objects), _built_by[objects[0]].runtime_archive]
 
     def build(built: Path) -> None:
         run_tool([find_cxx(), *before, *inputs, *after, "-o", built], built.parent)

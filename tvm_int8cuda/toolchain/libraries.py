@@ -36,7 +36,10 @@ def find_library(name: str) -> Library:
 
 
 def missing_library(name: str) -> str:
-    return f'{name} was not found. Run: pip install "tvm-int8cuda[{name}]"'
+    cure = f'Run: pip install "tvm-int8cuda[{name}]"'
+    if name == "cudnn":  # no extra installs it, as its wheels for CUDA 12 and 13 share their files
+        cure += ", and unless PyTorch has brought its cuDNN: pip install nvidia-cudnn-cu13"
+    return f"{name} was not found. {cure}"
 
 
 @functools.cache

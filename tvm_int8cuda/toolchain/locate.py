@@ -5,6 +5,7 @@ Not through cuda-pathfinder, which gives one nvcc where we must choose among sev
 
 import functools
 import os
+import platform
 import re
 import shutil
 import subprocess
@@ -18,6 +19,10 @@ from ..support.gpu import driver_cuda_version
 from ..support.tvm_version import package_folder
 
 OLDEST_CUDA = (12, 3)  # the first to keep programmatic dependent launch in a captured graph
+INSTALL_TOOLKIT = 'pip install --upgrade "cuda-toolkit[nvcc,cudart,crt,nvvm,cccl]>=13.2,<14"'
+# These versions of glibc declare math functions in a way that earlier toolkits' headers clash with.
+_GLIBC_NEEDS = {(2, 41): (13, 0), (2, 42): (13, 2)}
+_RUNTIME = "libcudart_static.a"
 _LIBRARY_FOLDERS = ("lib64", "lib", "lib/x86_64-linux-gnu", "lib/aarch64-linux-gnu")
 
 
@@ -26,6 +31,22 @@ class Toolkit:
     nvcc: Path
     version: tuple[int, ...]
     runtime_archive: Path
+    arches: frozenset[int]  # the GPUs that it compiles for
+
+    @property
+    def name(self) -> str:
+        return "CUDA " + ".".join(map(str, self.version[:2]))
+
+    @property
+    def suits_driver(self) -> bool:
+        """Its machine code runs on any driver for the same major version."""
+        return self.version[0] <= (driver_cuda_version() or self.version)[0]
+
+    @property
+    def suits_glibc(self) -> bool:
+        """Not certain where False, as some distributions patch the headers."""
+        glibc = tuple(map(int, re.findall(r"\d+", platform.libc_ver()[1])))
+        return all(glibc < since or self.version >= cuda for since, cuda in _GLIBC_NEEDS.items())
 
 
 def _wheel_roots() -> Iterator[Path]:
@@ -44,19 +65,24 @@ def in_library_folders(root: Path, name: str) -> Path | None:
     return next((p for folder in _LIBRARY_FOLDERS if (p := root / folder / name).exists()), None)
 
 
+@functools.cache
 def _toolkit_at(root: Path) -> Toolkit | None:
-    nvcc, archive = root / "bin/nvcc", in_library_folders(root, "libcudart_static.a")
-    if not (archive and os.access(nvcc, os.X_OK)):
+    nvcc = root / "bin/nvcc"
+    if not (os.access(nvcc, os.X_OK) and (archive := in_library_folders(root, _RUNTIME))):
         return None
-    banner = subprocess.run([nvcc, "--version"], capture_output=True, text=True, check=False)
-    match = re.search(r"V(\d+)\.(\d+)\.(\d+)", banner.stdout)
+    banner, listed = (
+        subprocess.run([nvcc, flag], capture_output=True, text=True, check=False).stdout
+        for flag in ("--version", "--list-gpu-arch")
+    )
+    match = re.search(r"V(\d+)\.(\d+)\.(\d+)", banner)
     version = tuple(map(int, match.groups())) if match else (0,)
-    return Toolkit(nvcc, version, archive) if version >= OLDEST_CUDA else None
+    arches = frozenset(map(int, re.findall(r"compute_(\d+)", listed)))
+    return Toolkit(nvcc, version, archive, arches) if version >= OLDEST_CUDA else None
 
 
 @functools.cache
-def find_toolkit() -> Toolkit:
-    """The one that the user names, else the system's, else the one from NVIDIA's wheels."""
+def find_toolkit(arch: int | None = None) -> Toolkit:
+    """The one that the user names; else the system's, unless one from NVIDIA's wheels suits better."""
     named = os.environ.get("TVM_INT8CUDA_TOOLKIT")
     roots = [Path(named)] if named else [*_system_roots(), *_wheel_roots()]
     found = [toolkit for root in dict.fromkeys(roots) if (toolkit := _toolkit_at(root))]
@@ -64,10 +90,23 @@ def find_toolkit() -> Toolkit:
         raise Int8CudaError(
             f"no nvcc of CUDA {'.'.join(map(str, OLDEST_CUDA))} or later was found"
             f"{f' in {named} (TVM_INT8CUDA_TOOLKIT)' if named else ''}. Set CUDA_HOME, or run: "
-            'pip install "cuda-toolkit[nvcc,cudart,crt,nvvm,cccl]==13.0.*"'
+            f"{INSTALL_TOOLKIT}"
         )
-    newest, _ = driver_cuda_version() or (sys.maxsize, 0)
-    return next((toolkit for toolkit in found if toolkit.version[0] <= newest), found[0])
+    if arch and all(arch not in toolkit.arches for toolkit in found):
+        cure = "Set CUDA_HOME to a CUDA 12 toolkit." if arch < 75 else f"Run: {INSTALL_TOOLKIT}"
+        raise Int8CudaError(f"{found[0].name} cannot compile for sm_{arch}. {cure}")
+    able = [toolkit for toolkit in found if not arch or arch in toolkit.arches]
+    return max(able, key=lambda toolkit: (toolkit.suits_driver, toolkit.suits_glibc))
+
+
+def check_driver(arch: int | None = None) -> None:
+    """That it can run what would be built here."""
+    if not (toolkit := find_toolkit(arch)).suits_driver:
+        has = ".".join(map(str, driver_cuda_version() or ()))
+        raise Int8CudaError(
+            f"the NVIDIA driver is too old: it is for CUDA {has}, and nvcc is of {toolkit.name}. "
+            "Update it to 580 or later, or set CUDA_HOME to a toolkit that suits it."
+        )
 
 
 def find_cxx() -> str:

@@ -26,6 +26,7 @@ from ..support.errors import Int8CudaError
 from ..support.files import PathLike, check_writable
 from ..support.gpu import Device, Gpu, require_device
 from ..toolchain.build import ToolError, compile_unit, link_library
+from ..toolchain.locate import check_driver
 from .remote import Tracker, remote_unit
 from .worker import Outcome, Worker
 
@@ -207,6 +208,8 @@ def tune_model(
         raise Int8CudaError(
             f"the GPU to tune on is {device.gpu.name}, not {arch}. Leave out --arch."
         )
+    if not tracker:
+        check_driver(device.gpu.arch)
     plan = make_plan(model, device.gpu, dataclasses.replace(options, records=None))
     workers = [Worker(tracker) for _ in range(tracker.servers() if tracker else 1)]
     session, tasks = Session(options.records, device, workers, tracker is not None), tasks_of(plan)

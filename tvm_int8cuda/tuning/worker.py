@@ -22,6 +22,13 @@ from ..support.errors import Int8CudaError
 from . import remote
 from .remote import Tracker
 
+# No fault of a candidate's, so not to be recorded.
+_MACHINE_FAULTS = {
+    "out of memory": "the GPU has no memory left. Free some.",
+    "driver version is insufficient": "the NVIDIA driver is too old. Update it to 580 or later.",
+    "busy or unavailable": "another process has the GPU to itself. Wait for it to end.",
+}
+
 
 @dataclass(frozen=True)
 class Outcome:
@@ -106,8 +113,9 @@ def _measure(
             got, seconds = harness.run(library, problem, kernel, operands, timed=True)
     except (Int8CudaError, RuntimeError) as error:
         detail = (str(error).strip().splitlines() or [""])[-1][:300]
-        if "out of memory" in detail:  # no fault of the candidate's, so not to be recorded
-            return Outcome("unreachable", detail="the GPU has no memory left. Free some.")
+        for words, cause in _MACHINE_FAULTS.items():
+            if words in str(error):
+                return Outcome("unreachable", detail=cause)
         return Outcome("failed", detail=detail)
     fault = disagreement(problem, got, expected)
     return Outcome("wrong", detail=fault) if fault else Outcome("ok", round(seconds * 1e6, 3))
