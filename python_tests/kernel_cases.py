@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from python_tests.attention_cases import VARIANTS as ATTENTION_VARIANTS
+from python_tests.convolution_cases import convolution_cases
 from python_tests.product_cases import product_cases
 from tvm_int8cuda.backends.harness import harness_unit, joint_unit
 from tvm_int8cuda.problems import (
@@ -341,6 +342,7 @@ CASES = [
     *_mma(),
     *_libraries_and_tir(),
     *_convolutions(),
+    *convolution_cases(case),
     *_few_channels(),
     *_pools(),
     *_attention(),

@@ -8,6 +8,7 @@ import numpy as np
 from ..graph.ir import Graph, Node
 from ..graph.reference import ELEMENTWISE
 from ..problems.steps import NUMPY, STEPS
+from ..support import dims
 from .match import FLOAT_TYPES
 
 # Nothing here rounds, so nothing can hide between the points.
@@ -46,17 +47,28 @@ class Curve:
     y: float
 
 
-def _functions_of(graph: Graph, source: Node) -> Iterator[tuple[Node, np.ndarray]]:
-    """The tensors through which all uses of `source` pass, with their values at _POINTS."""
-    values, waiting = {source: _POINTS}, graph.users(source)
+def _functions_of(
+    graph: Graph, source: Node, points: np.ndarray = _POINTS
+) -> Iterator[tuple[Node, np.ndarray]]:
+    """The tensors through which all uses of `source` pass, with their values at the points.
+
+    If those are a column, constants may vary along the source's last axis.
+    """
+    values, waiting = {source: points}, graph.users(source)
+
+    def is_known(x: Node) -> bool:
+        is_row = points.ndim == 2 and x.is_constant and x.shape[-1:] == (x.size,)
+        return x in values or x.scalar is not None or is_row
 
     def is_ready(node: Node) -> bool:
-        known = all(x in values or x.scalar is not None for x in node.inputs)
+        known = all(map(is_known, node.inputs))
         typed = node.dtype in FLOAT_TYPES or node.op.startswith("less")
         return node.op in _OPERATORS and node.shape == source.shape and known and typed
 
     while len(values) <= _MOST_OPERATORS and (node := next(filter(is_ready, waiting), None)):
-        operands = [values[x] if x in values else np.float64(x.scalar) for x in node.inputs]
+        operands = [
+            values[x] if x in values else x.value.ravel().astype(float) for x in node.inputs
+        ]
         values[node] = ELEMENTWISE[node.op](*operands)
         waiting.remove(node)
         if not waiting and node.dtype in FLOAT_TYPES:
@@ -79,4 +91,17 @@ def curve_after(graph: Graph, source: Node) -> Curve | None:
                     values, STEPS[name].formula(NUMPY, _POINTS, x, y, None), 1e-6, 1e-6 * x
                 ):
                     return Curve(end, name, float(x), float(y))
+    return None
+
+
+def slopes_after(graph: Graph, source: Node) -> tuple[Node, np.ndarray] | None:
+    """The PRelu that is the only use of a float tensor, and its slope for each column."""
+    points = np.array([-1, -_FAR, -_NEAR, 0, _NEAR, 1, _FAR])[:, None]
+    if source.dtype not in FLOAT_TYPES or graph.only_user(source):  # it reads the tensor twice
+        return None
+    with np.errstate(all="ignore"):
+        for end, values in _functions_of(graph, source, points):
+            slopes = -values[0]
+            if np.allclose(values, np.where(points < 0, points * slopes, points), 1e-6, 0):
+                return end, slopes * np.ones(dims.largest(source.shape[-1]))
     return None

@@ -14,7 +14,7 @@ from ..problems.base import BYTES
 from ..problems.steps import STEPS, Factor
 from ..support.dims import Dim
 from .byte_tables import furthest_table
-from .curves import curve_after
+from .curves import curve_after, slopes_after
 from .match import FLOAT_TYPES, either_order, other_operand, static_params, stored_form
 
 _MOST_STEPS = 12
@@ -47,12 +47,16 @@ class Tail:
     steps: list[Step] = field(default_factory=list)
     residual: Node | None = None
     out_zero: int = 0
-    table: np.ndarray | None = None  # the value is the entry at what is stored as uint8
+    table: np.ndarray | None = None  # for a step "lookup"; else read at what is stored as uint8
     gate: tuple[int, int] | None = None
 
     @property
     def is_affine(self) -> bool:
         return not self.steps
+
+    @property
+    def uses_gain(self) -> bool:
+        return any(STEPS[step.name].operand == "gain" for step in self.steps)
 
     def has(self, name: str) -> bool:
         return any(step.name == name for step in self.steps)
@@ -73,7 +77,7 @@ class Tail:
             steps=tuple(step.name for step in self.steps),
             residual_dtype=self.residual.dtype if self.residual else None,
             out_zero=self.out_zero != 0,
-            table=self.table is not None,
+            table=self.table is not None and not self.has("lookup"),
             row_scales=bool(self.row_scales) and self.takes_row_scales,
             group_scales=bool(self.row_scales) and not self.takes_row_scales,
             gate=self.gate,
@@ -99,7 +103,7 @@ class Tail:
             self.multiply(factors[0])
         elif self.steps[-1].name == "gain":
             self.gain = self.gain * factors
-        elif self.has("gain"):
+        elif self.uses_gain:
             return False
         else:
             self.steps.append(Step("gain", 1))
@@ -275,6 +279,26 @@ def _ending_in_table(graph: Graph, chain: list[Tail]) -> Tail | None:
     return None
 
 
+def _past_table(graph: Graph, tail: Tail) -> list[Tail]:
+    """The tails that read the table on their way, as one must that adds a residual to it."""
+    user = graph.only_user(tail.node)
+    params = static_params(user) if user and user.op == "dequantize" else None
+    if not user or not params or tail.table is None or len(tail.steps) + 2 >= _MOST_STEPS:
+        return []
+    lowest, zero = np.iinfo(tail.node.dtype).min, tail.out_zero
+    steps = [Step("clip", -zero, 255 - zero), Step("lookup", params[0], params[1] - lowest)]
+    table = np.roll(tail.table.astype("int16") - lowest, -zero).astype("uint8")
+    return follow(
+        graph, replace(tail, node=user, steps=tail.steps + steps, table=table, out_zero=0)
+    )
+
+
+def _slopes(graph: Graph, tail: Tail) -> tuple[Node, np.ndarray] | None:
+    has_room = len(tail.steps) < _MOST_STEPS and not tail.uses_gain
+    by_column = tail.node.shape[-1:] == (tail.columns,) and not tail.gate
+    return slopes_after(graph, tail.node) if has_room and by_column else None
+
+
 def empty_tail(node: Node) -> Tail:
     """The start of a chain. Only an integer product takes scales that are not constant."""
     columns = node.shape[-1] if isinstance(node.shape[-1], int) else 1
@@ -293,6 +317,9 @@ def follow(graph: Graph, tail: Tail) -> list[Tail]:
         if len(tail.steps) < _MOST_STEPS and (curve := curve_after(graph, tail.node)):
             user: Node | None = curve.end
             tail.steps.append(Step(curve.name, curve.x, curve.y))
+        elif found := _slopes(graph, tail):
+            user, tail.gain = found
+            tail.steps.append(Step("prelu", 1))
         elif (user := graph.only_user(tail.node)) and not _absorb(tail, user):
             break
         if user is None:
@@ -309,7 +336,10 @@ def best_tail(graph: Graph, chain: list[Tail]) -> Tail:
         """Bytes that are only dequantized are best stored as bytes."""
         return base(tail.node).op != "dequantize" or graph.users(tail.node)[0].op == "result"
 
-    return _ending_in_table(graph, chain) or next(filter(is_stored, reversed(chain)))
+    if tabled := _ending_in_table(graph, chain):
+        further = [] if tabled.gate else _past_table(graph, tabled)
+        return next(filter(is_stored, reversed(further)), tabled)
+    return next(filter(is_stored, reversed(chain)))
 
 
 def longest_tail(graph: Graph, product: Node, group_scales: Node | None = None) -> Tail:

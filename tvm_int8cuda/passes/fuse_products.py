@@ -7,7 +7,7 @@ import numpy as np
 from ..graph import ops
 from ..graph.ir import Graph, Node
 from ..graph.kernels import KernelCall, substitute
-from ..problems import Conv2d, Epilogue, Gemm, Product
+from ..problems import Conv2d, DepthwiseConv2d, Epilogue, Gemm, GroupedConv2d, Product
 from ..strategy.selection import Strategy
 from ..support import dims
 from .epilogue_builder import Tail, longest_tail
@@ -16,6 +16,7 @@ from .find_token_scales import grouped_product
 from .float_products import float_operands, patches_as_rows
 from .gates import Meeting, find_meetings, gate_at
 from .match import FLOAT_TYPES, is_zero, params_source
+from .merge_groups import is_depthwise
 
 
 def _as_gemm(node: Node) -> tuple[Gemm, Node, Node]:
@@ -33,8 +34,12 @@ def _as_gemm(node: Node) -> tuple[Gemm, Node, Node]:
 
 def _as_conv(node: Node) -> tuple[Conv2d, Node, Node]:
     x, w = node.inputs[:2]
-    height, width, channels, filters = map(dims.largest, (*x.shape[1:], w.shape[0]))
-    return Conv2d(x.shape[0], height, width, channels, filters, node.attrs["window"]), x, w
+    (images, height, width, channels), groups = x.shape, node.attrs["groups"]
+    fields = images, height, width, dims.largest(channels), dims.largest(w.shape[0])
+    conv = Conv2d(*fields, node.attrs["window"])
+    if is_depthwise(node):
+        return DepthwiseConv2d(**vars(conv)), x, w
+    return (GroupedConv2d(**vars(conv), groups=groups) if groups > 1 else conv), x, w
 
 
 def _only_columns(zero: Node, axis: int) -> bool:
@@ -96,7 +101,7 @@ def _call(strategy: Strategy, node: Node, tail: Tail) -> KernelCall | str:
     if not strategy.takes(problem):
         return strategy.why_not(problem)
 
-    if epilogue.b_zero:
+    if "a_sums" in problem.inputs:
         operands["a_sums"] = _row_sums(strategy, problem, operands) or _summed_by_tvm(a, k)
     if a_params and not b.is_constant:
         b_as_a = Gemm(b_matrix.shape[0] * n, 1, k, a_dtype=b.dtype)
@@ -187,9 +192,5 @@ def fuse_products(graph: Graph, strategy: Strategy) -> None:
     for node in reversed(products):
         if not graph.users(node) or _fuse_gate(graph, strategy, meetings.get(node)):
             continue
-        if node.attrs.get("groups", 1) != 1:
-            reason: str | None = "it is a grouped convolution"
-        else:
-            reason = _fuse(graph, strategy, node, longest_tail(graph, node))
-        if reason:
+        if reason := _fuse(graph, strategy, node, longest_tail(graph, node)):
             graph.notes.append(f"{describe(node)} runs on TVM's default schedule: {reason}")

@@ -84,7 +84,7 @@ def _interleaved(even: np.ndarray, odd: np.ndarray) -> np.ndarray:
 def _joined(even: Tail, odd: Tail, after: Tail) -> Tail | None:
     """None if one epilogue cannot do all three."""
     odd = odd.copy()
-    is_plain = not (after.bias.any() or after.residual or after.has("gain") or after.has("bias"))
+    is_plain = not (after.bias.any() or after.residual or after.uses_gain or after.has("bias"))
     if not (is_plain and odd.scale_columns(after.scale)):
         return None
     is_late = even.has("bias") or odd.has("bias")
