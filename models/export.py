@@ -2,6 +2,7 @@
 
     python models/export.py OUT_DIR MODEL [RECIPE ...] [--calibration SENTENCES.tsv]
 
+It always writes MODEL.fp32.onnx, and a trained text model's MODEL.tokenizer.json.
 Needs torch, transformers, onnx and onnxruntime. A model that ends in "-random" has seeded weights,
 needs no network, and is for timing. Models are calibrated on random inputs unless sentences are given.
 """
@@ -19,6 +20,9 @@ from onnxruntime import quantization as q
 Feeds = list[dict[str, np.ndarray]]
 TRAINED = {
     "minilm": ("sentence-transformers/all-MiniLM-L6-v2", "AutoModel"),
+    "e5": ("intfloat/e5-small-v2", "AutoModel"),
+    "mpnet": ("sentence-transformers/all-mpnet-base-v2", "AutoModel"),
+    "flan-t5": ("google/flan-t5-small", "T5EncoderModel"),
     "sst2": (
         "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
         "AutoModelForSequenceClassification",
@@ -74,7 +78,7 @@ def load(name: str, attention: str) -> Any:
 
 
 def calibration(name: str, sentences: Path | None) -> Feeds:
-    rng, has_types = np.random.default_rng(0), name not in ("sst2", "roberta")
+    rng, has_types = np.random.default_rng(0), name not in ("sst2", "roberta", "mpnet", "flan-t5")
     if name.startswith(("resnet", "vit")):
         return [
             {"pixel_values": rng.standard_normal((1, 3, 224, 224), "float32")} for _ in range(4)
@@ -101,7 +105,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("out", type=Path)
     parser.add_argument("model", choices=[*TRAINED, "bert-random", "resnet50-random"])
-    parser.add_argument("recipes", nargs="*", help=", ".join(RECIPES))
+    parser.add_argument("recipes", nargs="*", help=", ".join(["fp32", *RECIPES]))
     parser.add_argument("--calibration", type=Path, help="a text file with a sentence on each line")
     parser.add_argument("--opset", type=int, default=17)
     parser.add_argument("--attention", choices=("eager", "sdpa"), default="eager")
@@ -129,11 +133,14 @@ def main() -> None:
         dynamo=args.dynamo,
         **free,
     )
+    if args.model in TRAINED and names != ["pixel_values"]:
+        tokenizer = tf.AutoTokenizer.from_pretrained(TRAINED[args.model][0])
+        tokenizer.backend_tokenizer.save(str(args.out / f"{args.model}.tokenizer.json"))
     for recipe in args.recipes or (["qdq-all"] if "resnet" in args.model else ["qdq", "dynamic"]):
         path = args.out / f"{args.model}.{recipe}.onnx"
         if recipe.startswith("dynamic"):
             q.quantize_dynamic(floats, path, **RECIPES[recipe])
-        else:
+        elif recipe != "fp32":
             q.quantize_static(floats, path, Reader(feeds), **RECIPES[recipe])
         print(path)
 

@@ -11,6 +11,8 @@ from .codegen.targets import backends_of, gpu_of, make_target
 from .driver.compile import compile_plan, registered_tvm, report_on
 from .importer.outputs import OutputNames
 from .importer.shapes import Shapes
+from .quantizer import quantize_model
+from .quantizer.samples import Samples
 from .runtime.model import Model
 from .runtime.report import Report
 from .strategy.selection import Strategy
@@ -21,6 +23,19 @@ from .support.tvm_version import is_relay_generation
 
 Source = PathLike | onnx.ModelProto
 Backends = str | Sequence[str] | None
+
+
+def quantize(
+    model: Source,
+    samples: Samples | None = None,
+    *,
+    text: PathLike | None = None,
+    tokenizer: PathLike | None = None,
+    scales: str | None = None,
+    min_cosine: float | None = None,
+) -> onnx.ModelProto:
+    """A standard int8 model for a float one. Its `doc_string` says what was done and measured."""
+    return quantize_model(model, samples, text, tokenizer, scales, min_cosine)[0]
 
 
 def compile(

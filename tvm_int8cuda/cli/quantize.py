@@ -1,19 +1,38 @@
 """turn a float ONNX model into an int8 one"""
 
 import argparse
+import json
 
-from ..quantizer import quantize_model
+from ..quantizer import SCALES, describe, quantize_model
 from ..support.files import atomic_path, check_writable
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", help="a float ONNX file")
-    parser.add_argument("-o", "--output", required=True, metavar="INT8.onnx")
+    add = parser.add_argument
+    add("model", help="a float ONNX file")
+    add("-o", "--output", required=True, metavar="INT8.onnx")
+    add("--samples", metavar="IN.npz", help="typical inputs, stacked along the first axis")
+    add("--text", metavar="LINES.txt", help="or typical text, a sample on each line")
+    add("--tokenizer", metavar="tokenizer.json", help="for --text")
+    add(
+        "--scales",
+        choices=SCALES,
+        help="default: token for transformers, and static for convolutional networks",
+    )
+    add(
+        "--min-cosine",
+        type=float,
+        metavar="COSINE",
+        help="make the most sensitive layers more precise until the outputs are this close",
+    )
+    add("--json", action="store_true")
 
 
 def main(args: argparse.Namespace) -> None:
-    check_writable(args.output)
-    model = quantize_model(args.model)
+    check_writable(args.output, keep=[args.model, args.samples, args.text, args.tokenizer])
+    model, report = quantize_model(
+        args.model, args.samples, args.text, args.tokenizer, args.scales, args.min_cosine
+    )
     with atomic_path(args.output) as temporary:
         temporary.write_bytes(model.SerializeToString())
-    print(f"wrote {args.output}; its accuracy was not measured")
+    print(json.dumps(report, indent=2) if args.json else f"{describe(report)}\nwrote {args.output}")

@@ -23,6 +23,11 @@ class Site:
     label: str
     is_image: bool
 
+    @property
+    def key(self) -> tuple[str, bool]:
+        """Of its statistics."""
+        return self.activation, self.is_image
+
 
 def _gemm_as_matmul(net: Network, node: onnx.NodeProto) -> None:
     weights, stem = net.constants[node.input[1]], node.name or node.output[0]

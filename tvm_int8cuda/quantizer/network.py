@@ -3,7 +3,7 @@
 import copy
 import graphlib
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -120,6 +120,12 @@ class Network:
         node.output[list(node.output).index(name)] = renamed
         self.producer[renamed] = self.producer.pop(name)
         return renamed
+
+    def rename(self, names: Mapping[str, str]) -> None:
+        for node in self.nodes:
+            for tensors in (node.input, node.output):
+                tensors[:] = [names.get(name, name) for name in tensors]
+        self.tidy()
 
     def to_model(self, outside: int | None = None) -> onnx.ModelProto:
         """Constants of over `outside` bytes are only declared, as external data."""

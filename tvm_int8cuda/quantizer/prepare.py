@@ -102,8 +102,12 @@ def read_float_model(source: PathLike | onnx.ModelProto) -> Network:
         raise Int8CudaError(
             "the model is quantized already. Give the float model it was made from."
         )
+    return read_as_fp32(_upgraded(model))
+
+
+def read_as_fp32(model: onnx.ModelProto) -> Network:
     try:
-        net = Network(_upgraded(model))
+        net = Network(model)
         _widen(net)
         _fold_constants(net)
     except (ValueError, TypeError, KeyError) as error:

@@ -1,0 +1,90 @@
+"""What an activation's channels looked like on the samples, in a fixed amount of memory."""
+
+import math
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+
+from ..problems import Arrays
+from ..support.errors import Int8CudaError
+from .network import Network
+from .running import Padding, Runner, without_padding
+
+# A histogram's bins are the leading bits of a float: 8 for each octave from 2^-16 to 2^16.
+_DROPPED_BITS, _FIRST_BIN, _BINS = 20, (127 - 16) * 8, 256
+_BIN_SIZES = ((2 * (_FIRST_BIN + np.arange(_BINS, dtype="int32")) + 1) << 19).view("float32")
+
+
+class Statistics:
+    """Only images get a histogram: a transformer needs its outliers, so they are never clipped."""
+
+    def __init__(self, channels: int, is_image: bool) -> None:
+        self.low, self.high = np.full(channels, np.inf), np.full(channels, -np.inf)
+        self.mean, self._count = np.zeros(channels), 0
+        self._histogram = np.zeros((channels, _BINS)) if is_image else None
+        self._divisors = np.ones(channels)
+        self.is_smoothed = False
+
+    def add(self, values: np.ndarray) -> None:
+        """`values` has a row for each channel."""
+        self.low = np.minimum(self.low, values.min(1))
+        self.high = np.maximum(self.high, values.max(1))
+        self._count += values.shape[1]
+        self.mean += (values.mean(1) - self.mean) * values.shape[1] / self._count
+        if self._histogram is not None:
+            bins = (np.abs(values).view("int32") >> _DROPPED_BITS) - _FIRST_BIN
+            bins = bins.clip(0, _BINS - 1) + _BINS * np.arange(len(values))[:, None]
+            counts = np.bincount(bins.ravel(), minlength=self._histogram.size)
+            self._histogram += counts.reshape(-1, _BINS)
+
+    def peaks(self, centre: np.ndarray | float = 0) -> np.ndarray:
+        return np.maximum(self.high - centre, centre - self.low)
+
+    def rescale(self, shift: np.ndarray | float, divisors: np.ndarray | float) -> None:
+        """Makes them those of (x - shift) / divisors. Images have no shift."""
+        self.low, self.high, self.mean = (
+            (each - shift) / divisors for each in (self.low, self.high, self.mean)
+        )
+        self._divisors = self._divisors * divisors
+
+    def limit(self, steps: int) -> float:
+        """The magnitude to saturate at, for the least squared error with so many steps up to it."""
+        peak = float(self.peaks().max())
+        if self._histogram is None:
+            return peak
+        channel, place = np.nonzero(self._histogram[:, 1:])  # zeros have no error
+        sizes = _BIN_SIZES[place + 1] / self._divisors[channel]
+        counts = self._histogram[channel, place + 1]
+
+        def error(limit: float) -> float:
+            return counts @ (np.maximum(sizes - limit, 0) ** 2 + (limit / steps) ** 2 / 12)
+
+        return min(peak * np.geomspace(1, 1 / 8, 25), key=error)
+
+
+def gather(
+    net: Network, tensors: Iterable[tuple[str, bool]], feeds: Iterable[Arrays]
+) -> Mapping[tuple[str, bool], Statistics]:
+    """By name, and by whether it is read as an image: channels first."""
+    tensors = list(tensors)
+    run, padding = Runner(net, [name for name, _ in tensors]), Padding(net)
+    found: dict[tuple[str, bool], Statistics] = {}
+    for feed in feeds:
+        values, real = run(feed), padding.real_positions(feed)
+        for key in tensors:
+            name, is_image = key
+            x = values[name]
+            rows = np.moveaxis(x, 1, -1) if is_image else x
+            rows = without_padding(rows, real).reshape(-1, rows.shape[-1])
+            if rows.size:
+                if key not in found:
+                    found[key] = Statistics(rows.shape[1], is_image)
+                found[key].add(rows.T)
+                if not math.isfinite(found[key].peaks().max()):
+                    raise Int8CudaError(
+                        f"on a sample, the float model computes NaN or infinity in {name!r}. "
+                        "Check the samples and the model."
+                    )
+    if len(found) < len(set(tensors)):
+        raise Int8CudaError("the samples are all padding. Mark real positions with 1 in the mask.")
+    return found
