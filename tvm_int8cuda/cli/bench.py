@@ -6,6 +6,8 @@ import json
 from ..driver.compile import compile_plan
 from ..runtime.benchmark import latency, profile
 from ..runtime.model import load
+from ..runtime.ragged import ragged_masks
+from ..support.errors import Int8CudaError
 from ..support.gpu import choose_gpu, require_device
 from . import common
 
@@ -14,6 +16,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     common.add_model(parser, or_compiled=True)
     parser.add_argument(
         "--inputs", metavar="IN.npz", help="default: random ones, of the largest shapes"
+    )
+    parser.add_argument(
+        "--ragged", action="store_true", help="pad the batch so that 55 %% of its tokens are real"
     )
     parser.add_argument("--profile", action="store_true", help="also time each kernel")
     parser.add_argument("--json", action="store_true")
@@ -26,6 +31,12 @@ def main(args: argparse.Namespace) -> None:
     device = require_device("Timing needs one.")
     model = compile_plan(plan) if plan else load(args.model)
     inputs = inputs or model._signature.sample()
+    if args.ragged:
+        if not (masks := ragged_masks(model._signature, model._signature.host_arrays(inputs))):
+            raise Int8CudaError(
+                "the model has no padding mask among its inputs. Leave out --ragged."
+            )
+        inputs |= masks
     microseconds = latency(model, inputs) * 1e6
     kernels = profile(model, inputs) if args.profile else []
     if args.json:

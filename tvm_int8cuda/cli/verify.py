@@ -1,49 +1,113 @@
-"""compare with onnxruntime: each kernel on its intermediate tensors, then the whole model"""
+"""compare with onnxruntime: each kernel on the same operands, then the whole model"""
 
 import argparse
-import dataclasses
+from collections.abc import Sequence
 
-from ..codegen.plan import make_plan
-from ..driver.verify import verify
+from ..codegen.plan import Plan, make_plan
+from ..driver.verify import Verifier, twin_of
+from ..driver.verify.cases import cases_for, shapes_of
+from ..driver.verify.closeness import Comparison
+from ..driver.verify.outputs import WHOLE_MODEL
 from ..importer.loading import load_onnx
 from ..importer.outputs import keep_only
+from ..quantizer import check_cosine
+from ..quantizer.cost import Cost, FloatModel
+from ..runtime.container import is_library
 from ..support.errors import Int8CudaError
 from ..support.gpu import choose_gpu, devices, require_device
 from . import common
 
+MIN_COSINE, LAYERS_SHOWN = 0.98, 5
+
 
 def configure(parser: argparse.ArgumentParser) -> None:
     common.add_model(parser)
-    parser.add_argument("--inputs", metavar="IN.npz", help="default: random ones")
-    parser.add_argument(
+    add = parser.add_argument
+    add("--inputs", metavar="IN.npz", help="default: random ones, with padding")
+    add(
         "--device",
         choices=("cuda", "cpu"),
         help="default: the GPU, or the NumPy reference if there is none",
     )
+    add("--against", metavar="FLOAT.onnx", help="also report what quantization cost")
+    add(
+        "--min-cosine",
+        type=float,
+        metavar="COSINE",
+        help=f"with --against, fail below this (default: {MIN_COSINE})",
+    )
+
+
+def _show(found: Sequence[Comparison], kernels_against: str | None) -> None:
+    rows = [
+        ("ok" if c.agrees else "WRONG", c.kernel, c.summary, c.against, c.operator)
+        for c in found
+        if not c.agrees
+        or c.kernel == WHOLE_MODEL
+        or (c.kernel != "tvm" and c.against == kernels_against)
+    ]
+    common.print_table(("", "ran on", "result", "against", "up to"), rows)
+
+
+def _advice(wrong: Comparison, plan: Plan) -> str:
+    if wrong.kernel != WHOLE_MODEL:
+        return "Try --float fp32 or other --backends, and report it."
+    if plan.graph.packing and plan.graph.packing.is_visible:
+        return "If this output reads the padded positions, use --padding keep. Else report it."
+    return "The model may amplify rounding: try --float fp32, or real --inputs. Else report it."
+
+
+def _show_cost(cost: Cost, least: float, has_real_inputs: bool) -> None:
+    rows = [(f"{c.mean:.4f}", f"{c.least:.4f}", name) for name, c in cost.outputs.items()]
+    print("\nwhat quantization cost" + ("" if has_real_inputs else ", on random inputs") + ":")
+    common.print_table(("mean cosine to float", "least", "output"), rows)
+    if cost.layers:
+        worst = [(f"{cosine:.5f}", label) for label, cosine in cost.layers[:LAYERS_SHOWN]]
+        common.print_table(("cosine on exact inputs", "the layers that lose most"), worst)
+    else:
+        print("the two files share no layer's name, so the layers cannot be compared")
+    name, cosine = min(cost.outputs.items(), key=lambda each: each[1].mean)
+    if cosine.mean < least:
+        cure = "Quantize" if has_real_inputs else "Check with real --inputs, or quantize"
+        raise Int8CudaError(
+            f"output {name!r} has a cosine of {cosine.mean:.4f} to the float model's, below {least}. "
+            f"{cure} it again: tvm-int8cuda quantize FLOAT.onnx --min-cosine {least}, with samples."
+        )
 
 
 def main(args: argparse.Namespace) -> None:
-    model, inputs = load_onnx(args.model), args.inputs and common.read_inputs(args)
+    if is_library(args.model) or args.model.endswith(".so"):
+        raise Int8CudaError(
+            f"{args.model} is compiled, and verify needs the ONNX file, for onnxruntime to run. "
+            "Give that file, with the options that you compiled it with."
+        )
+    check_cosine(args.min_cosine)
+    if args.min_cosine is not None and not args.against:
+        raise Int8CudaError("--min-cosine needs the float model. Give --against FLOAT.onnx.")
+    whole, given = load_onnx(args.model), common.read_inputs(args) if args.inputs else None
     on_gpu = args.device == "cuda" or (args.device is None and bool(devices()))
     where = require_device("Use --device cpu.").name if on_gpu else "the NumPy reference on the CPU"
-    gpu, options = choose_gpu(args.arch, or_default=True), common.options_of(args, inputs)
-    plan = make_plan(model, gpu, options)
-    inputs = plan.signature.host_arrays(inputs or plan.signature.sample())
-    if options.max_shapes:
-        fixed = {name: array.shape for name, array in inputs.items()}
-        plan = make_plan(model, gpu, dataclasses.replace(options, shapes=fixed, max_shapes=None))
+    options = common.options_of(args, given)
+    plan = make_plan(whole, choose_gpu(args.arch, or_default=True), options)
+    model, cases = keep_only(whole, options.only_outputs).model, cases_for(plan.signature, given)
+    floats = FloatModel(args.against, model, options.only_outputs) if args.against else None
 
-    found = verify(keep_only(model, options.only_outputs).model, plan, inputs, on_gpu)
-    shown = [c for c in found if c.kernel != "tvm" or not c.agrees]
-    rows = [("ok" if c.agrees else "WRONG", c.kernel, c.summary, c.operator) for c in shown]
-    common.print_table(("", "ran on", "against onnxruntime", "up to"), rows)
-    if wrong := next((c for c in found if not c.agrees), None):
-        cause = (
-            "Every operator agrees, so the model amplifies rounding: try --float fp32, or real --inputs."
-            if wrong.kernel == "whole model"
-            else "Try --float fp32 or other --backends, and report it."
-        )
-        raise Int8CudaError(
-            f"on {where}, the first to disagree is {wrong.operator} ({wrong.summary}). {cause}"
-        )
-    print(f"on {where}, all {len(found)} comparisons agree with onnxruntime")
+    verifier, count = Verifier(model, plan, on_gpu), 0
+    for inputs in cases:
+        is_first = inputs is cases[0]
+        sizes = (f"{name}:{'x'.join(map(str, shape))}" for name, shape in shapes_of(inputs).items())
+        print(f"at {', '.join(sizes)}", flush=True)
+        found = verifier.check(inputs, twin_of(whole, plan, options, inputs) if is_first else None)
+        _show(found, None if not is_first else "the reference" if on_gpu else "onnxruntime")
+        if wrong := next((c for c in found if not c.agrees), None):
+            raise Int8CudaError(
+                f"on {where}, the first to disagree is {wrong.operator} ({wrong.summary}). "
+                + _advice(wrong, plan)
+            )
+        count += len(found)
+    print(f"on {where}, all {count} comparisons agree with onnxruntime")
+    if floats:
+        least = MIN_COSINE if args.min_cosine is None else args.min_cosine
+        _show_cost(floats.cost(cases[0], verifier.run(cases[0])), least, given is not None)
+    else:
+        print("what quantization cost was not checked: for that, add --against FLOAT.onnx")
