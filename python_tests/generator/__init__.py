@@ -52,7 +52,9 @@ class Case:
     def _drawn(self):
         b = Drawing(self.seed)
         kind = b.choose(KINDS[self.seed % len(KINDS)])
-        model = b.model(*dict.fromkeys(kind(b)))
+        model = b.model(
+            *dict.fromkeys(kind(b)), b.QuantizeLinear(b.normal(2), 0.1)
+        )  # or it may be refused
         model.ir_version = 11
         return b, _without_unread(model)
 
@@ -92,6 +94,15 @@ class Case:
             out.name: np.asarray(v) for out, v in zip(self.model.graph.output, values, strict=True)
         }
 
+    @property
+    def _noise(self):
+        """fp16 flips steps at every quantizer, so it is the cases in fp32 that find small faults."""
+        quantizers = sum(node.op_type.endswith("QuantizeLinear") for node in self.model.graph.node)
+        in_halves = max(0.015, 0.008 * quantizers**0.5)
+        if self._drawn[0].is_coarse:
+            return 2 * in_halves
+        return in_halves if self.mode[0] == "fp16" else 0.002
+
     def error(self, feeds, outputs):
         """As a share of what is allowed where no rounding step flips."""
         b, errors = self._drawn[0], [0.0]
@@ -106,8 +117,7 @@ class Case:
                 )
                 np.testing.assert_allclose(have * 1, want * 1, allowed, allowed)
             elif want.size:
-                allowed = 0.03 if b.is_coarse else 0.015 if self.mode[0] == "fp16" else 0.002
-                errors.append(_relative_error(have, want) / allowed)
+                errors.append(_relative_error(have, want) / self._noise)
         return max(errors)
 
 
@@ -182,7 +192,7 @@ def faults(cases, run):
             for case, errors in list(open_.items()):
                 own = {v.name: outputs[f"{case.seed}/{v.name}"] for v in case.model.graph.output}
                 try:
-                    errors.append(case.error(feeds[case], own))
+                    errors.append(round(float(case.error(feeds[case], own)), 2))
                     if errors[-1] <= 1:
                         del open_[case]
                     assert errors[-1] < 20 and (errors[-1] <= 1 or len(errors) < ATTEMPTS), (

@@ -27,20 +27,8 @@ def _operand(b, dtype, shape=SHAPE, edges=(), nonzero=False):
 
 def unary(b):
     op = b.option(
-        *(
-            "Abs",
-            "Neg",
-            "Sign",
-            "Relu",
-            "Round",
-            "Floor",
-            "Ceil",
-            "Exp",
-            "Log",
-            "Sqrt",
-            "Sin",
-            "Cos",
-        ),
+        *("Abs", "Neg", "Sign", "Relu", "Round", "Floor", "Ceil"),
+        *("Exp", "Log", "Sqrt", "Sin", "Cos"),
         *("Tanh", "Sigmoid", "Erf", "Gelu", "Reciprocal", "IsNaN", "HardSwish"),
     )
     types = {"Abs": NUMBERS, "Sign": NUMBERS, "Neg": (*FLOATS, *SIGNED), "Relu": (*FLOATS, "int8")}
@@ -132,6 +120,4 @@ def quantizer(b):
 def operator(b):
     b.is_exact = True
     kinds = unary, unary, binary, modulo, power, cast, reduction, reduction, running_sum, rearranged
-    result = b.choose(*kinds, rearranged, integer_product, quantizer)(b)
-    # A model in which nothing is quantized is refused.
-    return [result, b.QuantizeLinear(b.normal(2), 0.1)]
+    return [b.choose(*kinds, rearranged, integer_product, quantizer)(b)]

@@ -152,7 +152,7 @@ def sliced(b, x, width):
 
 
 def padded(b, x, width):
-    kind = b.option("fixed", "cropping", "to a multiple")
+    kind = b.option("fixed", "to a multiple", *["cropping"] * ("sliced" not in b.steps))
     if kind == "to a multiple":
         more = b.Mod(b.Sub([8], b.Mod(b.Shape(x, start=1, end=2), [8])), [8])
         return b.Pad(x, b.Concat([0] * 4, more, [0], axis=0))

@@ -99,7 +99,9 @@ def test_a_workers_old_driver_is_not_the_candidates_fault(monkeypatch):
 
 
 def test_any_cuda_13_may_be_installed():
-    assert set(re.findall(r'"cuda-toolkit\[.*?\](.*?)"', PYPROJECT)) == {"==13.*"}
+    pins = re.findall(r'"(cuda-toolkit\[.*?\]|nvidia-cublas|nvidia-cuda-nvrtc)(.*?)"', PYPROJECT)
+    assert {versions for _, versions in pins} == {"==13.*"}
+    assert not any("toolkit" in name and "cublas" in name for name, _ in pins)
 
 
 def test_only_the_tests_install_cudnn_itself():

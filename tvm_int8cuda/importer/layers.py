@@ -150,7 +150,7 @@ def _layer_norm(op: Operator) -> list[Node]:
     gamma, beta = (
         ops.broadcast(op.optional(i) or ops.const(0, x.dtype), x.shape[axis:]) for i in (1, 2)
     )
-    rows = ops.reshape(x, (*x.shape[:axis], -1))
+    rows = ops.reshape(x, (*x.shape[:axis], gamma.size))
     epsilon, wide, axes = op.attribute("epsilon", 1e-5), ops.cast(x, "float32"), range(axis, x.rank)
     mean = ops.reduce("mean", wide, axes)
     variance = ops.reduce("mean", ops.elementwise("power", ops.subtract(wide, mean), 2), axes)

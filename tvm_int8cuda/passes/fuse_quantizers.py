@@ -43,14 +43,15 @@ def _gathering(problem: Problem) -> Problem | None:
     return replace(problem, range=True) if isinstance(problem, Norm | Attention) else None
 
 
-def _range_of(graph: Graph, strategy: Strategy, x: Node) -> Node:
+def _range_of(graph: Graph, strategy: Strategy, x: Node) -> Node | None:
     if x.op == "output" and x.attrs["name"] == "out":
         call = KernelCall.of(x.inputs[0])
         problem = _gathering(call.problem)
         # Gathering a range must not cost a product the backend that would have been chosen.
         if problem and strategy.candidates(problem)[:1] == strategy.candidates(call.problem)[:1]:
             return upgrade(graph, x.inputs[0], replace(call, problem=problem))["range"]
-    return KernelCall(FindRange(x.size, x.dtype), {"x": x}).outputs()["range"]
+    alone = FindRange(x.size, x.dtype)
+    return KernelCall(alone, {"x": x}).outputs()["range"] if strategy.takes(alone) else None
 
 
 def fuse_dynamic_quantizers(graph: Graph, strategy: Strategy) -> None:
@@ -65,6 +66,8 @@ def fuse_dynamic_quantizers(graph: Graph, strategy: Strategy) -> None:
         problem = DynamicQuantize(quantize.size, tensor(params).dtype)
         if base(quantize.inputs[0]) is base(params.inputs[0]) and strategy.takes(problem):
             slots = _range_of(graph, strategy, tensor(params))  # this may replace the tensor's node
+            if slots is None:
+                continue
             outputs = KernelCall(problem, {"x": tensor(params), "range": slots}).outputs()
             substitute(graph, quantize, outputs["out"])
             graph.replace(params, outputs["params"])
