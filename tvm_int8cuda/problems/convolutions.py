@@ -43,7 +43,11 @@ class GroupedConv2d(Conv2d):
         _, m, n, k = map(dims.largest, self.extents)
         patches = self.rows_of_a(operands).reshape(m, self.window.taps, self.groups, -1)
         rows = patches.transpose(2, 0, 1, 3).reshape(self.groups, m, k)
-        sums = exact_product(rows, operands["b"].reshape(self.groups, -1, k))
+        filters = operands["b"].reshape(self.groups, -1, k)
+        if rows.dtype.kind == "f":
+            sums = rows.astype("float32") @ filters.astype("float32").swapaxes(1, 2)
+        else:
+            sums = exact_product(rows, filters)
         return self.epilogue.apply(sums.swapaxes(0, 1).reshape(1, m, n), k, operands)
 
     def __str__(self) -> str:
