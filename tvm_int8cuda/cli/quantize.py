@@ -2,9 +2,12 @@
 
 import argparse
 import json
+from pathlib import Path
 
+from ..importer.loading import data_files
 from ..quantizer import SCALES, describe, quantize_model
 from ..support.files import atomic_path, check_writable
+from .common import beside
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -30,9 +33,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> None:
     check_writable(args.output, keep=[args.model, args.samples, args.text, args.tokenizer])
+    if Path(args.output).is_file():
+        check_writable(args.output, keep=data_files(args.model))
     model, report = quantize_model(
         args.model, args.samples, args.text, args.tokenizer, args.scales, args.min_cosine
     )
     with atomic_path(args.output) as temporary:
         temporary.write_bytes(model.SerializeToString())
-    print(json.dumps(report, indent=2) if args.json else f"{describe(report)}\nwrote {args.output}")
+    text = json.dumps(report, indent=2) if args.json else f"{describe(report)}\nwrote {args.output}"
+    print(text, file=beside(args.output))
