@@ -4,6 +4,7 @@ scripts/generated_graphs.py runs thousands, and compiles many side by side in on
 """
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -47,14 +48,14 @@ ATTEMPTS = 4
 @dataclass(frozen=True)
 class Case:
     seed: int
+    kind: Callable | None = None  # otherwise the seed picks one
 
     @functools.cached_property
     def _drawn(self):
         b = Drawing(self.seed)
-        kind = b.choose(KINDS[self.seed % len(KINDS)])
-        model = b.model(
-            *dict.fromkeys(kind(b)), b.QuantizeLinear(b.normal(2), 0.1)
-        )  # or it may be refused
+        kind = b.choose(self.kind or KINDS[self.seed % len(KINDS)])
+        # A model in which nothing is quantized is refused.
+        model = b.model(*dict.fromkeys(kind(b)), b.QuantizeLinear(b.normal(2), 0.1))
         model.ir_version = 11
         return b, _without_unread(model)
 
