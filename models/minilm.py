@@ -10,13 +10,12 @@ import numpy as np
 REPOSITORY = "Xenova/all-MiniLM-L6-v2"
 
 
-def fetch() -> tuple[Path, Path]:
-    """The model and its tokenizer."""
+def fetch(file: str = "model_quantized.onnx") -> tuple[Path, Path]:
+    """The model and its tokenizer. The float one is model.onnx."""
     from huggingface_hub import hf_hub_download
 
     model, tokenizer = (
-        Path(hf_hub_download(REPOSITORY, name))
-        for name in ("onnx/model_quantized.onnx", "tokenizer.json")
+        Path(hf_hub_download(REPOSITORY, name)) for name in (f"onnx/{file}", "tokenizer.json")
     )
     return model, tokenizer
 
