@@ -276,6 +276,21 @@ struct Wgmma {
     return true;
   }
 
+  // With little to multiply, a consumer would otherwise spend its time waiting for memory.
+  __device__ static void prefetch_residual(const Product& p, const Tile& tile, int first_row) {
+    using Residual = typename E::Residual;
+    constexpr int kLine = 128 / sizeof(Residual), kLines = ceil_div(C::kTileN, kLine);
+    const Residual* residual = static_cast<const Residual*>(p.residual) + E::kResidualFirst;
+    const int width = E::kResidualWidth ? E::kResidualWidth : p.n;
+#pragma unroll
+    for (int first = 0; first < 64 * kFragments * kLines; first += 128) {
+      const int i = first + threadIdx.x % 128;
+      const int row = tile.row + first_row + i / kLines, column = tile.column + i % kLines * kLine;
+      if (i < 64 * kFragments * kLines && row < p.m && column < p.n)
+        prefetch_to_l2(residual + int64_t(tile.entry * p.m + row) * width + column);
+    }
+  }
+
   __device__ static void consume(const Product& p, const Grid& grid, Shared& shared, int group) {
     const int thread = threadIdx.x % 128, turn = C::kPingPong ? group : 0;
     const int first_row = C::kPingPong ? 0 : group * kFragments * 64;
@@ -285,15 +300,21 @@ struct Wgmma {
     await_inputs();
     const int tiles = live_tiles(p, grid);
 
+    int held_columns = -1;  // their first row of B
     for (int nth = turn, index; (index = first_tile() + nth * tile_stride()) < tiles;
          nth += kTurns) {
       Tile tile(grid, index);
       const int warp_row = tile.row + first_row + thread / 32 * 16;
-      if (nth >= kTurns) sync_group(kColumnBarrier + group, 128);
+      const int columns = p.b_row(tile.entry) + tile.column;
+      const bool gathers = columns != held_columns;
+      held_columns = columns;
+      if (gathers && nth >= kTurns) sync_group(kColumnBarrier + group, 128);
       FragmentWriter<E, kFragments, 64, C::kTileN, C::kRun, C::kVector> writer(
           p, tile.entry, warp_row, tile.column);
-      for (int i = thread; i < C::kTileN; i += 128)
+      for (int i = thread; gathers && i < C::kTileN; i += 128)
         shared.columns[group].gather(i, p, tile.entry, tile.column + i);
+      if (const int next = index + kTurns * tile_stride(); E::kResidual && next < tiles)
+        prefetch_residual(p, Tile(grid, next), first_row);
 
       if (C::kPingPong && nth > 0) sync_group(kTurnBarrier + group, 256);
       Sums sums;
@@ -336,7 +357,7 @@ struct Wgmma {
       if constexpr (C::kSplit > 1) {
         if (!reduce(shared, bits)) return;
       }
-      sync_group(kColumnBarrier + group, 128);
+      if (gathers) sync_group(kColumnBarrier + group, 128);
       writer.write(epilogue, bits, shared.columns[group], 0);
     }
     if constexpr (E::kRange) {
