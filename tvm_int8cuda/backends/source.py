@@ -34,6 +34,7 @@ def step_structs(names: Iterable[str]) -> str:
     return "".join(
         f"""struct {name}_step {{
   static constexpr Operand kOperand = Operand::{STEPS[name].operand or "none"};
+  using Byte = {C_TYPES[STEPS[name].byte]};
   template <bool kPrecise>
   __device__ static float apply(float v, float x, float y, float operand) {{
     return {STEPS[name].cuda};

@@ -25,6 +25,7 @@ from .merge_projections import merge_projections
 from .narrow_floats import narrow_floats
 from .offload_pools import offload_pools
 from .read_parts import read_parts
+from .shorten_roundings import shorten_roundings
 from .simplify import simplify
 from .skip_padding import skip_padding
 from .unsign_padded_images import unsign_padded_images
@@ -85,6 +86,7 @@ def fuse(
         partial(fuse_dynamic_quantizers, strategy=strategy),
         partial(fuse_token_quantizers, strategy=strategy),
         partial(merge_projections, strategy=strategy),
+        partial(shorten_roundings, strategy=strategy),
         *[partial(narrow_floats, strategy=strategy)] * half,
         partial(simplify),
         partial(skip_padding, strategy=strategy, padding=padding),

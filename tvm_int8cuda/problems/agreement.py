@@ -7,6 +7,7 @@ from .base import BYTES, Arrays, Problem
 from .pool import MaxPool
 from .product import Product
 from .quantize import DynamicQuantize
+from .steps import STEPS
 
 
 def disagreement(problem: Problem, got: Arrays, expected: Arrays) -> str | None:
@@ -29,7 +30,9 @@ def _compare(problem: Problem, have: np.ndarray, want: np.ndarray, is_range: boo
     sizes = np.nan_to_num(np.abs(want.ravel()[:: want.size // 9973 + 1].astype("float64")))
     # A value that is rounded on the way can land on the other side, and move the output a step.
     rounds_inside = isinstance(problem, Attention) and problem.dtype in BYTES
-    rounds_inside |= isinstance(problem, Product) and "round" in problem.epilogue.steps
+    rounds_inside |= isinstance(problem, Product) and any(
+        name == "round" or STEPS[name].byte for name in problem.epilogue.steps
+    )
 
     usual: np.ndarray | float
     if want.dtype == "int32" or isinstance(problem, DynamicQuantize | MaxPool):

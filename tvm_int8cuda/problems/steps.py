@@ -53,6 +53,19 @@ class Step:
     instructions: int = 1  # roughly, for the cost models
     is_curve: bool = False  # so test data should lie near 0
     usual_y: float = 0  # for test data
+    byte: str | None = None  # in CUDA, v comes rounded to this type, plus kRounder
+
+
+def _rounding_to(dtype: str) -> Step:
+    """What "clip", "round" and "scale" do if the bounds are those of a byte, in half the time."""
+    low, high = float(np.iinfo(dtype).min), float(np.iinfo(dtype).max)
+    return Step(
+        lambda m, v, x, y, _: m.rint(m.minimum(m.maximum(v, low), high)) * x,
+        "scaled_whole(v, x)",
+        Factor.JOINS,
+        instructions=3,
+        byte=dtype,
+    )
 
 
 STEPS = {
@@ -67,6 +80,8 @@ STEPS = {
         instructions=2,
     ),
     "round": Step(lambda m, v, x, y, _: m.rint(v), "round_to_even(v)", instructions=2),
+    "as_int8": _rounding_to("int8"),
+    "as_uint8": _rounding_to("uint8"),
     "gelu": Step(
         lambda m, v, x, y, _: gelu(v, m) * x,
         "int8cuda::gelu<kPrecise>(v, x)",

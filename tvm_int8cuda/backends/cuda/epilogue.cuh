@@ -34,6 +34,24 @@ __device__ inline float gelu_tanh(float x, float gain) {
   return fmaf(half, kPrecise ? tanhf(inner) : tanh_approx(inner), half);
 }
 
+// (shifted - kRounder) * x in one instruction. x loses two bits, so that its multiple is exact.
+__device__ inline float scaled_whole(float shifted, float x) {
+  x = __uint_as_float(__float_as_uint(x) + 2 & ~3u);
+  return fmaf(shifted, x, -kRounder * x);
+}
+
+// Rounds and saturates each value to a byte, and adds kRounder. dp4a picks the byte and adds.
+template <class Byte, int N>
+__device__ void round_to_bytes(float (&v)[N]) {
+  using Word = std::conditional_t<std::is_signed_v<Byte>, int, unsigned>;
+  const auto bytes = Packed<Byte, N>::from(v);
+#pragma unroll
+  for (int i = 0; i < N; ++i) {
+    v[i] = __int_as_float(
+        __dp4a(Word(bytes.words[i / 4]), Word(1 << i % 4 * 8), Word(__float_as_int(kRounder))));
+  }
+}
+
 // What is constant down each of N columns.
 template <int N>
 struct alignas(N >= 4 ? 16 : 4 * N) Columns {
@@ -139,6 +157,7 @@ struct Epilogue {
   __device__ void step(float (&v)[M], float x, float y, const Columns<N>& columns, int first,
                        const Packed<Residual, N>& other) const {
     constexpr bool kPrecise = std::is_same_v<Out, float>;
+    if constexpr (!std::is_void_v<typename Step::Byte>) round_to_bytes<typename Step::Byte>(v);
 #pragma unroll
     for (int i = 0; i < M; ++i) {
       const int column = first + i * kColumnsPerOutput;
