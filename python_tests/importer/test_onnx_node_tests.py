@@ -163,6 +163,19 @@ def test_every_other_operator_is_right_or_is_refused(op):
             check_loosely(case, run_on_llvm(to_module(plan.graph, plan.strategy), *given.values()))
 
 
+IMAGE_OPERATORS = (
+    *("Resize", "Upsample", "ConvTranspose", "InstanceNormalization", "GroupNormalization"),
+    *("SpaceToDepth", "DepthToSpace", "Pad"),
+)
+
+
+@pytest.mark.parametrize("op", IMAGE_OPERATORS)
+def test_no_case_of_an_image_operator_is_refused(op):
+    cases = [c for c in single_operator_cases() if op_of(c) == op and "3d" not in c.name]
+    assert cases
+    assert [case.name for case in cases if not planned(case)] == []
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("op", OPERATORS)
 def test_every_other_operator_on_the_gpu(op):

@@ -35,8 +35,17 @@ def _along(window: Window, axis: int) -> Window:
     return Window(only(window.size), only(window.stride), only(window.dilation), padding)
 
 
+def _covers(window: Window, image: Node) -> bool:
+    """Whether there is one output, which reads every pixel."""
+    ends = (size - before for size, before in zip(window.size, window.padding, strict=False))
+    reaches = all(end >= dims.largest(x) for end, x in zip(ends, image.shape[1:3], strict=True))
+    return reaches and window.dilation == (1, 1) == window.output(*image.shape[1:3])
+
+
 def pooled(op: str, image: Node, window: Window) -> Node:
     """max_pool or sum_pool, in NHWC."""
+    if _covers(window, image):
+        return ops.reduce(op.removesuffix("_pool"), image, (1, 2))
     if window.taps <= max(49, dims.largest(image.shape[1] * image.shape[2])):
         return ops.pool(op, image, window)
     window = _trimmed(image, window)

@@ -7,7 +7,7 @@ import onnx
 
 from ..graph import ops
 from ..graph.ir import Node
-from ..support.dims import Dim, Symbol, largest, substitute, symbols, variable
+from ..support.dims import Dim, Symbol, largest, period, substitute, symbols, variable
 from ..support.errors import Int8CudaError, unknown_name
 from ..support.shape_text import Shapes, parse_shapes
 from .operator import TYPES
@@ -92,11 +92,14 @@ def _narrowed(difference: Dim) -> tuple[Symbol, Symbol] | None:
     old = found[0]
     sizes = np.array(old.values[:_MOST_TRIED])
     failing = sizes[substitute(difference, {old: sizes}, np.maximum) != 0]
-    for multiple in range(old.multiple, min(old.limit // 2, _LARGEST_MULTIPLE) + 1, old.multiple):
+    for multiple in range(old.multiple, min(old.limit, _LARGEST_MULTIPLE) + 1, old.multiple):
+        if period(difference) % (multiple // old.multiple):  # it would fit only by chance
+            continue
         too_small = max(failing[failing % multiple == 0], default=old.least - 1)
         least, limit = (int(too_small) // multiple + 1) * multiple, old.limit // multiple * multiple
         new = Symbol(old.index, limit, least, multiple)
-        if new != old and least <= (sizes[-1] // 2 if multiple > old.multiple else sizes[-1]):
+        loses_none = len(new.values) >= len(old.values) - len(failing)
+        if new != old and least <= limit and (loses_none or least <= sizes[-1] // 2):
             return old, new
     return None
 

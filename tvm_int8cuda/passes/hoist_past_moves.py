@@ -41,14 +41,23 @@ def _rejoin_slices(node: Node) -> Node | None:
     return None
 
 
+def _is_only_quantized(graph: Graph, whole: Node) -> bool:
+    """Itself or in slices, and in no more ways than a convolution has outputs."""
+    users = graph.users(whole)
+    readers = [x for user in users for x in (graph.users(user) if user.op == "slice" else [user])]
+    ways = {(x.dtype, static_params(x)) if x.op == "quantize" else None for x in readers}
+    return len(ways) <= 2 and all(way and way[1] for way in ways)
+
+
 def _hoist_quantizer(graph: Graph, node: Node) -> Node | None:
     if node.op != "quantize" or not static_params(node) or (move := node.inputs[0]).op not in MOVES:
         return None
     _, *params = node.inputs
-    if any(user.op != node.op or user.inputs != node.inputs for user in graph.users(move)):
-        return None
-    picks = move.op in ("slice", "take") and graph.only_user(move.inputs[0]) is None
-    if picks or not follows_convolution(move):
+    if move.op in ("slice", "take") and graph.only_user(move.inputs[0]) is None:
+        saves = move.op == "slice" and _is_only_quantized(graph, move.inputs[0])
+    else:
+        saves = all(user.op == node.op and user.inputs == node.inputs for user in graph.users(move))
+    if not saves or not follows_convolution(move):
         return None
     count = len(move.inputs) if move.op == "concat" else 1
     parts = [ops.quantize(x, *params) for x in move.inputs[:count]]

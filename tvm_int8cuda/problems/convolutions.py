@@ -111,4 +111,5 @@ class JoinedConv2d(Conv2d):
 
     def __str__(self) -> str:
         runs = (str(p.channels) + f" of {p.width}" * (p.width != p.channels) for p in self.parts)
-        return super().__str__().replace(",", f" ({' + '.join(runs)}),", 1)
+        joined = " + ".join(runs)
+        return super().__str__().replace(f", {self.filters} f", f" ({joined}), {self.filters} f")

@@ -156,6 +156,8 @@ class Product(Problem):
         of_bytes = e.residual_dtype in BYTES
         arguments = {
             "scale": (0.7310, 0),
+            "as_int8": (0.7310, 0),
+            "as_uint8": (0.7310, 0),
             "gain": (0.7310, 0),
             "lookup": (0.7310, 30),
             "clip": (-2 * gain, gain),
@@ -248,7 +250,18 @@ class Conv2d(Product):
         return super().sizes | window | {"pad_value": self.pad_value}
 
     def typical_sizes(self) -> tuple[Dim, list[tuple[int, "Conv2d"]]]:
-        return self.ladder("images", (1, 4, 16))
+        size, ladder = self.ladder("images", (1, 4, 16))
+        if not dims.symbols([self.height, self.width]):
+            return size, ladder
+        # Below the fewest images come ones with half the side, and with a quarter.
+        fewest, rungs = ladder[0][1], [typical for _, typical in ladder]
+        for parts in (2, 4)[: max(4 - len(ladder), 0)]:
+            height, width = (
+                max(dims.largest(side) // parts, dims.bounds(side)[0])
+                for side in (self.height, self.width)
+            )
+            rungs.insert(0, replace(fewest, height=height, width=width))
+        return self.extents[1], [(dims.largest(each.extents[1]), each) for each in rungs]
 
     @property
     def padded_pixels(self) -> Dim:
@@ -270,5 +283,5 @@ class Conv2d(Product):
 
     def __str__(self) -> str:
         image, (rows, columns) = " x ".join(map(str, self.operand_shapes[0])), self.window.size
-        filters = f"{self.filters} filters {rows}x{columns}/{self.window.stride[0]}"
+        filters = f"{self.filters} filters {rows}x{columns}/{self.window.stride[1]}"
         return f"{image}, {filters} {self.a_dtype}*{self.b_dtype} > {self.epilogue}"

@@ -159,6 +159,12 @@ def _factors(dim: Dim) -> list[Factor]:
     return [factor for monomial, _ in _terms(dim) for factor in monomial]
 
 
+def period(dim: Dim) -> int:
+    """After so many steps of a symbol, every rounding in the dimension falls as it did."""
+    quotients = (factor for factor in _factors(dim) if isinstance(factor, Quotient))
+    return math.lcm(*(factor.divisor * period(factor.dividend) for factor in quotients))
+
+
 def symbols(dims: Iterable[Dim]) -> list[Symbol]:
     found: set[Symbol] = set()
     for factor in {factor for dim in dims for factor in _factors(dim)}:
@@ -222,11 +228,17 @@ def spell(dim: Dim, name: Callable[[Symbol], str], quotient: str = "(max({}, 0) 
 
     def word(factor: Factor) -> str:
         if isinstance(factor, Symbol):
-            whole = factor.multiple == 1
-            return name(factor) if whole else quotient.format(name(factor), factor.multiple)
+            return quotient.format(name(factor), factor.multiple)
         return quotient.format(spell(factor.dividend, name, quotient), factor.divisor)
 
-    return " + ".join(
-        "*".join(([str(k)] if k != 1 or not monomial else []) + [*map(word, monomial)])
-        for monomial, k in _terms(dim)
-    )
+    def term(monomial: Monomial, k: int) -> str:
+        words = []
+        for factor in monomial:
+            if isinstance(factor, Symbol) and k % factor.multiple == 0:
+                k //= factor.multiple
+                words.append(name(factor))
+            else:
+                words.append(word(factor))
+        return "*".join([str(k)] * (k != 1 or not words) + words)
+
+    return " + ".join(term(monomial, k) for monomial, k in _terms(dim))
