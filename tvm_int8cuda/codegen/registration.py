@@ -29,7 +29,7 @@ def register() -> None:
     """TVM must be imported, or be importing us."""
     tvm = sys.modules["tvm"]
     if is_relay_generation():
-        from .relay import codegen, strategies  # noqa: F401 - importing them registers them
+        from .relay import hook, strategies, workarounds  # noqa: F401 - importing registers them
     elif hasattr(tvm, "relax") and NAME not in tvm.relax.pipeline.PIPELINE_MAP:
         tvm.relax.register_pipeline(NAME)(_pipeline)
         tvm.register_global_func(f"relax.ext.{NAME}", _generate)

@@ -1,6 +1,5 @@
 """Against real TVM 0.19. scripts/test runs these in an environment of their own."""
 
-import dataclasses
 import re
 from pathlib import Path
 
@@ -10,66 +9,29 @@ import pytest
 import tvm
 from onnx.reference import ReferenceEvaluator
 from tvm import autotvm, relay, te
-from tvm.contrib.graph_executor import GraphModule
 
 import tvm_int8cuda
+from python_tests.codegen.relay.cases import (
+    ARCH,
+    Case,
+    as_best,
+    batch_matmul,
+    conv2d,
+    dense,
+    embedded,
+    exported,
+    kinds_in,
+    qnn_chain,
+    random_bytes,
+    reference_of,
+    run,
+    tasks_of,
+)
 from python_tests.graph_generator import generate
 from python_tests.onnx_builder import Builder, encoder
 from tvm_int8cuda.cli import main
-from tvm_int8cuda.codegen.relay.lift import lift
 from tvm_int8cuda.driver.verify import cosine
-from tvm_int8cuda.graph.interpreter import interpret
-from tvm_int8cuda.passes import canonicalize, fuse
-from tvm_int8cuda.problems import Window
-from tvm_int8cuda.strategy.selection import Strategy
-from tvm_int8cuda.support.gpu import Gpu, devices
-
-ARCH = devices()[0].gpu.name if devices() else "sm_90"
-RNG = np.random.default_rng(0)
-
-
-def random_bytes(shape, dtype="int8"):
-    return RNG.integers(0, 256, shape).astype(dtype)
-
-
-@dataclasses.dataclass
-class Case:
-    x: np.ndarray
-    build: object
-    want: np.ndarray
-
-    @property
-    def module(self):
-        x = relay.var("x", shape=self.x.shape, dtype=self.x.dtype.name)
-        return relay.transform.InferType()(tvm.IRModule.from_expr(self.build(x)))
-
-
-def dense(dtype="int8", m=128, n=256, k=128):
-    x, w = random_bytes((m, k), dtype), random_bytes((n, k))
-    return Case(
-        x, lambda v: relay.nn.dense(v, relay.const(w), out_dtype="int32"), x.astype(int) @ w.T
-    )
-
-
-def batch_matmul(transposed=True):
-    x, w = random_bytes((4, 64, 128)), random_bytes((4, 128, 128))
-
-    def build(v):
-        return relay.nn.batch_matmul(v, relay.const(w), "int32", transpose_b=transposed)
-
-    return Case(x, build, x.astype(int) @ (w.swapaxes(1, 2) if transposed else w))
-
-
-def conv2d():
-    x, w = random_bytes((2, 16, 9, 10)), random_bytes((32, 16, 3, 3))
-    patches = Window((3, 3), padding=(1, 1, 1, 1)).patches(x.transpose(0, 2, 3, 1).astype(int), 0)
-
-    def build(v):
-        return relay.nn.conv2d(
-            v, relay.const(w), padding=1, channels=32, kernel_size=3, out_dtype="int32"
-        )
-
-    return Case(x, build, np.einsum("npqrsc,ocrs->nopq", patches, w))
+from tvm_int8cuda.support.gpu import devices
 
 
 def placeholders(call):
@@ -83,19 +45,6 @@ def offered(case, target):
             call.op, call.attrs, placeholders(call), call.checked_type, target
         )
     return [each.name for each in sorted(found, key=lambda each: -each.plevel)]
-
-
-def exported(module, target, folder):
-    path = str(folder / f"{len(list(folder.iterdir()))}.so")
-    with tvm.transform.PassContext(opt_level=3):
-        relay.build(module, target=target).export_library(path)
-    return path
-
-
-def run(path, device=None, **inputs):
-    executor = GraphModule(tvm.runtime.load_module(path)["default"](device or tvm.cuda()))
-    executor.run(**inputs)
-    return [executor.get_output(i).numpy() for i in range(executor.get_num_outputs())]
 
 
 def ours(op, *backends):
@@ -146,17 +95,6 @@ def test_other_types_and_other_targets_are_untouched():
     assert offered(dense(), stock) == ["dense_tensorcore.cuda", "dense_int8.cuda"]
 
 
-def tasks_of(case):
-    return {
-        t.name: t
-        for t in autotvm.task.extract_from_program(case.module, {}, tvm_int8cuda.target(ARCH))
-    }
-
-
-def embedded(path):
-    return set(re.findall(rb"int8cuda_[0-9a-f]{16}\0", Path(path).read_bytes()))
-
-
 def test_a_log_changes_the_backend_and_the_config_that_are_built(tmp_path):
     case, target = dense(), tvm_int8cuda.target(ARCH)
     tasks = tasks_of(case)
@@ -183,12 +121,6 @@ def tensorcore_config(case, op, **knobs):
         for name, choices in space.space_map.items()
     ]
     return task, space.get(space.knob2point(point))
-
-
-def as_best(task, config):
-    measured = autotvm.MeasureInput(task.target, task, config)
-    line = autotvm.record.encode(measured, autotvm.MeasureResult((1e-6,), 0, 0, 0))
-    return autotvm.apply_history_best([autotvm.record.decode(line)])
 
 
 WIDE = {"block_row_warps": 2, "block_col_warps": 2, "chunk": 4, "offset": 16, "wmma_m": 16}
@@ -231,43 +163,6 @@ def test_tvms_own_tensorcore_space_still_misaligns_rows_of_bytes():
     assert [entity.val for entity in space.space_map["offset"].entities] == [0, 8]
 
 
-def qnn_chain(kind):
-    """A product with its bias, requantization and activation, as Relay's front ends write them."""
-    c, shapes = (
-        relay.const,
-        {
-            "dense": ((8, 32), (16, 32)),
-            "conv2d": ((1, 32, 6, 6), (16, 32, 3, 3)),
-            "batch_matmul": ((2, 8, 32), (2, 16, 32)),
-        },
-    )
-    x, w = (random_bytes(shape, "uint8") for shape in shapes[kind])
-    more = {
-        "dense": {"units": 16},
-        "conv2d": {"kernel_size": (3, 3), "channels": 16, "padding": (1, 1)},
-    }
-
-    def build(v):
-        sums = getattr(relay.qnn.op, kind)(
-            v, c(w), c(120), c(131), c(0.02), c(0.01), **more.get(kind, {})
-        )
-        axis = 1 if kind == "conv2d" else -1
-        biased = relay.nn.bias_add(sums, c(np.arange(16, dtype="int32") * 99), axis)
-        wide = relay.qnn.op.requantize(
-            biased, c(0.0002), c(0), c(0.2137), c(9), axis, out_dtype="int32"
-        )
-        return relay.cast(relay.clip(wide, 9, 255), "uint8")
-
-    return Case(x, build, None)
-
-
-def reference_of(module, *inputs):
-    graph = lift(module["main"])
-    canonicalize(graph)
-    fuse(graph, Strategy(Gpu(90)))
-    return interpret(graph, {str(i): x for i, x in enumerate(inputs)}, {})["result"]
-
-
 @pytest.mark.parametrize("kind", ["dense", "batch_matmul", "conv2d"])
 def test_qnn_chains_become_one_kernel_that_means_the_same(kind, tmp_path):
     case = qnn_chain(kind)
@@ -300,18 +195,7 @@ def test_a_partitioned_encoder_builds_into_one_library(tmp_path):
     module = tvm_int8cuda.partition_for_int8cuda(
         tvm_int8cuda.relay_from_onnx(encoder()[0], "batch=2,seq=9"), target
     )
-    kinds = []
-
-    def note(expr):
-        if (
-            isinstance(expr, relay.Call)
-            and isinstance(expr.op, relay.Function)
-            and "Compiler" in dict(expr.op.attrs)
-        ):
-            kinds.append(expr.op.body.op.attrs["Composite"].removeprefix("int8cuda."))
-
-    relay.analysis.post_order_visit(module["main"], note)
-    assert [kinds.count(kind) for kind in ("gemm", "attention", "norm")] == [8, 2, 5]
+    assert [kinds_in(module)[kind] for kind in ("gemm", "attention", "norm")] == [8, 2, 5]
     assert len(embedded(exported(module, target, tmp_path))) >= 5
 
 
@@ -355,7 +239,7 @@ def test_the_examples_in_the_docs_run(tmp_path, monkeypatch):
     for block in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
         if devices() or "# needs a GPU" not in block:
             exec(block, scope)
-    assert embedded("strategies.so")
+    assert embedded("plain.so")
     assert embedded("partitioned.so")
     if devices():
         assert cosine(scope["hidden"], ReferenceEvaluator(model).run(None, feeds)[0]) > 0.999

@@ -8,23 +8,28 @@ from tvm import autotvm, relay
 
 from ...graph.ir import Node
 from ...runtime.report import Report
-from ...strategy.choice import Choice
 from ...support import dims
 from ...support.errors import Int8CudaError
 from ...toolchain.build import compile_units
 from ..plan import Plan
 from ..report import Call, make_report
 from ..targets import make_target
-from . import embedding
+from . import tasks
+from .codegen import program_of, programs_in
 from .emit import to_module
+from .hook import PASS
 
 
 class Compiler:
     runtime = "relay"
 
     def __init__(self, plan: Plan) -> None:
-        if dims.symbols(dim for spec in plan.signature.inputs.values() for dim in spec.shape):
-            raise Int8CudaError("--max-shapes needs today's TVM. Under 0.19, give --shapes.")
+        for name, spec in plan.signature.inputs.items():
+            if free := dims.symbols(spec.shape):
+                raise Int8CudaError(
+                    f"input {name!r} has the free dimension {free[0]}, and --max-shapes needs "
+                    "today's TVM. Under 0.19, give --shapes."
+                )
         self._plan, self._target = plan, make_target(plan.strategy.gpu)
         # Numbered, as their names would reach generated code.
         self._module = to_module(
@@ -51,8 +56,8 @@ class Compiler:
             if not (isinstance(expr, relay.Call) and isinstance(expr.op, relay.Function)):
                 return
             marks = dict(expr.op.attrs)
-            if "Compiler" in marks:
-                choice = Choice.loads(str(marks["choice"]))
+            if program := program_of(expr.op):
+                (choice,) = map(tasks.tuned, program.choices)
                 calls.append(Call(str(marks["global_symbol"]), node_of(expr), choice))
             elif "Primitive" in marks and "relay.reshape_only" not in marks:
                 operators = relay.analysis.list_op_freqs(tvm.IRModule.from_expr(expr.op))
@@ -62,10 +67,8 @@ class Compiler:
         return make_report(self._plan, calls)
 
     def export(self, library: Path) -> None:
-        compile_units(
-            [unit for choice in self._plan.choices for unit in embedding.units(choice)],
-            self._plan.dump,
-        )
+        programs = (program.choosing(tasks.tuned) for program in programs_in(self._module))
+        compile_units([unit for each in programs for unit in each.units()], self._plan.dump)
         # Any context but the fallback keeps relay.build from downloading tuning logs.
-        with autotvm.apply_history_best([]), tvm.transform.PassContext(opt_level=3):
+        with autotvm.apply_history_best([]), tvm.transform.PassContext(3, disabled_pass=[PASS]):
             relay.build(self._module, target=self._target).export_library(str(library))

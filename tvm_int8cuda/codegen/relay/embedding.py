@@ -1,4 +1,4 @@
-"""Calling a kernel from TIR, with the kernel carried along inside the built module.
+"""Running a program from TIR, with its kernels carried along inside the built module.
 
 So whatever builds, exports or uploads the module, AutoTVM's builders and runners included, needs no
 linking step. TVM's pragma import_llvm does the carrying.
@@ -9,65 +9,69 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import tvm
 from tvm import tir
 
-from ...strategy.choice import Choice
-from ...toolchain.build import Unit, compile_units, link_library
+from ...support.names import NAME
+from ...toolchain.build import compile_units, link_library
 from ...toolchain.cache import cache_folder, cached, digest
-from .. import dispatch
+from .program import Program
 
 _LOADER = Path(__file__).with_name("loader.ll")
 _ESCAPES = [f"\\{byte:02X}" for byte in range(256)]
+_PLAY = f"tir.{NAME}_play"
 
 
-def units(choice: Choice) -> list[Unit]:
-    entry = (
-        '#include "toolchain/cuda/launch.cuh"\n'
-        f"{dispatch.dispatcher(choice)}"
-        "INT8CUDA_EXPORT Status entry(void* const* arguments, void* stream) {\n"
-        f"  return {dispatch.name_of(choice)}(arguments, nullptr, stream);\n}}\n"
-    )
-    return [choice.kernels[0].unit(choice.gpu), Unit(entry, choice.gpu.arch)]
+def _name_of(program: Program) -> str:
+    units = (unit.name for unit in program.units())
+    return f"{NAME}_{digest(*units, program.text(), _LOADER.read_text())}"
 
 
-def _name(choice: Choice) -> str:
-    return "int8cuda_" + digest(*(unit.name for unit in units(choice)), _LOADER.read_text())
-
-
-def build(choice: Choice) -> None:
-    """Makes the file that `call` refers to. Apart, as TVM asks for calls that it then discards."""
+def _build(program: Program) -> str:
+    name, count = _name_of(program), program.arguments
 
     def write(path: Path) -> None:
-        image = link_library(compile_units(units(choice))).read_bytes()
-        count = (
-            len(choice.problem.inputs)
-            + bool(choice.kernels[0].pack)
-            + len(dispatch.results(choice))
-        )
+        library = link_library(compile_units(program.units()))
+        image, text = library.read_bytes(), program.text()
         stores = (
             f"  %slot{i} = getelementptr [{count} x i8*], [{count} x i8*]* %arguments, i32 0, i32 {i}\n"
             f"  store i8* %argument{i}, i8** %slot{i}"
             for i in range(count)
         )
-        text = string.Template(_LOADER.read_text()).substitute(
-            name=_name(choice),
+        filled = string.Template(_LOADER.read_text()).substitute(
+            name=name,
+            library=f"{NAME}_{library.stem}",
             size=len(image),
             image="".join(map(_ESCAPES.__getitem__, image)),
+            text=text,
+            length=len(text) + 1,
             count=count,
             parameters=", ".join(f"i8* %argument{i}" for i in range(count)),
             stores="\n".join(stores),
         )
-        path.write_text(text)
+        path.write_text(filled)
 
-    cached(f"{_name(choice)}.ll", write)
+    cached(f"{name}.ll", write)
+    return name
 
 
-def call(builder: Any, choice: Choice, pointers: Sequence[Any]) -> None:
-    """Emits the launch, on TVM's stream. `pointers` are in the order of codegen/dispatch.py."""
-    name = _name(choice)
-    builder.scope_attr(0, "pragma_import_llvm", tir.StringImm(str(cache_folder() / f"{name}.ll")))
+def _lower(play: Any) -> Any:
+    """nvcc runs only here, as TVM and its tuners ask for many schedules that they never build."""
+    program, *arguments = play.args
+    return tir.call_extern("handle", _build(Program.loads(program.value)), *arguments)
+
+
+tvm.ir.register_op_attr(_PLAY, "TCallEffectKind", tir.CallEffectKind.Opaque)
+tvm.ir.register_intrin_lowering(_PLAY, "default", f=_lower)
+
+
+def call(builder: Any, program: Program, pointers: Sequence[Any]) -> None:
+    """Emits the launches, on TVM's stream."""
+    file = cache_folder() / f"{_name_of(program)}.ll"
+    builder.scope_attr(0, "pragma_import_llvm", tir.StringImm(str(file)))
     stream = tir.Call("handle", "tir.tvm_call_packed", [tir.StringImm("runtime.get_cuda_stream")])
-    status = builder.let("status", tir.call_extern("handle", name, stream, *pointers))
+    arguments = [tir.StringImm(program.dumps()), stream, *pointers]
+    status = builder.let("status", tir.Call("handle", _PLAY, arguments))
     with builder.if_scope(tir.Not(tir.isnullptr(status))):
         builder.emit(tir.call_extern("int32", "TVMAPISetLastError", status))
         builder.emit(tir.tvm_throw_last_error())

@@ -1,6 +1,6 @@
 """Writes a graph as Relay: int8 products as QNN operators, kernels as calls to our functions."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -8,13 +8,15 @@ import tvm
 from tvm import relay
 
 from ...graph import ops
-from ...graph.ir import Graph, Node
-from ...graph.reference import REDUCTIONS, reduced_in
+from ...graph.ir import Graph, Node, in_order
+from ...graph.reference import ELEMENTWISE, REDUCTIONS, reduced_in
 from ...passes.match import shrink
 from ...strategy.selection import Strategy
+from ...support import dims
+from ...support.errors import Int8CudaError
 from ...support.names import NAME
-from .. import dispatch
-from . import codegen
+from . import codegen, tasks
+from .regions import Region, runs_of_kernels
 
 
 def _number(value: float, dtype: str = "float32") -> Any:
@@ -47,6 +49,12 @@ def _gelu(x: Any, dtype: str, tanh: bool) -> Any:
     return x * c(0.5) * (c(1) + curve)
 
 
+def _rms_norm(x: Any, gamma: Any, beta: Any, epsilon: float, dtype: str) -> Any:
+    wide = relay.cast(x, reduced_in(dtype))
+    squares = relay.mean(wide * wide, -1, keepdims=True) + _number(epsilon, reduced_in(dtype))
+    return relay.cast(wide / relay.sqrt(squares), dtype) * gamma + beta
+
+
 def _dynamic_params(x: Any) -> Any:
     low, high = relay.minimum(relay.min(x), _number(0)), relay.maximum(relay.max(x), _number(0))
     scale = relay.where(relay.equal(low, high), _number(1), (high - low) / _number(255))
@@ -72,13 +80,22 @@ class Emitter:
             self.values[node] = self._operator(node, [self.value(each) for each in node.inputs])
         return self.values[node]
 
-    def emit(self, graph: Graph) -> list[Any]:
+    def emit(self, graph: Graph, merge: bool = True) -> list[Any]:
+        """Without `merge` each kernel has a function of its own, which a profile can time."""
         self._places = {node: place for place, node in enumerate(graph.nodes())}
-        for node in self._places:
-            value = self.value(node)
-            if isinstance(value, relay.Call) and node.op != "foreign":
-                self.values[node] = self._marked(value, node)
+        for kernels in runs_of_kernels(graph) if merge else ([k] for k in graph.find("kernel")):
+            assert self.strategy
+            region = Region(graph, kernels, self.strategy, tasks.workspace_of)
+            self._emit_nodes(region.inputs)
+            self._emit_region(region)
+        self._emit_nodes(graph.outputs.values())
         return [self.values[node] for node in graph.outputs.values()]
+
+    def _emit_nodes(self, roots: Iterable[Node]) -> None:
+        for node in in_order(roots, skip=self.values.__contains__):
+            value = self.value(node)
+            if isinstance(value, relay.Call) and node.op != "foreign" and node in self._places:
+                self.values[node] = self._marked(value, node)
 
     def _marked(self, call: Any, node: Node) -> Any:
         """Its span's line is the node's place in the graph, which tells `inspect` its name."""
@@ -95,7 +112,6 @@ class Emitter:
         special: dict[str, Callable[[], Any]] = {
             "const": lambda: relay.const(tvm.nd.array(np.asarray(node.value, order="C"))),
             "foreign": lambda: attrs["rebuild"](x),
-            "kernel": lambda: self._kernel(node),
             "output": lambda: x[0][attrs["name"]],
             "cast": lambda: relay.cast(x[0], dtype),
             "round": lambda: relay.cast(_round(relay.cast(x[0], "float32")), dtype),
@@ -105,17 +121,22 @@ class Emitter:
             "quantize": lambda: self._quantize(node, x),
             "dequantize": lambda: self._dequantize(node, x),
             "dynamic_params": lambda: _dynamic_params(x[0]),
-            "reshape": lambda: _reshape(x[0], shape),
+            # Fused with taking a tuple's item, a reshape would become a copy.
+            "reshape": lambda: _reshape(
+                relay.annotation.stop_fusion(x[0]) if node.inputs[0].op == "output" else x[0], shape
+            ),
             "transpose": lambda: relay.transpose(x[0], attrs["axes"]),
             "broadcast": lambda: relay.broadcast_to(x[0], shape),
             "concat": lambda: relay.concatenate(x, attrs["axis"]),
             "slice": lambda: self._slice(node, x[0]),
             "take": lambda: relay.take(*x, attrs["axis"], mode="wrap"),
             "pad": lambda: relay.nn.pad(x[0], attrs["widths"], _number(attrs["value"], dtype)),
+            "arange": lambda: relay.const(np.arange(dims.largest(shape[0])), dtype),
             "cumsum": lambda: relay.cumsum(x[0], attrs["axis"]),
             "argmax": lambda: relay.cast(relay.argmax(x[0], attrs["axis"], keepdims=True), dtype),
             "softmax": lambda: relay.nn.softmax(x[0], attrs["axis"]),
             "layer_norm": lambda: relay.nn.layer_norm(*x, epsilon=attrs["epsilon"]),
+            "rms_norm": lambda: _rms_norm(x[0], x[1], x[2], attrs["epsilon"], dtype),
             "max_pool": lambda: relay.nn.max_pool2d(
                 x[0], attrs["window"].size, layout="NHWC", **_window(node)
             ),
@@ -132,7 +153,14 @@ class Emitter:
             **dict.fromkeys(("matmul", "int_matmul"), lambda: self._matmul(node)),
             **dict.fromkeys(("conv", "int_conv"), lambda: self._conv(node)),
         }
-        return special[op]() if op in special else getattr(relay, op)(*x)
+        if op in special:
+            return special[op]()
+        if op not in ELEMENTWISE or not hasattr(relay, op):
+            raise Int8CudaError(
+                f"{node.name or 'the model'} needs the operator {op}, which TVM 0.19 is not given. "
+                "Use today's TVM."
+            )
+        return getattr(relay, op)(*x)
 
     @staticmethod
     def _slice(node: Node, x: Any) -> Any:
@@ -220,21 +248,15 @@ class Emitter:
         x, w = (self.value(ops.to_nchw(each)) for each in self._widened(node))
         return relay.transpose(relay.nn.conv2d(x, w, **how), (0, 2, 3, 1))
 
-    def _kernel(self, kernel: Node) -> dict[str, Any]:
-        assert self.strategy
-        choice = self.strategy.choose(kernel.attrs["problem"])
-        inputs = dispatch.arguments(choice, kernel)
-        key = choice.problem, tuple((x.shape, x.dtype) for x in inputs)
-        if key not in self._functions:
-            name = f"{dispatch.name_of(choice)}_{len(self._functions)}"
-            types = [relay.TensorType(x.shape, x.dtype) for x in inputs]
-            self._functions[key] = codegen.function_for(choice, types, name)
-        call = self._marked(
-            relay.Call(self._functions[key], [self.value(x) for x in inputs]), kernel
-        )
-        return {
-            name: relay.TupleGetItem(call, i) for i, name in enumerate(dispatch.results(choice))
-        }
+    def _emit_region(self, region: Region) -> None:
+        name = codegen.name_of(region)
+        if name not in self._functions:
+            self._functions[name] = codegen.function_for(region)
+        call = relay.Call(self._functions[name], [self.value(x) for x in region.inputs])
+        call = self._marked(call, region.kernels[0])
+        self.values.update({kernel: {} for kernel in region.kernels})
+        for i, (kernel, output) in enumerate(region.results):
+            self.values[kernel][output] = relay.TupleGetItem(call, i)
 
 
 def to_module(
@@ -244,6 +266,6 @@ def to_module(
     emitter = Emitter(strategy, use_qnn=strategy is None)
     for name, node in zip(names or graph.inputs, graph.inputs.values(), strict=True):
         emitter.values[node] = relay.var(name, shape=node.shape, dtype=node.dtype)
-    params, outputs = list(emitter.values.values()), emitter.emit(graph)
+    params, outputs = list(emitter.values.values()), emitter.emit(graph, merge=False)
     main = relay.Function(params, outputs[0] if len(outputs) == 1 else relay.Tuple(outputs))
     return relay.transform.InferType()(tvm.IRModule.from_expr(main))

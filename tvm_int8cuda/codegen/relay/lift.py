@@ -1,177 +1,138 @@
 """Reads a Relay function into a graph. What it does not know stays as it was."""
 
-from collections.abc import Callable
-from types import SimpleNamespace
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import tvm
 from tvm import relay
 
 from ...graph import ops
 from ...graph.ir import Graph, Node
-from ...graph.reading import NotLiftedError, convolution, ints, max_pool, zero_as, zeros_for
-from ...graph.reference import ELEMENTWISE, REDUCTIONS
+from ...graph.reading import NotLiftedError, ints
 from ...importer.operator import TYPES
+from ...problems.base import BYTES
 from ...support.errors import Int8CudaError
+from .rules import ITEM_RULES, RULES
+
+PRODUCTS = tuple(
+    f"{dialect}.{op}"
+    for dialect in ("nn", "qnn")
+    for op in ("dense", "matmul", "batch_matmul", "conv2d", "conv2d_transpose", "conv1d", "conv3d")
+)
 
 
-def _zeros(x: list[Node], out: Node, weight_axes: int = 0) -> list[Node]:
-    if len(x) == 2:
-        return zeros_for(x, out)
-    a, b = (zero_as(zero, values.dtype) for values, zero in zip(x[:2], x[2:4], strict=True))
-    return [ops.reshape(a, ()), ops.reshape(b, () if b.size == 1 else (-1, *(1,) * weight_axes))]
+def operands_of(expr: Any) -> Sequence[Any]:
+    if isinstance(expr, relay.TupleGetItem):
+        return [expr.tuple_value]
+    return getattr(expr, "args", None) or getattr(expr, "fields", ())
 
 
-def _batch_matmul(x: list[Node], attrs: Any, out: Node) -> Node:
-    a = ops.swap_last(x[0]) if attrs.transpose_a else x[0]
-    return ops.matmul(a, x[1] if not attrs.transpose_b else ops.swap_last(x[1]), *_zeros(x, out))
+def name_of(expr: Any) -> str:
+    """The operator's, if it is a call of one."""
+    return expr.op.name if isinstance(expr, relay.Call) and isinstance(expr.op, tvm.ir.Op) else ""
 
 
-def _quantize(x: list[Node], attrs: Any, out: Node) -> Node:
-    scale, zero = (ops.along(each, int(attrs.axis), x[0]) for each in x[-2:])
-    return ops.quantize(x[0], scale, zero_as(zero, out.dtype))
-
-
-def _dequantize(x: list[Node], attrs: Any, out: Node) -> Node:
-    scale, zero = (ops.along(each, int(attrs.axis), x[0]) for each in x[1:3])
-    if x[0].dtype == "int32":  # sums, whose conversion belongs in the product's epilogue
-        return ops.multiply(
-            ops.cast(ops.add(x[0], ops.elementwise("negative", zero)), "float32"), scale
-        )
-    return ops.dequantize(x[0], scale, zero_as(zero, x[0].dtype))
-
-
-def _clip(x: list[Node], attrs: Any, out: Node) -> Node:
-    limits: Any = np.finfo(out.dtype) if "float" in out.dtype else np.iinfo(out.dtype)
-    raised = ops.elementwise("maximum", x[0], attrs.a_min) if attrs.a_min > limits.min else x[0]
-    return ops.elementwise("minimum", raised, attrs.a_max) if attrs.a_max < limits.max else raised
-
-
-def _cast(x: list[Node], attrs: Any, out: Node) -> Node:
-    """Front ends requantize to int32, clip, and only then narrow: that is one quantization."""
-    source, bounds = x[0], {}
-    while source.op in ("minimum", "maximum") and source.inputs[1].scalar is not None:
-        bounds[source.op], source = source.inputs[1].scalar, source.inputs[0]
-    if source.op == "quantize" and len(bounds) == 2 and out.dtype in ("int8", "uint8"):
-        limits, low, high = np.iinfo(out.dtype), bounds["maximum"], bounds["minimum"]
-        if limits.min <= low <= high <= limits.max and source is x[0].inputs[0].inputs[0]:
-            narrow = ops.quantize(
-                source.inputs[0], source.inputs[1], zero_as(source.inputs[2], out.dtype)
-            )
-            return _clip([narrow], SimpleNamespace(a_min=low, a_max=high), out)
-    return ops.cast(x[0], out.dtype)
-
-
-def _layer_norm(x: list[Node], attrs: Any, out: Node) -> Node:
-    if int(attrs.axis) not in (-1, out.rank - 1) or not (attrs.center and attrs.scale):
-        raise NotLiftedError
-    return ops.layer_norm(x[0], x[1], x[2], attrs.epsilon)
-
-
-def _take(x: list[Node], attrs: Any, out: Node) -> Node:
-    if attrs.axis is None or attrs.mode == "clip" or int(attrs.batch_dims):
-        raise NotLiftedError
-    return ops.take(x[0], x[1], int(attrs.axis))
-
-
-def _dense(x: list[Node], attrs: Any, out: Node) -> Node:
-    return ops.matmul(x[0], ops.swap_last(x[1]), *_zeros(x, out))
-
-
-def _conv(x: list[Node], attrs: Any, out: Node) -> Node:
-    return convolution(x[0], x[1], attrs, _zeros(x, out, weight_axes=3))
-
-
-# Each takes the operands, the attributes, and a placeholder of the result's type.
-_RULES: dict[str, Callable[[list[Node], Any, Node], Node]] = {
-    **dict.fromkeys(
-        ("reshape", "squeeze", "expand_dims", "nn.batch_flatten"),
-        lambda x, attrs, out: ops.reshape(x[0], out.shape),
-    ),
-    **dict.fromkeys(("nn.dense", "qnn.dense"), _dense),
-    **dict.fromkeys(("nn.batch_matmul", "qnn.batch_matmul"), _batch_matmul),
-    **dict.fromkeys(("nn.conv2d", "qnn.conv2d"), _conv),
-    "qnn.quantize": _quantize,
-    "qnn.dequantize": _dequantize,
-    "qnn.requantize": lambda x, attrs, out: _quantize(
-        [_dequantize(x, attrs, out), *x[3:]], attrs, out
-    ),
-    "nn.bias_add": lambda x, attrs, out: ops.add(x[0], ops.along(x[1], int(attrs.axis), x[0])),
-    "nn.relu": lambda x, attrs, out: ops.elementwise("relu", x[0]),
-    "nn.softmax": lambda x, attrs, out: ops.scan("softmax", x[0], int(attrs.axis)),
-    "nn.max_pool2d": lambda x, attrs, out: max_pool(x[0], attrs),
-    "nn.layer_norm": _layer_norm,
-    "transpose": lambda x, attrs, out: ops.transpose(x[0], attrs.axes or range(out.rank)[::-1]),
-    "broadcast_to": lambda x, attrs, out: ops.broadcast(x[0], out.shape),
-    "cast": _cast,
-    "clip": _clip,
-    "take": _take,
-}
+def _free_axes(ty: Any) -> list[int]:
+    shape = getattr(ty, "shape", ())
+    return [axis for axis, dim in enumerate(shape) if not isinstance(dim, tvm.tir.IntImm)]
 
 
 def _typed(ty: Any) -> Node:
     """A placeholder. What is no tensor of a fixed shape gets the type "other"."""
-    if isinstance(ty, relay.TensorType) and ty.dtype in TYPES.values():
-        if all(isinstance(dim, tvm.tir.IntImm) for dim in ty.shape):
-            return ops.placeholder(ints(ty.shape), ty.dtype)
+    if isinstance(ty, relay.TensorType) and ty.dtype in TYPES.values() and not _free_axes(ty):
+        return ops.placeholder(ints(ty.shape), ty.dtype)
     return ops.placeholder((), "other")
 
 
-def _known(call: Any, x: list[Node], out: Node) -> Node:
-    name, attrs = getattr(call.op, "name", ""), call.attrs
-    if any(each.dtype == "other" for each in (*x, out)):
-        raise NotLiftedError
-    if name in _RULES:
-        return _RULES[name](x, attrs, out)
-    if name in REDUCTIONS and not attrs.exclude:
-        return ops.reduce(name, x[0], ints(attrs.axis or range(x[0].rank)), bool(attrs.keepdims))
-    if name in ELEMENTWISE and name != "round":  # Relay's rounds ties away from zero
-        return ops.elementwise(name, *x)
-    raise NotLiftedError
-
-
-def _lift(expr: Any, nodes: dict[Any, Node]) -> Node:
-    out = _typed(expr.checked_type)
-    if isinstance(expr, relay.Constant) and out.dtype != "other":
-        return ops.const(expr.data.numpy())
-    rebuild: Callable[[list[Any]], Any]
+def _rebuilder(expr: Any) -> Callable[[list[Any]], Any]:
     if isinstance(expr, relay.Call):
-        operands, rebuild = expr.args, lambda x: relay.Call(expr.op, x, expr.attrs, span=expr.span)
-    elif isinstance(expr, relay.Tuple):
-        operands, rebuild = expr.fields, relay.Tuple
-    elif isinstance(expr, relay.TupleGetItem):
-        operands, rebuild = [expr.tuple_value], lambda x: relay.TupleGetItem(x[0], expr.index)
-    elif isinstance(expr, relay.Constant):
-        operands, rebuild = [], lambda x: expr
-    else:
-        raise Int8CudaError(
-            f"cannot partition a function that has {type(expr).__name__} in it. "
-            "Apply relay.transform.ToGraphNormalForm, or build it without partitioning."
+        return lambda x: relay.Call(expr.op, x, expr.attrs, span=expr.span)
+    if isinstance(expr, relay.TupleGetItem):
+        return lambda x: relay.TupleGetItem(x[0], expr.index)
+    if isinstance(expr, relay.Tuple | relay.Constant):
+        return relay.Tuple if isinstance(expr, relay.Tuple) else lambda x: expr
+    raise Int8CudaError(
+        f"cannot partition a function that has {type(expr).__name__} in it. "
+        "Apply relay.transform.ToGraphNormalForm, or build it without partitioning."
+    )
+
+
+class _Reader:
+    def __init__(self, params: Sequence[Any]) -> None:
+        self.nodes = {param: _typed(param.checked_type) for param in params}
+        self._params = params
+
+    def read(self, root: Any) -> Node:
+        """Not recursive: graphs are deep."""
+        stack = [root]
+        while stack:
+            expr = stack[-1]
+            if waiting := [operand for operand in operands_of(expr) if operand not in self.nodes]:
+                stack += waiting
+            elif stack.pop() not in self.nodes:
+                self.nodes[expr] = self._node(expr)
+        return self.nodes[root]
+
+    def _tensors(self, call: Any) -> list[Node]:
+        groups = (x.fields if isinstance(x, relay.Tuple) else [x] for x in call.args)
+        found = [self.nodes[each] for group in groups for each in group]
+        if any(each.dtype == "other" for each in found):
+            raise NotLiftedError
+        return found
+
+    def _known(self, expr: Any, out: Node) -> Node:
+        if isinstance(expr, relay.Constant):
+            return ops.const(expr.data.numpy())
+        if isinstance(expr, relay.TupleGetItem):
+            whole = expr.tuple_value
+            if isinstance(whole, relay.Tuple):
+                return self.nodes[whole.fields[expr.index]]
+            if rule := ITEM_RULES.get(name_of(whole)):
+                outs = list(map(_typed, whole.checked_type.fields))
+                return rule(self._tensors(whole), whole.attrs, outs, expr.index)
+        if name_of(expr) not in RULES:
+            raise NotLiftedError
+        return RULES[name_of(expr)](self._tensors(expr), expr.attrs, out)
+
+    def _node(self, expr: Any) -> Node:
+        out, rebuild, name = _typed(expr.checked_type), _rebuilder(expr), name_of(expr)
+        if name in PRODUCTS and _free_axes(expr.checked_type):
+            self._refuse_free_sizes(name)
+        with contextlib.suppress(NotLiftedError, ops.GraphError):
+            node = self._known(expr, out) if out.dtype != "other" else out
+            if node is not out and (node.shape, node.dtype) == (out.shape, out.dtype):
+                return node
+        x = tuple(self.nodes[operand] for operand in operands_of(expr))
+        if name and x and out.dtype != "other" and all(each.is_constant for each in x):
+            constants = [relay.const(each.value, each.dtype) for each in x]
+            folded = relay.transform.FoldConstantExpr(rebuild(constants), tvm.IRModule())
+            if isinstance(folded, relay.Constant):
+                return ops.const(folded.data.numpy())
+        attrs = {"rebuild": rebuild, "name": name, "attributes": name and expr.attrs}
+        return Node("foreign", x, out.shape, out.dtype, attrs)
+
+    def _refuse_free_sizes(self, operator: str) -> None:
+        free = (
+            f"axis {axis} of input {param.name_hint!r}"
+            for param in self._params
+            for axis in _free_axes(param.checked_type)
         )
-    x = [nodes[operand] for operand in operands]
-    try:
-        node = _known(expr, x, out) if isinstance(expr, relay.Call) else out
-        if node is not out and (node.shape, node.dtype) == (out.shape, out.dtype):
-            return node
-    except (NotLiftedError, ops.GraphError):
-        pass
-    return Node("foreign", tuple(x), out.shape, out.dtype, {"rebuild": rebuild})
+        raise Int8CudaError(
+            f"{next(free, f'a dimension of {operator}')} is free, and under TVM 0.19 our kernels need "
+            "fixed sizes. Import the model with fixed shapes, and apply DynamicToStatic."
+        )
+
+
+def lift_outputs(params: Sequence[Any], outputs: Mapping[str, Any]) -> Graph:
+    reader = _Reader(params)
+    inputs = {str(i): node for i, node in enumerate(reader.nodes.values())}
+    graph = Graph(inputs, {name: reader.read(expr) for name, expr in outputs.items()})
+    left = (node for node in graph.find("foreign") if node.attrs["name"] in PRODUCTS)
+    for name in dict.fromkeys(node.attrs["name"] for node in left if node.inputs[0].dtype in BYTES):
+        graph.notes.append(f"an int8 {name} is left to TVM: no kernel of ours takes its form")
+    return graph
 
 
 def lift(function: Any) -> Graph:
-    nodes = {param: _typed(param.checked_type) for param in function.params}
-    inputs = {str(i): node for i, node in enumerate(nodes.values())}
-    stack = [function.body]
-    while stack:
-        expr = stack[-1]
-        operands = (
-            [expr.tuple_value]
-            if isinstance(expr, relay.TupleGetItem)
-            else getattr(expr, "args", None) or getattr(expr, "fields", ())
-        )
-        if waiting := [operand for operand in operands if operand not in nodes]:
-            stack += waiting
-        elif stack.pop() not in nodes:
-            nodes[expr] = _lift(expr, nodes)
-    return Graph(inputs, {"result": nodes[function.body]})
+    return lift_outputs(function.params, {"result": function.body})

@@ -1,0 +1,99 @@
+"""Groups kernels that follow each other with no operator of TVM's between them.
+
+A region is one function to TVM, and one CUDA graph to the GPU, whichever executor runs it.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+
+from ...backends.base import workspace_bytes
+from ...graph.ir import Graph, Node
+from ...graph.kernels import base
+from ...problems import Spec
+from ...strategy.choice import Choice
+from ...strategy.selection import Strategy
+from .. import dispatch
+from .program import Place, Program, Step
+
+Result = tuple[Node, str]  # a kernel, and one of its outputs
+
+
+def result_of(node: Node) -> Result | None:
+    return (node.inputs[0], node.attrs["name"]) if node.op == "output" else None
+
+
+def runs_of_kernels(graph: Graph) -> list[list[Node]]:
+    """Kernels go by how often the longest path to them has left our kernels, so no run needs itself."""
+    stage: dict[Node, int] = {}
+    runs = defaultdict(list)
+    for node in graph.nodes():
+        is_ours = base(node).op in ("kernel", "output")
+        stage[node] = max(
+            (stage[x] + (base(x).op == "output" and not is_ours) for x in node.inputs), default=0
+        )
+        if node.op == "kernel":
+            runs[stage[node]].append(node)
+    return [runs[each] for each in sorted(runs)]
+
+
+class _Arena:
+    def __init__(self) -> None:
+        self.size, self._taken = 0, list[tuple[int, int, int]]()
+
+    def take(self, size: int, now: int, until: int) -> int:
+        """The lowest offset that is free from step `now` to step `until`."""
+        self._taken = sorted(each for each in self._taken if each[2] >= now)
+        size, offset = workspace_bytes([size]), 0
+        for start, end, _ in self._taken:
+            if offset + size <= start:
+                break
+            offset = end
+        self._taken.append((offset, offset + size, until))
+        self.size = max(self.size, offset + size)
+        return offset
+
+
+class Region:
+    """Its arguments are the inputs, the results, and last a workspace for all else, if any."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        kernels: Sequence[Node],
+        strategy: Strategy,
+        workspace_of: Callable[[Choice], int],
+    ) -> None:
+        self.kernels = kernels
+        self.choices = {kernel: strategy.choose(kernel.attrs["problem"]) for kernel in kernels}
+        self.operands = {k: dispatch.arguments(choice, k) for k, choice in self.choices.items()}
+        read = dict.fromkeys(x for operands in self.operands.values() for x in operands)
+        self.inputs = [x for x in read if x.op != "output" or x.inputs[0] not in self.choices]
+        outputs = [output for kernel in kernels for output in graph.users(kernel)]
+        self.results: dict[Result, Spec] = {
+            (x.inputs[0], x.attrs["name"]): Spec(x.shape, x.dtype)
+            for x in outputs
+            if any(reader not in self.choices for reader in graph.readers(x))
+        }
+        steps, self.workspace = self._plan(workspace_of)
+        count = len(self.inputs) + len(self.results) + bool(self.workspace)
+        self.program = Program(steps, count, graph.narrows)
+
+    def _plan(self, workspace_of: Callable[[Choice], int]) -> tuple[list[Step], int]:
+        arguments = [*(result_of(x) or x for x in self.inputs), *self.results]
+        places: dict[Node | Result, Place] = {each: (i, 0) for i, each in enumerate(arguments)}
+        last_read = {
+            result_of(x): now for now, read in enumerate(self.operands.values()) for x in read
+        }
+        arena, steps = _Arena(), []
+        for now, (kernel, choice) in enumerate(self.choices.items()):
+            slots = zip([*choice.problem.inputs, "packed"], self.operands[kernel], strict=False)
+            found = {slot: places[result_of(x) or x] for slot, x in slots}
+            for name, spec in choice.problem.outputs.items():
+                if (result := (kernel, name)) not in places:
+                    offset = arena.take(spec.largest_bytes, now, last_read.get(result, now))
+                    places[result] = len(arguments), offset
+                found[name] = places[result]
+            if size := workspace_of(choice):
+                found["workspace"] = len(arguments), arena.take(size, now, now)
+            steps.append(Step(choice, found))
+        return steps, arena.size
