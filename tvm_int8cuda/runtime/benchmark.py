@@ -5,10 +5,11 @@ import time
 from typing import Any
 
 from ..problems import Arrays
-from ..support.errors import Int8CudaError
 from ..support.tvm_version import is_relay_generation
 from .failures import explained
 from .model import Model
+
+Rows = dict[str, dict[str, Any]]  # of a profile, by operator and problem
 
 
 def latency(model: Model, inputs: Arrays, seconds: float = 0.5) -> float:
@@ -30,18 +31,27 @@ def latency(model: Model, inputs: Arrays, seconds: float = 0.5) -> float:
     return statistics.median(times)
 
 
-def profile(model: Model, inputs: Arrays) -> list[dict[str, Any]]:
-    """Each distinct kernel, timed by itself on the data that it gets in the model."""
-    if is_relay_generation():
-        raise Int8CudaError("--profile needs today's TVM. Under 0.19, use its debug executor.")
+def _rows_under_relay(model: Model, inputs: Arrays, entries: dict[str, Any]) -> Rows:
+    from .relay_session import RelaySession
+
+    session = model._start()
+    assert isinstance(session, RelaySession)
+    rows: Rows = {}
+    for name, seconds in session.time_calls(inputs):
+        entry = entries.get(name, {"op": name.removeprefix("tvmgen_default_"), "backend": "tvm"})
+        key = entry["op"] + entry.get("problem", "")
+        rows.setdefault(key, {**entry, "microseconds": seconds * 1e6, "count": 0})["count"] += 1
+    return rows
+
+
+def _rows_under_relax(model: Model, inputs: Arrays, entries: dict[str, Any]) -> Rows:
     from tvm.runtime.vm import VirtualMachine, VMInstrumentReturnKind
 
     from .relax_session import RelaxSession
 
     session = model._start()
     assert isinstance(session, RelaxSession)
-    entries = {entry["call"]: entry for entry in model.inspect()["kernels"] if "call" in entry}
-    rows: dict[str, dict[str, Any]] = {}
+    rows: Rows = {}
 
     def watch(function: Any, name: str, before: bool, result: Any, *arguments: Any) -> Any:
         if name in entries and not before:
@@ -60,8 +70,17 @@ def profile(model: Model, inputs: Arrays) -> list[dict[str, Any]]:
         machine = VirtualMachine(session.module, session.device)
         machine.set_instrument(watch)
         session.bound(inputs, machine["main"])()
+    return rows
+
+
+def profile(model: Model, inputs: Arrays) -> list[dict[str, Any]]:
+    """Each distinct kernel, timed by itself on the data that it gets in the model."""
+    entries = {entry["call"]: entry for entry in model.inspect()["kernels"] if "call" in entry}
+    rows = (_rows_under_relay if is_relay_generation() else _rows_under_relax)(
+        model, inputs, entries
+    )
     total = sum(row["microseconds"] * row["count"] for row in rows.values())
-    full_size = all(inputs[n].shape == s.largest_shape for n, s in session.signature.inputs.items())
+    full_size = all(inputs[n].shape == s.largest_shape for n, s in model._signature.inputs.items())
     return [
         {
             key: row.get(key, "")
