@@ -23,6 +23,7 @@ _ALL: list[Backend] = [
         "fused.pool:FusedPool",
         "fused.quantize:FusedQuantize",
         "fused.row_moves:RowMoves",
+        "generated:Generated",
     )
 ]
 # Those that --backends chooses among.

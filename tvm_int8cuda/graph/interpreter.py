@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ..problems import Arrays, Problem
+from ..problems import Arrays, Problem, Program
 from ..support import dims
 from ..support.dims import Symbol
 from ..support.errors import overflow_error
@@ -18,6 +18,9 @@ def _overflows(graph: Graph, node: Node, value: np.ndarray) -> bool:
     """As a kernel would report it."""
     if not (graph.narrows and node.dtype == "float16" and node.op in ("output", "cast")):
         return False
+    if node.op == "output" and isinstance(problem := node.inputs[0].attrs["problem"], Program):
+        results = dict(zip(problem.outputs, problem.results, strict=True))
+        return results[node.attrs["name"]].watched and bool(np.isinf(value).any())
     touches_kernel = node.op == "output" or any(r.op == "kernel" for r in graph.readers(node))
     return touches_kernel and bool(np.isinf(value).any())
 

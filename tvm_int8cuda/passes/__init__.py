@@ -17,12 +17,14 @@ from .fuse_norms import fuse_norms
 from .fuse_products import fuse_products
 from .fuse_quantizers import fuse_dynamic_quantizers, fuse_static_quantizers
 from .fuse_token_quantizers import fuse_token_quantizers
+from .generate_kernels import generate_kernels
 from .hoist_past_moves import hoist_past_moves
 from .join_pads import join_pads
 from .magnitudes import guess_magnitudes
 from .merge_groups import merge_groups
 from .merge_projections import merge_projections
 from .narrow_floats import narrow_floats
+from .note_leftovers import note_leftovers
 from .offload_pools import offload_pools
 from .read_parts import read_parts
 from .shorten_roundings import shorten_roundings
@@ -90,4 +92,7 @@ def fuse(
         *[partial(narrow_floats, strategy=strategy)] * half,
         partial(simplify),
         partial(skip_padding, strategy=strategy, padding=padding),
+        partial(generate_kernels, strategy=strategy),
+        *[partial(narrow_floats, strategy=strategy)] * half,
+        partial(note_leftovers, strategy=strategy),
     )

@@ -7,10 +7,27 @@ import numpy as np
 from ..graph import ops
 from ..graph.ir import Graph, Node
 from ..graph.kernels import KernelCall, base
-from ..problems import Attention, Norm, Problem, Product, QuantizeRows
+from ..problems import Attention, Norm, Problem, Product, Program, QuantizeRows
 from ..problems.quantize import FlatProblem
 from ..strategy.selection import Strategy
 from .magnitudes import surely_fits_half
+
+_WORTH_NARROWING = 2**18  # bytes that a generated kernel reads or writes
+
+
+def _narrowed_program(program: Program, slot: str) -> Program | None:
+    specs = program.inputs | program.outputs
+    if slot == "scalars" or specs[slot].largest_bytes < _WORTH_NARROWING or not program.is_smooth:
+        return None
+    operands = tuple(
+        replace(x, dtype="float16") if slot == f"x{i}" else x
+        for i, x in enumerate(program.operands)
+    )
+    results = tuple(
+        replace(x, dtype="float16", watched=True) if slot == f"out{i}" else x
+        for i, x in enumerate(program.results)
+    )
+    return replace(program, operands=operands, results=results)
 
 
 def _narrowed(problem: Problem, slot: str) -> Problem | None:
@@ -26,6 +43,8 @@ def _narrowed(problem: Problem, slot: str) -> Problem | None:
         terms = list(problem.terms)
         terms[int(slot[4:])] = replace(terms[int(slot[4:])], dtype="float16")
         return replace(problem, terms=tuple(terms))
+    if isinstance(problem, Program):
+        return _narrowed_program(problem, slot)
     return (
         replace(problem, dtype="float16")
         if isinstance(problem, FlatProblem | QuantizeRows) and slot == "x"
@@ -60,6 +79,10 @@ def narrow_floats(graph: Graph, strategy: Strategy) -> None:
     for tensor in graph.find("output", "const"):
         changes = _changes(graph, tensor) if tensor.dtype == "float32" else None
         if not changes or not all(map(strategy.takes, changes.values())):
+            continue
+        generated = [k for k, problem in changes.items() if isinstance(problem, Program)]
+        # Past the live rows of a packed tensor lies garbage, which would pass for an overflow.
+        if generated and (tensor.is_constant or (graph.packing and tensor.inputs[0] in generated)):
             continue
         if tensor.op == "output" and not surely_fits_half(tensor):
             continue

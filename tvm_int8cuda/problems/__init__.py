@@ -8,12 +8,14 @@ from .heads import PrepareHeads
 from .norm import Norm, Term
 from .pool import MaxPool
 from .product import Conv2d, Gemm, Product
+from .program import Affine, Line, Operand, Program, Result
 from .quantize import DynamicQuantize, FindRange
 from .row_moves import MoveRows, PlaceTokens, QuantizeRows
 from .window import Part, Window
 
 __all__ = [
     "RANGE",
+    "Affine",
     "Arrays",
     "Attention",
     "Conv2d",
@@ -25,15 +27,19 @@ __all__ = [
     "Gemm",
     "GroupedConv2d",
     "JoinedConv2d",
+    "Line",
     "MaxPool",
     "MoveRows",
     "Norm",
+    "Operand",
     "Part",
     "PlaceTokens",
     "PrepareHeads",
     "Problem",
     "Product",
+    "Program",
     "QuantizeRows",
+    "Result",
     "Spec",
     "Term",
     "Window",

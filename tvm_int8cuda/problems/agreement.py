@@ -35,9 +35,9 @@ def _compare(problem: Problem, have: np.ndarray, want: np.ndarray, is_range: boo
     )
 
     usual: np.ndarray | float
-    if want.dtype == "int32" or isinstance(problem, DynamicQuantize | MaxPool):
+    if want.dtype in ("bool", "int32", "int64") or isinstance(problem, DynamicQuantize | MaxPool):
         usual, worst, share = 0, 0.0, 0.0
-    elif want.dtype in BYTES:
+    elif want.dtype.kind in "iu":
         usual, worst, share = 0, 1.0 + rounds_inside, 0.02
     else:
         coarse = want.dtype == "float16" or is_range or isinstance(problem, Attention)

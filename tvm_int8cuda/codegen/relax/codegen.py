@@ -5,6 +5,7 @@ from typing import Any
 
 import tvm
 
+from ...backends.joining import units_of
 from ...strategy.choice import Choice
 from ...support.tracing import NO_DUMP, Dump
 from ...toolchain.build import Unit, compile_units, link_object
@@ -32,7 +33,8 @@ def kernel_units(choices: dict[str, Choice]) -> list[Unit]:
         source += (
             f"static constexpr auto {name} = {dispatch.name_of(choice)};\nINT8CUDA_BIND({name})\n"
         )
-    units = [kernel.unit(choice.gpu) for choice in distinct.values() for kernel in choice.kernels]
+    kernels = [kernel for choice in distinct.values() for kernel in choice.kernels]
+    units = list(units_of(kernels, next(iter(choices.values())).gpu).values()) if choices else []
     return [*units, Unit(source, units[0].arch, ("tvm_ffi",))] if units else []
 
 
