@@ -39,10 +39,12 @@ def main(args: argparse.Namespace) -> None:
         inputs |= masks
     microseconds = latency(model, inputs) * 1e6
     kernels = profile(model, inputs) if args.profile else []
+    on_tvm = sum(kernel["share"] for kernel in kernels if kernel["backend"] == "tvm")
     if args.json:
         shapes = {name: array.shape for name, array in inputs.items()}
         result = {"device": device.name, "shapes": shapes, "microseconds": microseconds}
-        print(json.dumps(result | ({"kernels": kernels} if args.profile else {}), indent=2))
+        result |= {"kernels": kernels, "share_on_tvm": on_tvm} if args.profile else {}
+        print(json.dumps(result, indent=2))
         return
     if kernels:
         figures, names = (
@@ -53,4 +55,5 @@ def main(args: argparse.Namespace) -> None:
             (k["count"], 100 * k["share"], *(k[key] for key in figures + names)) for k in kernels
         ]
         common.print_table(("count", "share %", "us each", "TOPS", "GB/s", *names), rows)
+        print(f"{on_tvm:.1%} of the kernels' time is on TVM's default schedules")
     print(f"{microseconds:.1f} us a call on {device.name}")

@@ -15,7 +15,7 @@ from ...backends.tir import TirBackend
 from ...graph.ir import Graph, Node
 from ...graph.kernels import base
 from ...graph.reference import REDUCTIONS, extremes, reduced_in
-from ...problems import Window
+from ...problems import Program, Window
 from ...strategy.choice import Choice
 from ...strategy.selection import Strategy
 from ...support import dims
@@ -125,7 +125,8 @@ def _prologue_first(graph: Graph) -> list[Node]:
     """What reads a model's inputs stays outside the CUDA graph, and would cut it in two."""
     late: set[Node] = set()
     for node in graph.nodes():
-        if node.op == "kernel" or not late.isdisjoint(node.inputs):
+        is_heavy = node.op == "kernel" and not isinstance(node.attrs["problem"], Program)
+        if is_heavy or not late.isdisjoint(node.inputs):
             late.add(node)
     return sorted(graph.nodes(), key=lambda node: node in late)
 
