@@ -40,7 +40,8 @@ def test_gelu_is_recognized_by_what_it_computes(spell, steps):
     b = Builder()
     model = b.model(spell(b, b.dense(b.fake_quantize(b.input(b.normal(4, 32)), 0.03), 32, 16)))
     plan = make_plan(model, Gpu(90), Options())
-    assert plan.choices[0].problem.epilogue.steps == steps
+    (gemm,) = (choice.problem for choice in plan.choices if choice.problem.op == "gemm")
+    assert gemm.epilogue.steps == steps
     (got,) = plan.run_reference(b.feeds).values()
     np.testing.assert_allclose(got, ReferenceEvaluator(model).run(None, b.feeds)[0], atol=1e-5)
 
@@ -82,5 +83,5 @@ def test_a_residual_network_changes_layout_once_and_stays_in_bytes():
     x = b.fake_quantize(b.MaxPool(x, kernel_shape=[2, 2]), 0.05)
     x = b.fake_quantize(b.Relu(b.fake_quantize(b.Add(conv(x, 16), x), 0.07)), 0.04)
     plan = make_plan(b.model(b.Flatten(b.GlobalAveragePool(x))), Gpu(90), Options())
-    assert launches(plan)[:5] == ["quantize", "transpose", "conv2d", "max_pool", "conv2d"]
-    assert {choice.problem.outputs["out"].dtype for choice in plan.choices} == {"int8"}
+    assert launches(plan) == ["generated", "conv2d", "max_pool", "conv2d", "generated"]
+    assert {node.dtype for node in list(plan.graph.find("output"))[:-1]} == {"int8"}

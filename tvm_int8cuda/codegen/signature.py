@@ -7,7 +7,7 @@ import onnx
 
 from ..graph.ir import Graph
 from ..graph.kernels import KernelCall, base
-from ..problems import Norm, Spec
+from ..problems import Norm, Program, Spec
 from ..runtime.signature import Signature
 from ..support import dims
 
@@ -21,6 +21,8 @@ def _table_limits(graph: Graph) -> dict[str, int]:
         elif isinstance((call := KernelCall.of(node)).problem, Norm):
             tables = [(i, t) for i, t in enumerate(call.problem.terms) if t.index_dtype]
             lookups += [(call.operands[f"ids{i}"], term.table_rows) for i, term in tables]
+        elif isinstance(call.problem, Program):
+            lookups += [(call.operands[slot], rows) for slot, rows in call.problem.tables()]
     limits: dict[str, int] = {}
     for ids, rows in lookups:
         source = base(base(ids).inputs[0]) if base(ids).op == "cast" else base(ids)
