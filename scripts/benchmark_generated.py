@@ -14,6 +14,7 @@ from tvm_int8cuda.graph.ir import Graph, Node
 from tvm_int8cuda.passes.generate_kernels import generate_kernels
 from tvm_int8cuda.problems import Problem
 from tvm_int8cuda.strategy.selection import Strategy
+from tvm_int8cuda.support import dims
 from tvm_int8cuda.support.gpu import choose_gpu
 from tvm_int8cuda.toolchain.build import compile_units, link_library
 
@@ -88,7 +89,7 @@ def programs_for(result: Node, strategy: Strategy) -> list[Problem]:
 def least_bytes(result: Node) -> int:
     """Each input read once, and the result written once."""
     tensors = [result, *Graph({}, {"result": result}).find("input")]
-    return sum(int(np.prod(x.shape)) * np.dtype(x.dtype).itemsize for x in tensors)
+    return sum(dims.largest(x.size) * np.dtype(x.dtype).itemsize for x in tensors)
 
 
 def copy_microseconds(traffic: int) -> float:

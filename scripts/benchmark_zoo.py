@@ -37,7 +37,8 @@ EVERY_ROW = """
     mobilenetv2.qdq-all:32 convnext.qdq-inputs:32 qwen3.qdq:32 deberta.qdq:32 modernbert.qdq:32
     nomic.qdq:32 t5.dynamic:32 clip-text.qdq:32 e5.dynamic:32 e5.optimum:32 mpnet.dynamic:32
     mpnet.dynamic-floatdown:32 whisper.qdq-linear:8 bert.qdq:32 unet.qdq-all:8 resnet18.qdq-all:32
-    vit.qdq-inputs:32 xlmr.qdq:32 gpt2.qdq-inputs:32
+    vit.qdq-inputs:32 xlmr.qdq:32 gpt2.qdq-inputs:32 mobilenetv2-tfpad.qdq-all:32
+    unet-bilinear.qdq-all:8 dinov2.qdq-inputs:32 wav2vec2.qdq-inputs:8
 """
 LEAST_COSINE = 0.9  # to the float model: quantizing costs less than that, and a fault more
 COLUMNS = ("Model and recipe", "Batch", "Ours, µs", "fp16, µs", "Times as fast", "Launches")

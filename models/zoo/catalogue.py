@@ -101,6 +101,7 @@ MODELS = {
     "swin": _classifier("Swin", (2, 2, 6, 2)),
     "convnext": _classifier("ConvNext", (3, 3, 9, 3), layer_scale_init_value=0.5),
     "mobilenetv2": _classifier("MobileNetV2", tf_padding=False),
+    "mobilenetv2-tfpad": _classifier("MobileNetV2", tf_padding=True),
     "mobilenetv3": Entry(lambda _: mobilenetv3()),
     "efficientnet": _classifier(
         "EfficientNet", width_coefficient=1.0, depth_coefficient=1.0, image_size=224, hidden_dim=1280

@@ -79,11 +79,7 @@ def test_compile_writes_a_file_that_inspect_reads(capsys):
         reports.append(json.loads(capsys.readouterr().out))
     assert reports[0] == reports[1]
     layer = ["gemm", "attention", "gemm", "norm", "gemm", "gemm", "norm"]
-    assert [k["op"] for k in reports[0]["kernels"] if k["backend"] != "tvm"] == [
-        "norm",
-        *layer,
-        *layer,
-    ]
+    assert [k["op"] for k in reports[0]["kernels"]] == ["generated", "norm", *layer, *layer]
 
 
 def test_inspect_gives_reasons_and_env_lists_the_parts(capsys):

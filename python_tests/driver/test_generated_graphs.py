@@ -25,19 +25,22 @@ def test_on_the_reference(seed):
     case.check(plan.run_reference(case.feeds))
 
 
+@pytest.mark.usefixtures("leftovers_on_tvm")
 def test_they_reach_every_kernel_and_also_stay_out_of_them():
     plans = [plan_of(seed)[1] for seed in range(200)]
     assert {c.problem.op for plan in plans for c in plan.choices} == {
-        *("gemm", "conv2d", "attention", "norm", "quantize", "range", "max_pool")
+        *("gemm", "conv2d", "attention", "norm", "quantize", "range", "max_pool"),
+        *("grouped_conv2d", "depthwise_conv2d"),
     }
     described = " ".join(str(c.problem) for plan in plans for c in plan.choices)
     for form in ("> bias >", "> table >", "zero_points", "rounded rounded", "masked rounded"):
         assert form in described
     left = {node.op for plan in plans for node in plan.graph.nodes()}
-    assert {"softmax", "int_conv", "erf"} <= left
+    assert {"softmax", "erf"} <= left
 
 
 @pytest.mark.parametrize("seed", range(36))
+@pytest.mark.usefixtures("leftovers_on_tvm")
 def test_as_relax_on_llvm(seed):
     case, plan = plan_of(seed)
     outputs = run_on_llvm(to_module(plan.graph, plan.strategy), *case.feeds.values())

@@ -141,6 +141,7 @@ def off_by_one(monkeypatch):
     monkeypatch.setattr(interpreter, "compute", wrong)
 
 
+@pytest.mark.usefixtures("leftovers_on_tvm")
 def test_an_off_by_one_in_an_operator_that_tvm_runs(monkeypatch, verify):
     assert verify(running_sums())[0] == 0
     off_by_one(monkeypatch)
@@ -162,6 +163,7 @@ def test_an_off_by_one_in_an_operator_that_tvm_runs(monkeypatch, verify):
     ],
     ids=["in TVM's code", "in a packed kernel"],
 )
+@pytest.mark.usefixtures("leftovers_on_tvm")
 def test_a_fault_that_only_the_compiled_model_has(model, options, fault, culprit, monkeypatch):
     def run_with_fault(plan, inputs):
         with pytest.MonkeyPatch.context() as patch:
@@ -179,6 +181,7 @@ def test_a_fault_that_only_the_compiled_model_has(model, options, fault, culprit
 
 
 @pytest.mark.gpu
+@pytest.mark.usefixtures("leftovers_on_tvm")
 def test_operators_that_tvm_runs_are_checked_on_the_gpu(verify):
     status, text = verify(running_sums(), device="cuda")
     assert status == 0, text

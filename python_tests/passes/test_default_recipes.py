@@ -106,7 +106,7 @@ def test_a_quantized_activation_is_a_table_in_its_convolution(recipe, on_gpu, tm
     floats, feeds = float_swish_network()
     model = quantized(floats, feeds, recipe, tmp_path)
     plan = make_plan(model, Gpu(90), Options())
-    assert launches(plan)[2:5] == ["conv2d", "conv2d", "max_pool"]
+    assert launches(plan)[1:4] == ["conv2d", "conv2d", "max_pool"]
     assert disagreements(model, plan, feeds, on_gpu) == []
 
 
@@ -115,10 +115,12 @@ def test_images_after_a_relu_are_padded_with_zero_as_wgmma_needs(on_gpu, tmp_pat
     floats, feeds = float_residual_network()
     model = quantized(floats, feeds, "default", tmp_path)
     plan = make_plan(model, Gpu(90), Options())
-    assert [c.problem.pads_with_zero for c in plan.choices[2:]] == [True, True]
+    convolutions = [choice.problem for choice in plan.choices if choice.problem.op == "conv2d"]
+    assert [p.pads_with_zero for p in convolutions[1:]] == [True, True]
     assert disagreements(model, plan, feeds, on_gpu) == []
 
 
+@pytest.mark.usefixtures("leftovers_on_tvm")
 def test_an_image_that_is_also_an_output_keeps_its_type():
     b, zero = Builder(), np.int8(-128)
     image = b.QuantizeLinear(b.input(b.normal(1, 16, 5, 5)), 0.02, zero)
@@ -130,6 +132,7 @@ def test_an_image_that_is_also_an_output_keeps_its_type():
         np.testing.assert_equal(list(plan.run_reference(b.feeds).values()), expected)
 
 
+@pytest.mark.usefixtures("leftovers_on_tvm")
 def test_a_value_that_is_read_elsewhere_stays_out_of_a_table():
     b = Builder()
     x = b.fake_quantize(b.dense(b.fake_quantize(b.input(b.normal(4, 32)), 0.03), 32, 16), 0.04)

@@ -54,7 +54,8 @@ def test_one_projection_feeds_attention_directly():
 def test_attention_with_dynamic_quantizers_is_as_near_to_float_as_the_file(floats):
     model, feeds = attention(dynamic_product)
     (exact,), (theirs,) = (
-        run_onnxruntime(each, feeds, set()).values() for each in (attention(float_product)[0], model)
+        run_onnxruntime(each, feeds, set()).values()
+        for each in (attention(float_product)[0], model)
     )
     plan = make_plan(model, Gpu(90), Options(float=floats))
     (ours,) = plan.run_reference(feeds).values()

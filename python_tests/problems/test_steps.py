@@ -70,6 +70,7 @@ def test_an_activation_joins_the_epilogue_however_it_is_spelled(name, spell):
     np.testing.assert_allclose(have, want, 1e-4, 1e-5)
 
 
+@pytest.mark.usefixtures("leftovers_on_tvm")
 def test_tanh_joins_the_epilogue():
     b = Builder()
     x, w = (b.fake_quantize(t, 0.05) for t in (b.input(b.normal(4, 16)), b.normal(16, 8)))

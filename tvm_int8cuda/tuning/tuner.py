@@ -19,7 +19,7 @@ from ..backends.base import Backend, Config, Kernel
 from ..backends.harness import harness_unit
 from ..codegen.plan import Options, Plan, make_plan
 from ..driver.compile import compile_plan
-from ..problems import Problem, serial
+from ..problems import Problem, Program, serial
 from ..runtime.benchmark import latency
 from ..strategy.records import Record, Records, append, read
 from ..support.errors import Int8CudaError
@@ -56,6 +56,8 @@ def tasks_of(plan: Plan) -> list[Task]:
     counts = Counter(kernel.attrs["problem"] for kernel in plan.graph.find("kernel"))
     tasks = []
     for choice in plan.choices:
+        if isinstance(choice.problem, Program):  # it has one config
+            continue
         for up_to, typical in choice.problem.typical_sizes()[1]:
             config = next(variant.config for variant in choice.variants if up_to <= variant.up_to)
             by_backend = [

@@ -65,10 +65,10 @@ def batched():
 
 
 CASES = {
-    "mlp": (lambda: mlp(5), [(5, 64)], 2),
-    "symbolic": (lambda: mlp(tvm.ir.Var("rows", "int64")), [(9, 64)], 2),
-    "conv2d": (convolution, [(2, 16, 7, 7)], 1),
-    "batched": (batched, [(3, 5, 32), (3, 32, 7)], 1),
+    "mlp": (lambda: mlp(5), [(5, 64)], 3),
+    "symbolic": (lambda: mlp(tvm.ir.Var("rows", "int64")), [(9, 64)], 3),
+    "conv2d": (convolution, [(2, 16, 7, 7)], 3),
+    "batched": (batched, [(3, 5, 32), (3, 32, 7)], 2),
 }
 
 
@@ -98,7 +98,7 @@ def test_the_registered_pipeline_and_code_generator_build_with_no_gpu(tmp_path):
     tvm.compile(mlp(5), target, relax_pipeline="int8cuda").export_library(str(tmp_path / "m.so"))
     assert "int8cuda_gemm" in tvm.runtime.load_module(str(tmp_path / "m.so"))["as_text"]()
     generated = relax.transform.RunCodegen()(tvm_int8cuda.partition_for_int8cuda(mlp(5), target))
-    assert generated["main"].script().count("call_dps_packed") == 2
+    assert generated["main"].script().count("call_dps_packed") == 3
     assert generated.attrs["external_mods"][-1].kind == "static_library"
 
 

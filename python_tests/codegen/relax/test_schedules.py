@@ -44,7 +44,7 @@ def test_one_of_our_kernels_with_too_much_shared_memory_does_not_compile():
 
 
 @pytest.fixture
-def without_rules(monkeypatch):
+def without_rules(monkeypatch, leftovers_on_tvm):
     """A graph of reductions, planned while every one of TVM's rules crashes."""
     for rule in ("Matmul", "GEMV", "Reduction", "GeneralReduction", "Fallback"):
         monkeypatch.setattr(getattr(dlight.gpu, rule), "apply", lambda *_: 1 / 0)

@@ -17,6 +17,10 @@ from ...support.dims import Dim, Shape
 from .values import Grid, Index, Value, Variable, count_along, extent_of, flatten
 
 MOST_VISITS = 400  # of nodes, at any index: nvcc's time grows with them
+_EXACT = (
+    *("cast", "broadcast", "transpose", "slice", "take", "concat", "pad", "where"),
+    *("maximum", "minimum", "max", "min", "max_pool", "relu", "abs", "negative"),
+)  # in fp16, these need no rounding of their own
 _REPEATED_POINTS = 2**17  # so small a grid may repeat a reduction to save a launch
 
 
@@ -105,7 +109,9 @@ class Lowering:
             else:
                 self._path.append(index)
                 compute = getattr(self, f"_op_{node.op}", self._elementwise)
-                self.seen[key] = compute(node, index, guard)
+                value = compute(node, index, guard)
+                rounds = node.dtype == "float16" and node.op not in _EXACT
+                self.seen[key] = _cast(value, "float16") if rounds else value
                 self._path.pop()
         return self.seen[key]
 
