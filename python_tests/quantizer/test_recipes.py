@@ -47,6 +47,16 @@ def test_a_transformer_stays_close_and_fuses(scales, samples, pre_norm):
     assert cosine(ours[UNSEEN["attention_mask"] > 0], output_of(int8, UNSEEN)) > 0.9995
 
 
+@pytest.mark.parametrize("scales", ["token", "static"])
+def test_smoothing_that_cannot_fold_costs_no_launch(scales):
+    quiet, loud = (quantize(transformer(loudness=gain), SAMPLES, scales=scales) for gain in (1, 60))
+    assert len(loud.graph.node) > len(quiet.graph.node)
+    launches = [
+        [k["op"] for k in tvm_int8cuda.inspect(m, SHAPES)["kernels"]] for m in (quiet, loud)
+    ]
+    assert launches[0] == launches[1]
+
+
 def test_a_convolutional_network_gets_static_scales_and_stays_in_bytes():
     floats = residual_network()
     int8, report = quantize_model(floats, images(16))
@@ -61,7 +71,7 @@ def test_a_convolutional_network_gets_static_scales_and_stays_in_bytes():
 def test_samples_tame_loud_channels(scales, pre_norm):
     floats = transformer(loudness=60, pre_norm=pre_norm)
     plain, smoothed = quantize(floats), quantize(floats, SAMPLES, scales=scales)
-    assert 1 - kept(smoothed, floats, UNSEEN) < 0.7 * (1 - kept(plain, floats, UNSEEN))
+    assert 1 - kept(smoothed, floats, UNSEEN) < 0.5 * (1 - kept(plain, floats, UNSEEN))
 
 
 @pytest.mark.parametrize(
@@ -104,7 +114,7 @@ def _compiled(int8, device):
     "device", ["onnxruntime", "reference", pytest.param("cuda", marks=pytest.mark.gpu)]
 )
 def test_a_sentence_does_not_depend_on_its_batch(scales, device):
-    floats = transformer()
+    floats = transformer(loudness=5)
     run, others = _compiled(quantize(floats, SAMPLES, scales=scales), device), sentences(8, seed=2)
     mixed = {name: np.concatenate([others[name][1:], UNSEEN[name][:1]]) for name in UNSEEN}
     length = UNSEEN["attention_mask"][0].sum()

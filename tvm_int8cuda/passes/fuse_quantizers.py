@@ -7,32 +7,35 @@ from ..graph.ir import Graph, Node
 from ..graph.kernels import KernelCall, base, substitute, upgrade
 from ..problems import Attention, DynamicQuantize, FindRange, Norm, Problem, Product
 from ..strategy.selection import Strategy
-from .match import FLOAT_TYPES, params_source, static_params
+from .match import FLOAT_TYPES, params_source, static_params, unsmoothed
 
 
 def fuse_static_quantizers(graph: Graph) -> None:
     """Into norms and attention. Products take theirs with the rest of their epilogue."""
     for quantize in graph.find("quantize"):
-        source, params = base(quantize.inputs[0]), static_params(quantize)
+        x, factors = unsmoothed(quantize.inputs[0])
+        source, params = base(x), static_params(quantize)
         if source.op != "output" or source.attrs["name"] != "out" or params is None:
             continue
         kernel, (scale, zero) = source.inputs[0], params
-        call, alone = KernelCall.of(kernel), graph.readers(source) == [quantize]
+        call, rounded = KernelCall.of(kernel), base(quantize.inputs[0])
+        alone = graph.readers(rounded) == [quantize]
+        alone &= not factors or graph.readers(source) == [rounded]
         problem, scalars = call.problem, call.operands["scalars"].value.copy()
+        if factors and not (isinstance(problem, Norm) and problem.width == x.shape[-1]):
+            continue
         if isinstance(problem, Norm) and not problem.quantized_dtype:
             name, scalars[1:3] = "quantized", (1 / scale, zero)
             kept = None if alone else problem.out_dtype
-            problem = replace(
-                problem, out_dtype=kept, quantized_dtype=quantize.dtype, out_zero=zero != 0
-            )
+            problem = replace(problem, out_dtype=kept, smoothed=bool(factors))
+            problem = replace(problem, quantized_dtype=quantize.dtype, out_zero=zero != 0)
         elif isinstance(problem, Attention) and alone:
             name, scalars[2:4] = "out", (scalars[2] / scale, zero)
             problem = replace(problem, out_dtype=quantize.dtype, out_zero=zero != 0)
         else:
             continue
-        call = replace(
-            call, problem=problem, operands={**call.operands, "scalars": ops.const(scalars)}
-        )
+        operands = {**call.operands, **factors, "scalars": ops.const(scalars)}
+        call = replace(call, problem=problem, operands=operands)
         outputs = call.outputs() if name == "out" else upgrade(graph, kernel, call)
         substitute(graph, quantize, outputs[name])
 

@@ -12,16 +12,7 @@ from ..problems.rows import GROUP
 from ..strategy.selection import Strategy
 from ..support import dims
 from .find_token_scales import RowScale, row_scales
-from .match import either_order, is_zero
-
-
-def _unsmoothed(x: Node) -> tuple[Node, dict[str, Node]]:
-    """The tensor before a constant factor for each column, and that factor as an operand."""
-    for inner, factors in either_order(base(x)) if base(x).op == "multiply" else ():
-        if inner.shape == base(x).shape and factors.is_constant:
-            if factors.shape[-1:] == (factors.size,) == inner.shape[-1:]:
-                return inner, {"factors": ops.const(factors.value.ravel(), "float32")}
-    return x, {}
+from .match import is_zero, unsmoothed
 
 
 def _in_producer(
@@ -70,7 +61,7 @@ def _is_only_quantized(graph: Graph, source: Node, quantize: Node) -> bool:
 
 
 def _alone(scale: RowScale, quantize: Node) -> KernelCall | None:
-    x, operands = _unsmoothed(quantize.inputs[0])
+    x, operands = unsmoothed(quantize.inputs[0])
     if dims.symbols([quantize.shape[-1]]):
         return None
     group = dims.largest(quantize.shape[-1])

@@ -45,6 +45,15 @@ def scaled(node: Node) -> tuple[Node, float] | None:
     return None
 
 
+def unsmoothed(x: Node) -> tuple[Node, dict[str, Node]]:
+    """The tensor before a constant factor for each column, and that factor as an operand."""
+    for inner, factors in either_order(base(x)) if base(x).op == "multiply" else ():
+        if inner.shape == base(x).shape and factors.is_constant:
+            if factors.shape[-1:] == (factors.size,) == inner.shape[-1:]:
+                return inner, {"factors": ops.const(factors.value.ravel(), "float32")}
+    return x, {}
+
+
 def static_params(node: Node) -> tuple[float, int] | None:
     """The scale and zero point of a quantize or dequantize of bytes, if each is one known number."""
     if node.op not in ("quantize", "dequantize") or node.inputs[2].dtype not in ("int8", "uint8"):

@@ -31,9 +31,13 @@ def _follows_activation(net: Network, name: str) -> bool:
     return False
 
 
-def group_size(net: Network, activation: str, columns: int) -> int:
-    """How many columns share a scale. The kernel that computes an activation sees no whole row."""
-    return GROUP if columns % GROUP == 0 and _follows_activation(net, activation) else columns
+def _columns(net: Network, site: Site) -> int:
+    return len(net.constants[net.producer[site.layers[0]].input[1]])
+
+
+def has_groups(net: Network, site: Site) -> bool:
+    """Of columns, each with its scale. The kernel that computes an activation sees no whole row."""
+    return _columns(net, site) % GROUP == 0 and _follows_activation(net, site.activation)
 
 
 def _quantize_rows(net: Network, x: str, stem: str) -> tuple[str, str]:
@@ -47,10 +51,10 @@ def _quantize_rows(net: Network, x: str, stem: str) -> tuple[str, str]:
     return net.add("QuantizeLinear", [net.add("Div", [x, scale], stem), _ONE, _ZERO], stem), scale
 
 
-def _rounded_in_groups(net: Network, x: str, columns: int, group: int) -> str:
+def _rounded_in_groups(net: Network, x: str, columns: int) -> str:
     shape = net.add("Shape", [x], x)
     rows = net.add("Slice", [shape, np.array([0]), np.array([-1])], x)
-    grouped = net.add("Concat", [rows, np.array([columns // group, group])], x, axis=0)
+    grouped = net.add("Concat", [rows, np.array([columns // GROUP, GROUP])], x, axis=0)
     values, scale = _quantize_rows(net, net.add("Reshape", [x, grouped], x), x)
     rounded = net.add("Mul", [net.add("DequantizeLinear", [values, _ONE, _ZERO], x), scale], x)
     return net.add("Reshape", [rounded, shape], x)
@@ -58,10 +62,9 @@ def _rounded_in_groups(net: Network, x: str, columns: int, group: int) -> str:
 
 def write_per_token(net: Network, site: Site) -> None:
     nodes = [net.producer[layer] for layer in site.layers]
-    x, columns = nodes[0].input[0], len(net.constants[nodes[0].input[1]])
-    group = group_size(net, site.activation, columns)
-    if group < columns:
-        operand, scale = _rounded_in_groups(net, x, columns, group), None
+    x, columns = nodes[0].input[0], _columns(net, site)
+    if has_groups(net, site) and columns > GROUP:
+        operand, scale = _rounded_in_groups(net, x, columns), None
     else:
         operand, scale = _quantize_rows(net, x, x)
     for node in nodes:

@@ -8,7 +8,7 @@ import numpy as np
 from ..problems import Arrays
 from .layers import Site
 from .network import Network
-from .per_token import write_per_token
+from .per_token import has_groups, write_per_token
 from .smoothing import divisors_for, scale_weights, smooth
 from .static import image_groups, write_static_images, write_static_product
 from .statistics import Statistics, gather
@@ -40,6 +40,9 @@ class Builder:
         write_static_images(net, static, self._statistics)
         for site, precision in precisions.items():
             if precision == "token":
+                # A kernel that finds scales for groups of columns takes no factor for each.
+                if self._statistics and not has_groups(net, site):
+                    self._smooth_at_run_time(net, site)
                 write_per_token(net, site)
             elif precision == "static" and not site.is_image:
                 write_static_product(net, site, *self._smooth_at_run_time(net, site))
