@@ -115,6 +115,7 @@ struct Epilogue {
   static constexpr bool kResidual = ((Steps::kOperand == Operand::residual) || ...);
   static constexpr bool kCopy = !std::is_void_v<typename T::Copy>;
   static constexpr int kResidualFirst = T::kResidualFirst, kResidualWidth = T::kResidualWidth;
+  static constexpr bool kGain = ((Steps::kOperand == Operand::gain) || ...);
   static constexpr bool kLateBias = ((Steps::kOperand == Operand::bias) || ...);
   static constexpr int kScalars = 2 * sizeof...(Steps) + 1;
 

@@ -31,11 +31,45 @@ struct Mma {
   };
 
   struct Shared {
-    uint8_t a[C::kStages][C::kTileM * kDepth];
-    uint8_t b[C::kStages][C::kTileN * kDepth];
-    Columns<C::kTileN> columns;
+    // The epilogue borrows the stages. Within 99 KiB, that is room for a stage or a second block.
+    union {
+      struct {
+        uint8_t a[C::kStages][C::kTileM * kDepth];
+        uint8_t b[C::kStages][C::kTileN * kDepth];
+      };
+      struct {
+        Columns<C::kTileN> columns;
+        float2 ranges[kThreads / 32];
+      };
+    };
     Patch patches[C::kConvolution ? C::kTileM : 1];
-    float2 ranges[kThreads / 32];
+  };
+
+  // A thread's share of a tile's columns, which waits in registers while the stages are in use.
+  struct HeldColumns {
+    static constexpr int kCount = ceil_div(C::kTileN, kThreads);
+    Columns<1> held[kCount];
+
+    __device__ HeldColumns(const Product& p, int entry, int first) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i)
+        held[i].gather(0, p, entry, first + min(i * kThreads + int(threadIdx.x), C::kTileN - 1));
+    }
+
+    __device__ void share(Columns<C::kTileN>& columns) const {
+      using E = typename C::Epilogue;
+      await_copies<0>();
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) {
+        const int at = i * kThreads + threadIdx.x;
+        if (at >= C::kTileN) break;
+        columns.scale[at] = held[i].scale[0], columns.bias[at] = held[i].bias[0];
+        if constexpr (E::kGain) columns.gain[at] = held[i].gain[0];
+        if constexpr (E::kOffset) columns.offset[at] = held[i].offset[0];
+        if constexpr (E::kRowTerm) columns.zero[at] = held[i].zero[0];
+      }
+      __syncthreads();
+    }
   };
 
   struct Grid {
@@ -189,7 +223,7 @@ __global__ __launch_bounds__(Mma<C>::kThreads,
   for (int index = blockIdx.x; index < tiles; index += gridDim.x) {
     const int band = index / grid.tiles_n, entry = band / grid.tiles_m;
     const int row = band % grid.tiles_m * C::kTileM, column = index % grid.tiles_n * C::kTileN;
-    if (index != blockIdx.x) await_copies<0>();
+    if (index != blockIdx.x) __syncthreads();
     if constexpr (C::kConvolution) {
       const int group = C::kGroups > 1 ? column / (p.n / C::kGroups) : 0;
       for (int i = threadIdx.x; i < C::kTileM; i += K::kThreads)
@@ -217,8 +251,7 @@ __global__ __launch_bounds__(Mma<C>::kThreads,
 
     FragmentWriter<E, K::kWarpM / 16, 16, K::kWarpN, C::kRun, C::kVector> writer(
         p, entry, row + warp_row, column + warp_column);
-    for (int i = threadIdx.x; i < C::kTileN; i += K::kThreads)
-      shared.columns.gather(i, p, entry, column + i);
+    const typename K::HeldColumns columns(p, entry, column);
     typename K::Sums sums = {};
     pipeline.start();
     if constexpr (E::kGroupScales) {
@@ -235,6 +268,7 @@ __global__ __launch_bounds__(Mma<C>::kThreads,
     } else {
       pipeline.multiply(sums, 0, steps);
     }
+    columns.share(shared.columns);
     writer.write(epilogue, reinterpret_cast<typename K::Bits&>(sums), shared.columns, warp_column);
   }
   if constexpr (E::kRange)

@@ -10,7 +10,6 @@ from ...support.gpu import Gpu
 from ..base import Config, Kernel, alignment, ceil_div, workspace_bytes
 from ..source import product_struct
 from .shared import (
-    COLUMN_BYTES,
     as_convolution,
     element_types,
     epilogue_instructions,
@@ -61,7 +60,7 @@ class Mma(Config):
 
     def shared_bytes(self, problem: Product) -> int:
         patches = 12 * self.tile_m * (as_convolution(problem) is not None)
-        return self.stages * self.stage_bytes + COLUMN_BYTES * self.tile_n + patches + 96
+        return self.stages * self.stage_bytes + patches + 16
 
     def accumulators(self, problem: Product) -> int:
         return self.tile_m * self.tile_n // self.threads * (1 + problem.epilogue.group_scales)
