@@ -8,7 +8,7 @@ from python_tests.kernel_cases import CASES
 from tvm_int8cuda.backends.base import Config
 from tvm_int8cuda.backends.cutlass import mma, wgmma
 from tvm_int8cuda.backends.registry import BACKENDS
-from tvm_int8cuda.problems import Attention, Conv2d, Gemm, Window, serial
+from tvm_int8cuda.problems import Attention, Conv2d, Epilogue, Gemm, Window, serial
 from tvm_int8cuda.strategy.choice import Choice
 from tvm_int8cuda.strategy.records import Record, append
 from tvm_int8cuda.strategy.selection import Strategy, _shipped
@@ -131,3 +131,12 @@ def test_every_guess_would_be_accepted_from_a_record(case):
     for config in backend.configs(problem, gpu, problem)[:20]:
         assert Config.from_json(config.to_json()) == config
         assert backend.config_refusal(problem, config, gpu, problem) is None
+
+
+@pytest.mark.parametrize("arch", [86, 89])
+def test_two_blocks_of_a_large_tile_share_an_sm_with_99_kib(arch):
+    problem = Gemm(4096, 2304, 768, constant_b=True, epilogue=Epilogue("int8"))
+    configs = mma.configs(problem, Gpu(arch), problem)
+    best = next(c for c in configs if (c.tile_m, c.tile_n) == (128, 128))
+    assert best.occupancy == 2
+    assert 2 * (best.shared_bytes(problem) + 1024) <= 100 * 1024

@@ -13,6 +13,8 @@ _ARCHES = {
     86: (99, 72), 87: (163, 16), 89: (99, 58), 90: (227, 132), 100: (227, 148), 103: (227, 148),
     110: (227, 20), 120: (99, 170), 121: (99, 48),
 }  # fmt: skip
+# The SMs of other common parts: RTX 2080 Ti; RTX 3060 and 3090; RTX 4090 and L40S.
+_OTHER_PARTS = {75: (68,), 86: (28, 82), 89: (128, 142)}
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,10 @@ class Gpu:
     @property
     def sm_count(self) -> int:
         return _ARCHES[self.arch][1] if self.arch else 32
+
+    @property
+    def sm_counts(self) -> tuple[int, ...]:
+        return self.sm_count, *_OTHER_PARTS.get(self.arch, ())
 
     @property
     def has_int8_tensor_cores(self) -> bool:

@@ -77,7 +77,8 @@ struct Mma {
     cutlass::FastDivmod by_channels, by_filter_columns;
   };
 
-  // Rows past the end repeat the last one: their results are never stored.
+  // Rows past the end are never stored. They mirror those before it, as L2 serves one row slowly
+  // to many threads.
   template <int kRows, int kRun>
   __device__ static void load_rows(uint8_t* to, const uint8_t* matrix, int first_row, int rows,
                                    int k, int depth) {
@@ -86,8 +87,8 @@ struct Mma {
     for (int pass = 0; pass < ceil_div(kRows, kRowsPerPass); ++pass) {
       int row = pass * kRowsPerPass + threadIdx.x / kPiecesPerRow;
       if (kRows % kRowsPerPass && row >= kRows) break;
-      const uint8_t* from =
-          matrix + int64_t(min(first_row + shuffled_column<kRun>(row), rows - 1)) * k;
+      const int wanted = first_row + shuffled_column<kRun>(row);
+      const uint8_t* from = matrix + int64_t(max(rows - 1 - abs(rows - 1 - wanted), 0)) * k;
       if constexpr (C::kAlignment >= 4) {
         copy_to_shared<kPiece>(to + staged<kDepth>(row, byte), from + (at < k ? at : 0), at < k);
       } else {

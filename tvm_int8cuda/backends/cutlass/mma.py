@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from statistics import geometric_mean
 
 from ...problems import JoinedConv2d, Product
 from ...problems.rows import GROUP
@@ -120,19 +121,26 @@ def _reads_ahead(problem: Product, c: Mma) -> bool:
     return has_room and c.alignment == 16 and problem.a_dtype != "float32"
 
 
-def estimate(problem: Product, c: Mma, gpu: Gpu) -> float:
-    """Cycles, roughly."""
+def _cycles(problem: Product, c: Mma, sm_count: int) -> float:
+    """The factors are fitted to encoders' GEMMs, timed on Hopper."""
     batch, m, n, _ = map(dims.largest, problem.extents)
-    rounds = ceil_div(batch * ceil_div(m, c.tile_m) * ceil_div(n, c.tile_n), gpu.sm_count)
-    area = c.tile_m * c.tile_n
-    fragments = (c.tile_m * c.warps_n + c.tile_n * c.warps_m) * c.depth / 128
-    multiply = area * c.depth / (512 if problem.a_dtype == "float32" else 2048)
-    step = max(multiply, fragments) + c.stage_bytes / c.alignment / 8
+    rounds = ceil_div(batch * ceil_div(m, c.tile_m) * ceil_div(n, c.tile_n), sm_count)
+    area, steps = c.tile_m * c.tile_n, _steps(problem, c)
+    fragments = (c.tile_m * c.warps_n + c.tile_n * c.warps_m) * c.depth / 790
+    multiply = area * c.depth / (450 if problem.a_dtype == "float32" else 4370)
+    step = multiply + fragments + c.stage_bytes / c.alignment / 5.4
     if area // c.threads > 64 and c.alignment < 16:  # few warps to hide loads
         step *= 1.3
-    step *= 2 if c.alignment == 1 else 1
-    finish = area * epilogue_instructions(problem) / 100
-    return rounds * (_steps(problem, c) * step + finish + 200) + 3000 * bool(c.padded_channels)
+    step *= (2 if c.alignment == 1 else 1) * (1.08 if c.stages == 2 else 1)
+    vector = store_layout(problem, c.tile_n // c.warps_n, whole_groups=False)["Vector"]
+    finish = area * (7 + 0.8 * epilogue_instructions(problem) + 36 / vector) / 100
+    waiting = ceil_div(rounds, c.occupancy) * (72 * steps + 625)  # an SM's blocks wait together
+    return rounds * (steps * step + finish) + waiting + 3300 * (1 + bool(c.padded_channels))
+
+
+def estimate(problem: Product, c: Mma, gpu: Gpu) -> float:
+    """Cycles, roughly. One file serves large and small parts, so it must suit them all."""
+    return geometric_mean(_cycles(problem, c, count) for count in gpu.sm_counts)
 
 
 def _pipelines(problem: Product, shape: Mma, gpu: Gpu) -> Iterator[Mma]:
