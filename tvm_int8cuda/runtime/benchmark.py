@@ -49,7 +49,7 @@ def _rows_under_relax(model: Model, inputs: Arrays, entries: dict[str, Any]) -> 
 
     from .relax_session import RelaxSession
 
-    session = model._start()
+    session = model._open(in_vm=True)
     assert isinstance(session, RelaxSession)
     rows: Rows = {}
 

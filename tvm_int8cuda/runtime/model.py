@@ -1,5 +1,6 @@
 """A compiled model, as Python sees it."""
 
+import ctypes
 import shutil
 import tempfile
 import threading
@@ -16,7 +17,8 @@ from ..support.tvm_version import is_relay_generation
 from ..toolchain.libraries import load_library
 from ..toolchain.tvm_loader import import_tvm
 from .container import read_description
-from .context import current_device
+from .context import current_device, on_gpu
+from .failures import explained
 from .report import Report
 from .session import Session
 from .signature import Signature
@@ -108,7 +110,7 @@ class Model:
                 f"memory, but {here} has {device.gpu.shared_bytes // 1024} KiB. {cure}"
             )
 
-    def _open(self) -> Session:
+    def _open(self, in_vm: bool = False) -> Session:
         if self._device is None:
             self._device = current_device() if devices() else 0
         self._check_gpu(self._device)
@@ -120,15 +122,29 @@ class Model:
         for name in self.inspect()["libraries"]:
             load_library(name)
         import_tvm(compiler=False)
-        if is_relay_generation():
-            from .relay_session import RelaySession as Opened
-        else:
-            from .relax_session import RelaxSession as Opened  # type: ignore[assignment]
-        with tempfile.TemporaryDirectory() as folder:
+        with tempfile.TemporaryDirectory() as folder, explained(), on_gpu(self._device):
             # A new name each time, or the loader would hand back a file that it saw under the old.
             link = Path(folder, f"{uuid.uuid4().hex}.so")
             link.symlink_to(self._contents)
-            return Opened(link, self._signature, self._device)
+            session = self._session_of(link, self._device, in_vm)
+        # glibc would keep much of what the weights took on their way to the GPU.
+        getattr(ctypes.CDLL(None), "malloc_trim", lambda _: None)(0)
+        return session
+
+    def _session_of(self, library: Path, device: int, in_vm: bool) -> Session:
+        if is_relay_generation():
+            from .relay_session import RelaySession
+
+            return RelaySession(library, self._signature, device)
+        import tvm_ffi
+
+        from .program_session import ProgramSession
+        from .relax_session import RelaxSession
+
+        module = tvm_ffi.load_module(str(library), keep_module_alive=False)
+        if in_vm or not module.implements_function("int8cuda_open", query_imports=True):
+            return RelaxSession(module, self._signature, device)
+        return ProgramSession(module, self._signature, device, self._workspaces)
 
 
 def model_of_bytes(contents: bytes, device: int | None, workspaces: int = WORKSPACES) -> Model:

@@ -58,9 +58,13 @@ class Unit:
         return [*_FLAGS, code, f"-DINT8CUDA_ARCH={self.arch}", limit]
 
     @property
+    def headers(self) -> dict[Path, str]:
+        """The text of each of our own that it includes."""
+        return {header: _read(header) for header in sorted(_headers_of(self.source, PACKAGE))}
+
+    @property
     def name(self) -> str:
-        headers = sorted(_headers_of(self.source, PACKAGE))
-        texts = [_read(header) for header in headers]
+        texts = self.headers.values()
         nvcc = f"{self.toolkit.version} {os.uname().machine}"
         versions = [nvcc, *map(_version, ("cutlass", *self.libraries))]
         return digest(self.source, *self.flags, *texts, *versions) + ".o"

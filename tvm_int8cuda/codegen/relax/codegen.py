@@ -24,7 +24,7 @@ def support_unit(arch: int) -> Unit:
     return Unit('#include "runtime/vm_support.cuh"\n', arch, ("tvm_ffi",))
 
 
-def kernel_units(choices: dict[str, Choice]) -> list[Unit]:
+def kernel_units(choices: dict[str, Choice], arch: int, program: str = "") -> list[Unit]:
     distinct = {dispatch.name_of(choice): choice for _, choice in sorted(choices.items())}
     source = '#include "codegen/relax/binding.cuh"\n' + "".join(
         map(dispatch.dispatcher, distinct.values())
@@ -35,7 +35,7 @@ def kernel_units(choices: dict[str, Choice]) -> list[Unit]:
         )
     kernels = [kernel for choice in distinct.values() for kernel in choice.kernels]
     units = list(units_of(kernels, next(iter(choices.values())).gpu).values()) if choices else []
-    return [*units, Unit(source, units[0].arch, ("tvm_ffi",))] if units else []
+    return [*units, Unit(source + program, arch, ("tvm_ffi",))] if units or program else []
 
 
 def external_modules(
@@ -55,5 +55,5 @@ def external_modules(
 def generate(functions: Sequence[Any]) -> list[Any]:
     """For a pipeline other than ours, which builds these with everything else in one go."""
     choices = choices_of(functions)
-    units = kernel_units(choices)
-    return external_modules([*units, support_unit(units[0].arch)], list(choices))
+    arch = next(iter(choices.values())).gpu.arch
+    return external_modules([*kernel_units(choices, arch), support_unit(arch)], list(choices))

@@ -56,11 +56,13 @@ class Compiler:
 
     def export(self, library: Path) -> None:
         def link(output: str, objects: list[str], **options: Any) -> None:
-            run_tool(
-                [find_cxx(), "-shared", *objects, "-ldl", "-lrt", "-lpthread", "-o", output],
-                library.parent,
-            )
+            # Some of the C++ library's symbols, if exported, would keep the file from being unloaded.
+            (exports := library.with_name("exports")).write_text("{ local: _Z*; };")
+            flags = ["-ldl", "-lrt", "-lpthread", f"-Wl,--version-script={exports.name}"]
+            run_tool([find_cxx(), "-shared", *objects, *flags, "-o", output], library.parent)
 
-        built = pipeline.build(self._module, self._choices, self._target, self._plan.dump)
+        built = pipeline.build(
+            self._module, self._choices, self._target, self._plan.dump, with_program=True
+        )
         executable = tvm.relax.build(built, self._target, relax_pipeline=None)
         executable.export_library(str(library), fcompile=link, workspace_dir=str(library.parent))

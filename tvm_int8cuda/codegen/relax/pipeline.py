@@ -22,6 +22,7 @@ from . import codegen
 from .lift_scratch import lift_scratch
 from .link_externally import link_externally
 from .partition import partition
+from .program import WEIGHTS, Program, runner_unit
 from .provenance import fuse_ops_keeping_names
 from .schedules import apply_schedules
 from .workarounds import rewrite_cuda_graph
@@ -91,7 +92,29 @@ def _capturing_symbols(function: Any) -> Any:
     )
 
 
-def build(module: Any, choices: dict[str, Choice], target: Any, dump: Dump = NO_DUMP) -> Any:
+def plan_memory(module: Any, target: Any) -> Any:
+    module = module.clone()
+    for name, function in module.functions_items():
+        module[name] = (
+            _capturing_symbols(function) if isinstance(function, relax.Function) else function
+        )
+    passes = [
+        T.ToNonDataflow(),
+        T.RemovePurityChecking(),
+        T.CallTIRRewrite(),
+        T.StaticPlanBlockMemory(),
+    ]
+    with target:
+        return tvm.transform.Sequential(passes)(module)
+
+
+def build(
+    module: Any,
+    choices: dict[str, Choice],
+    target: Any,
+    dump: Dump = NO_DUMP,
+    with_program: bool = False,
+) -> Any:
     """Compiles all the CUDA of a scheduled module, and leaves TVM only the VM's bytecode to make."""
     arch = gpu_of(target).arch
     kernels = {
@@ -99,7 +122,10 @@ def build(module: Any, choices: dict[str, Choice], target: Any, dump: Dump = NO_
     }
     kernels = {name: f for name, f in kernels.items() if not f.attrs.get("tirx.is_host_func")}
     names = {name: f"int8cuda_tvm_{name}" for name in kernels}
-    units = [*codegen.kernel_units(choices), codegen.support_unit(arch)]
+    module = plan_memory(module, target)
+    program = Program(module["main"], choices, names) if with_program else None
+    units = codegen.kernel_units(choices, arch, program.source() if program else "")
+    units += [codegen.support_unit(arch), *[runner_unit(arch)] * with_program]
     if kernels:
         named = {
             names[name]: f.with_attr("global_symbol", names[name]) for name, f in kernels.items()
@@ -107,20 +133,11 @@ def build(module: Any, choices: dict[str, Choice], target: Any, dump: Dump = NO_
         units.append(Unit(cuda_source_with_host(tvm.IRModule(named), target), arch, ("tvm_ffi",)))
     external = codegen.external_modules(units, [*choices, *names.values()], dump)
 
-    module = module.clone()
-    for name, function in module.functions_items():
-        module[name] = (
-            _capturing_symbols(function) if isinstance(function, relax.Function) else function
-        )
-    plan_memory = [
-        T.ToNonDataflow(),
-        T.RemovePurityChecking(),
-        T.CallTIRRewrite(),
-        T.StaticPlanBlockMemory(),
-    ]
     with target, tvm.transform.PassContext(config={"relax.backend.use_cuda_graph": True}):
-        module = rewrite_cuda_graph(tvm.transform.Sequential(plan_memory)(module))
+        module = rewrite_cuda_graph(module)
         module = link_externally(module, names)
+        if program:
+            module[WEIGHTS] = program.weights_function()
         module = tvm.transform.Sequential(stock.finalize_passes(target)[2:])(module)
     return module.with_attr("external_mods", [*module.attrs.get("external_mods", []), *external])
 

@@ -1,0 +1,131 @@
+// What one call at a time needs besides the weights: a workspace, its graphs, and room for copies.
+#pragma once
+#include <thread>
+
+#include "../toolchain/cuda/index_fault.cuh"
+#include "replay.cuh"
+
+namespace int8cuda {
+
+template <class T, auto kRelease>
+struct Owned {
+  Owned() = default;
+  Owned(const Owned&) = delete;
+  ~Owned() {
+    if (value) kRelease(value);
+  }
+  operator T() const { return value; }
+
+  T value = nullptr;
+};
+
+using DeviceBytes = Owned<char*, cudaFree>;
+
+struct FaultFlag : Owned<IndexFault*, cudaFreeHost> {
+  Status create() {
+    INT8CUDA_TRY(cudaHostAlloc(&value, sizeof *value, cudaHostAllocMapped));
+    *value = {};
+    return nullptr;
+  }
+
+  // Moves the fault, if there is one, to `found`.
+  bool take(IndexFault* found) {
+    if (!static_cast<volatile IndexFault*>(value)->table_rows) return false;
+    *found = *value, *value = {};
+    return true;
+  }
+};
+
+// Where the caller's inputs and outputs are.
+struct Tensors {
+  char* const* addresses;
+  const int64_t* host_bytes;  // 0 for one on the GPU; null if all are there
+};
+
+class Lane {
+ public:
+  static constexpr unsigned long long kOwnStream = -1;
+
+  Status create() {
+    INT8CUDA_TRY(cudaMalloc(&workspace_.value, kProgram.workspace_bytes));
+    INT8CUDA_TRY(cudaStreamCreateWithFlags(&stream_.value, cudaStreamNonBlocking));
+    INT8CUDA_TRY(cudaEventCreateWithFlags(&done_.value, cudaEventDisableTiming));
+    return fault.create();
+  }
+
+  bool is_idle() const { return stream_id == kOwnStream || cudaEventQuery(done_) == cudaSuccess; }
+
+  // Enqueues a call on the frame's stream. With kOwnStream for an id, it runs it to its end.
+  Status run(Frame frame, Tensors tensors, unsigned long long id, bool follows_another_stream) {
+    if (id == kOwnStream) frame.stream = stream_;
+    frame.workspace = workspace_;
+    if (follows_another_stream) INT8CUDA_TRY(cudaStreamWaitEvent(frame.stream, done_));
+    const Status status = tensors.host_bytes ? run_with_copies(frame, tensors) : replay_.run(frame);
+    // Even after a failure, the next call must not overtake what was enqueued.
+    const cudaError_t ended = id == kOwnStream ? cudaStreamSynchronize(frame.stream)
+                                               : cudaEventRecord(done_, frame.stream);
+    return status ? status : to_status(ended);
+  }
+
+  FaultFlag fault;
+  // The runner's lock guards these. They describe the latest call.
+  bool held = false;
+  bool unchecked = false;  // nobody waited for it, to see if it overflowed
+  uint64_t overflows = 0;  // as counted when it began
+  unsigned long long stream_id = kOwnStream;
+  std::thread::id thread;
+  uint64_t turn = 0;
+
+ private:
+  static constexpr size_t kChunk = 1 << 20, kMostStaged = 16 * kChunk;
+
+  static size_t room_for(int begin, int end) {
+    size_t total = 0;
+    for (int i = begin; i < end; ++i)
+      total += ceil_div(kProgram.largest_bytes[i], kAlignment) * kAlignment;
+    return total;
+  }
+
+  Status run_with_copies(Frame frame, Tensors tensors) {
+    const int inputs = kProgram.inputs, count = inputs + kProgram.outputs;
+    if (!copies_) INT8CUDA_TRY(cudaMalloc(&copies_.value, room_for(0, count)));
+    if (!staging_)
+      INT8CUDA_TRY(cudaMallocHost(&staging_.value, std::min(room_for(0, inputs), kMostStaged)));
+    INT8CUDA_TRY(cudaEventSynchronize(done_));  // an earlier call may still read the staging
+    std::vector<char*> on_device(tensors.addresses, tensors.addresses + count);
+    for (int i = 0; i < count; ++i)
+      if (tensors.host_bytes[i]) on_device[i] = copies_ + room_for(0, i);
+
+    // One chunk travels while the next is put into pinned memory.
+    size_t staged = 0;
+    for (int i = 0; i < inputs; ++i) {
+      for (size_t at = 0; at < tensors.host_bytes[i]; at += kChunk) {
+        const size_t bytes = std::min(kChunk, tensors.host_bytes[i] - at);
+        if (staged + bytes > kMostStaged) {
+          INT8CUDA_TRY(cudaStreamSynchronize(frame.stream));
+          staged = 0;
+        }
+        memcpy(staging_ + staged, tensors.addresses[i] + at, bytes);
+        INT8CUDA_TRY(cudaMemcpyAsync(on_device[i] + at, staging_ + staged, bytes,
+                                     cudaMemcpyHostToDevice, frame.stream));
+        staged += bytes;
+      }
+    }
+    frame.tensors = on_device.data();
+    INT8CUDA_TRY(replay_.run(frame));
+    for (int i = inputs; i < count; ++i) {
+      if (!tensors.host_bytes[i]) continue;
+      INT8CUDA_TRY(cudaMemcpyAsync(tensors.addresses[i], on_device[i], tensors.host_bytes[i],
+                                   cudaMemcpyDeviceToHost, frame.stream));
+    }
+    return nullptr;
+  }
+
+  DeviceBytes workspace_, copies_;
+  Owned<char*, cudaFreeHost> staging_;
+  Owned<cudaStream_t, cudaStreamDestroy> stream_;
+  Owned<cudaEvent_t, cudaEventDestroy> done_;
+  Replayer replay_;
+};
+
+}  // namespace int8cuda

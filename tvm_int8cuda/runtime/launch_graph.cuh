@@ -1,0 +1,141 @@
+// CUDA graphs that are built from recorded launches, and can be pointed at other arguments.
+//
+// There is no stream capture here. While one lasts, no other thread may wait for the device.
+#pragma once
+#include <algorithm>
+#include <cstring>
+#include <vector>
+
+#include "capture.cuh"
+
+#if CUDART_VERSION < 13000
+#define cudaGraphAddDependencies cudaGraphAddDependencies_v2
+#endif
+
+namespace int8cuda {
+
+class Recording final : public Recorder {
+ public:
+  // What a graph's node cannot change, or only slowly.
+  struct Form {
+    void* kernel;
+    unsigned cluster[3];
+    int overlaps;  // it may start before the launch ahead of it has ended
+
+    bool operator==(const Form& other) const { return !memcmp(this, &other, sizeof other); }
+  };
+
+  // Holds what `launch()` enqueues, and nothing else. None of it runs.
+  template <class Enqueue>
+  Status record(Enqueue&& launch) {
+    forms_.clear(), launches_.clear(), offsets_.clear(), bytes_.clear();
+    recorder = this;
+    const Status status = launch();
+    recorder = nullptr;
+    return status;
+  }
+
+  void add(const cudaLaunchConfig_t& config, void* kernel, void** arguments,
+           const size_t* bytes) override {
+    Form form = {kernel};
+    for (const auto* each = config.attrs; each < config.attrs + config.numAttrs; ++each) {
+      if (each->id == cudaLaunchAttributeProgrammaticStreamSerialization)
+        form.overlaps = each->val.programmaticStreamSerializationAllowed;
+      if (each->id == cudaLaunchAttributeClusterDimension)
+        memcpy(form.cluster, &each->val.clusterDim, sizeof form.cluster);
+    }
+    forms_.push_back(form);
+    launches_.push_back({config, offsets_.size()});
+    for (; *bytes; ++bytes, ++arguments) {
+      const char* value = static_cast<char*>(*arguments);
+      offsets_.push_back(bytes_.size());
+      bytes_.insert(bytes_.end(), value, value + *bytes);
+    }
+  }
+
+  const std::vector<Form>& forms() const { return forms_; }
+
+  // They hold until the next call of this function.
+  cudaKernelNodeParams parameters(size_t i) {
+    const size_t end = i + 1 < launches_.size() ? launches_[i + 1].first_argument : offsets_.size();
+    arguments_.clear();
+    for (size_t j = launches_[i].first_argument; j < end; ++j)
+      arguments_.push_back(&bytes_[offsets_[j]]);
+    const cudaLaunchConfig_t& c = launches_[i].config;
+    return {forms_[i].kernel, c.gridDim, c.blockDim, unsigned(c.dynamicSmemBytes),
+            arguments_.data()};
+  }
+
+ private:
+  struct Held {
+    cudaLaunchConfig_t config;
+    size_t first_argument;
+  };
+
+  std::vector<Form> forms_;
+  std::vector<Held> launches_;
+  std::vector<size_t> offsets_;
+  std::vector<char> bytes_;
+  std::vector<void*> arguments_;
+};
+
+// A chain of kernels.
+class LaunchGraph {
+ public:
+  Status build(Recording& recording) {
+    cudaGraph_t graph;
+    INT8CUDA_TRY(cudaGraphCreate(&graph, 0));
+    source_.reset(graph, cudaGraphDestroy);
+    forms_ = recording.forms();
+    nodes_.resize(forms_.size());
+    for (size_t i = 0; i < nodes_.size(); ++i) {
+      const cudaKernelNodeParams parameters = recording.parameters(i);
+      INT8CUDA_TRY(cudaGraphAddKernelNode(&nodes_[i], graph, nullptr, 0, &parameters));
+      if (const unsigned* cluster = forms_[i].cluster; cluster[0]) {
+        cudaKernelNodeAttrValue value = {};
+        value.clusterDim = {cluster[0], cluster[1], cluster[2]};
+        INT8CUDA_TRY(cudaGraphKernelNodeSetAttribute(nodes_[i], cudaLaunchAttributeClusterDimension,
+                                                     &value));
+      }
+      cudaGraphEdgeData edge = {};
+      if (forms_[i].overlaps) {
+        edge.type = cudaGraphDependencyTypeProgrammatic;
+        edge.from_port = cudaGraphKernelNodePortProgrammatic;
+      }
+      if (i) INT8CUDA_TRY(cudaGraphAddDependencies(graph, &nodes_[i - 1], &nodes_[i], &edge, 1));
+    }
+    cudaGraphExec_t executable;
+    INT8CUDA_TRY(cudaGraphInstantiate(&executable, graph, 0));
+    executable_.reset(executable, cudaGraphExecDestroy);
+    return nullptr;
+  }
+
+  bool fits(const Recording& recording) const { return forms_ == recording.forms(); }
+
+  bool fits(const Recording& recording, const std::vector<size_t>& places) const {
+    const auto& forms = recording.forms();
+    return std::equal(forms.begin(), forms.end(), places.begin(), places.end(),
+                      [&](const auto& form, size_t place) { return form == forms_[place]; });
+  }
+
+  // For a recording that fits all nodes, or those at `places`. Launches of the graph that are under
+  // way keep their arguments.
+  Status retarget(Recording& recording, const size_t* places = nullptr) {
+    for (size_t i = 0; i < recording.forms().size(); ++i) {
+      const cudaKernelNodeParams parameters = recording.parameters(i);
+      const cudaGraphNode_t node = nodes_[places ? places[i] : i];
+      INT8CUDA_TRY(cudaGraphExecKernelNodeSetParams(executable_.get(), node, &parameters));
+    }
+    return nullptr;
+  }
+
+  const Graph& executable() const { return executable_; }
+
+ private:
+  std::vector<Recording::Form> forms_;
+  std::vector<cudaGraphNode_t> nodes_;
+  std::shared_ptr<CUgraph_st> source_;  // it owns the nodes
+  Graph executable_;
+};
+
+}  // namespace int8cuda
