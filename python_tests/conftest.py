@@ -1,9 +1,12 @@
+import os
 from pathlib import Path
 
 import pytest
 
 from tvm_int8cuda.support.gpu import devices
 from tvm_int8cuda.support.tvm_version import is_relay_generation
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # or importing onnxruntime contacts its makers
 
 
 def pytest_ignore_collect(collection_path):

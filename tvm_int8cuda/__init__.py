@@ -21,8 +21,10 @@ if TYPE_CHECKING:
         tuning_space,
     )
     from .runtime.model import Model, load
+    from .serving.session import InferenceSession
 
 __all__ = [
+    "InferenceSession",
     "Int8CudaError",
     "Model",
     "compile",
@@ -35,13 +37,18 @@ __all__ = [
     "tune",
     "tuning_space",
 ]
+_HOMES = {
+    "Model": ".runtime.model",
+    "load": ".runtime.model",
+    "InferenceSession": ".serving.session",
+}
 
 
 def __getattr__(name: str) -> Any:
     # On first use, as every `import tvm` imports this package.
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    module = ".runtime.model" if name in ("Model", "load") else ".api"
+    module = _HOMES.get(name, ".api")
     return getattr(importlib.import_module(module, __name__), name)
 
 

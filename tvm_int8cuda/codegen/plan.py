@@ -58,6 +58,13 @@ class Plan:
         )
 
 
+def require_quantized(model: onnx.ModelProto) -> None:
+    if not is_quantized(model):
+        raise Int8CudaError(
+            "nothing in the model is quantized. Run: tvm-int8cuda quantize FLOAT.onnx -o INT8.onnx"
+        )
+
+
 def read_graph(
     model: PathLike | onnx.ModelProto,
     shapes: Shapes,
@@ -68,10 +75,7 @@ def read_graph(
         loaded = load_onnx(model)
         graph = import_onnx(loaded, shapes, max_shapes)
     dump.stage("import.txt", lambda: as_text(graph))
-    if not is_quantized(loaded):
-        raise Int8CudaError(
-            "nothing in the model is quantized. Run: tvm-int8cuda quantize FLOAT.onnx -o INT8.onnx"
-        )
+    require_quantized(loaded)
     canonicalize(graph, dump)
     return graph
 

@@ -26,6 +26,11 @@ def _parse(path: Path) -> onnx.ModelProto:
         data = path.read_bytes()
     except OSError as error:
         raise Int8CudaError(f"cannot read {path}: {error.strerror}. Check the path.") from error
+    return parse_onnx(data, path)
+
+
+def parse_onnx(data: bytes, path: PathLike) -> onnx.ModelProto:
+    """`path` is for messages."""
     if not data:
         raise Int8CudaError(f"{path} is empty. Download or export it again.")
     if data.startswith(b"version https://git-lfs"):

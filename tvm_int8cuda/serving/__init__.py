@@ -1,0 +1,1 @@
+"""`InferenceSession`: onnxruntime's interface over our compiler and runtime."""
