@@ -35,7 +35,7 @@ class Value:
         size = math.prod(shape) * dtype.itemsize
         if size and not address:
             raise Int8CudaError("buffer_ptr is null. Give the address of the tensor's memory.")
-        memory = (ctypes.c_char * size).from_address(address) if size else b""
+        memory: Any = (ctypes.c_char * size).from_address(address) if size else b""
         return Value(np.frombuffer(memory, dtype).reshape(tuple(shape)), gpu, owner)
 
     @staticmethod
@@ -113,7 +113,7 @@ class Value:
         """NumPy's capsule, with the true device written into it. Its memory is ready to read."""
         capsule = _Owning.around(self._layout, self).__dlpack__()
         device = _capsule_address(capsule, b"dltensor") + ctypes.sizeof(ctypes.c_void_p)
-        (ctypes.c_int32 * 2).from_address(device)[:] = self.__dlpack_device__()
+        (ctypes.c_int32 * 2).from_address(device)[:] = [*self.__dlpack_device__()]
         return capsule
 
 

@@ -5,7 +5,7 @@ both: see runtime/program.cuh.
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -158,7 +158,7 @@ class Program:
             return self._call_tvm(self._external[value.op.name_hint], value.args)
         if isinstance(value.op, relax.ExternFunc):
             return self._call_ours(str(value.op.global_symbol), list(value.args))
-        return {
+        builtins: dict[str, Callable[..., Any]] = {
             "relax.memory.alloc_storage": lambda size, *_: _Memory(self._largest(size, 1)),
             "relax.memory.alloc_tensor": lambda storage, offset, *_: _Buffer(
                 self._values[storage], int(offset)
@@ -167,7 +167,8 @@ class Program:
                 _Memory(self._largest_bytes(value.ty))
             ),
             "relax.reshape": lambda tensor, _: self._evaluate(tensor),
-        }[value.op.name](*value.args)
+        }
+        return builtins[value.op.name](*value.args)
 
     def _call_ours(self, name: str, arguments: list[Any]) -> None:
         symbols = arguments.pop(0) if isinstance(arguments[0], relax.ShapeExpr) else []
