@@ -32,7 +32,7 @@ def clipped(x: Node, low: float, high: float) -> Node:
 
 def is_move(x: Node) -> bool:
     """A view, but not the one that gives a batched product its leading axes back."""
-    return x.op in VIEWS and (x.op, x.inputs[0].op) != ("reshape", "int_matmul")
+    return x.op in VIEWS and not (x.op == "reshape" and x.inputs[0].op.endswith("matmul"))
 
 
 def moved(view: Node, x: Node) -> Node:
