@@ -25,7 +25,7 @@ from python_tests.kernel_cases import CASES
 from python_tests.onnx_builder import encoder
 from tvm_int8cuda.backends.registry import BACKENDS
 from tvm_int8cuda.codegen.relay import knobs, tasks
-from tvm_int8cuda.problems import serial
+from tvm_int8cuda.problems import Program, serial
 from tvm_int8cuda.strategy.selection import Strategy
 from tvm_int8cuda.support.gpu import Gpu
 
@@ -48,7 +48,8 @@ def bert():
 def test_each_distinct_problem_is_a_task_with_numbers_for_knobs(bert):
     found = extracted(bert)
     problems = [serial.loads(task.args[0]) for task in found]
-    assert collections.Counter(problems) == dict.fromkeys((c.problem for c in choices_in(bert)), 1)
+    tunable = (c.problem for c in choices_in(bert) if not isinstance(c.problem, Program))
+    assert collections.Counter(problems) == dict.fromkeys(tunable, 1)
     assert {"dense", "attention", "norm"} <= {task.name.split("_")[0] for task in found}
     for task in found:
         space = task.config_space

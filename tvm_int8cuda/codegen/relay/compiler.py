@@ -15,7 +15,7 @@ from ..plan import Plan
 from ..report import Call, make_report
 from ..targets import make_target
 from . import tasks
-from .codegen import program_of, programs_in
+from .codegen import playlist_of, playlists_in
 from .emit import to_module
 from .hook import PASS
 
@@ -56,8 +56,8 @@ class Compiler:
             if not (isinstance(expr, relay.Call) and isinstance(expr.op, relay.Function)):
                 return
             marks = dict(expr.op.attrs)
-            if program := program_of(expr.op):
-                (choice,) = map(tasks.tuned, program.choices)
+            if playlist := playlist_of(expr.op):
+                (choice,) = map(tasks.tuned, playlist.choices)
                 calls.append(Call(str(marks["global_symbol"]), node_of(expr), choice))
             elif "Primitive" in marks and "relay.reshape_only" not in marks:
                 operators = relay.analysis.list_op_freqs(tvm.IRModule.from_expr(expr.op))
@@ -67,8 +67,8 @@ class Compiler:
         return make_report(self._plan, calls)
 
     def export(self, library: Path) -> None:
-        programs = (program.choosing(tasks.tuned) for program in programs_in(self._module))
-        compile_units([unit for each in programs for unit in each.units()], self._plan.dump)
+        playlists = (playlist.choosing(tasks.tuned) for playlist in playlists_in(self._module))
+        compile_units([unit for each in playlists for unit in each.units()], self._plan.dump)
         # Any context but the fallback keeps relay.build from downloading tuning logs.
         with autotvm.apply_history_best([]), tvm.transform.PassContext(3, disabled_pass=[PASS]):
             relay.build(self._module, target=self._target).export_library(str(library))

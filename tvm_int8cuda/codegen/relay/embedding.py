@@ -1,4 +1,4 @@
-"""Running a program from TIR, with its kernels carried along inside the built module.
+"""Running a playlist from TIR, with its kernels carried along inside the built module.
 
 So whatever builds, exports or uploads the module, AutoTVM's builders and runners included, needs no
 linking step. TVM's pragma import_llvm does the carrying.
@@ -15,24 +15,24 @@ from tvm import tir
 from ...support.names import NAME
 from ...toolchain.build import compile_units, link_library
 from ...toolchain.cache import cache_folder, cached, digest
-from .program import Program
+from .playlist import Playlist
 
 _LOADER = Path(__file__).with_name("loader.ll")
 _ESCAPES = [f"\\{byte:02X}" for byte in range(256)]
 _PLAY = f"tir.{NAME}_play"
 
 
-def _name_of(program: Program) -> str:
-    units = (unit.name for unit in program.units())
-    return f"{NAME}_{digest(*units, program.text(), _LOADER.read_text())}"
+def _name_of(playlist: Playlist) -> str:
+    units = (unit.name for unit in playlist.units())
+    return f"{NAME}_{digest(*units, playlist.text(), _LOADER.read_text())}"
 
 
-def _build(program: Program) -> str:
-    name, count = _name_of(program), program.arguments
+def _build(playlist: Playlist) -> str:
+    name, count = _name_of(playlist), playlist.arguments
 
     def write(path: Path) -> None:
-        library = link_library(compile_units(program.units()))
-        image, text = library.read_bytes(), program.text()
+        library = link_library(compile_units(playlist.units()))
+        image, text = library.read_bytes(), playlist.text()
         stores = (
             f"  %slot{i} = getelementptr [{count} x i8*], [{count} x i8*]* %arguments, i32 0, i32 {i}\n"
             f"  store i8* %argument{i}, i8** %slot{i}"
@@ -57,20 +57,20 @@ def _build(program: Program) -> str:
 
 def _lower(play: Any) -> Any:
     """nvcc runs only here, as TVM and its tuners ask for many schedules that they never build."""
-    program, *arguments = play.args
-    return tir.call_extern("handle", _build(Program.loads(program.value)), *arguments)
+    playlist, *arguments = play.args
+    return tir.call_extern("handle", _build(Playlist.loads(playlist.value)), *arguments)
 
 
 tvm.ir.register_op_attr(_PLAY, "TCallEffectKind", tir.CallEffectKind.Opaque)
 tvm.ir.register_intrin_lowering(_PLAY, "default", f=_lower)
 
 
-def call(builder: Any, program: Program, pointers: Sequence[Any]) -> None:
+def call(builder: Any, playlist: Playlist, pointers: Sequence[Any]) -> None:
     """Emits the launches, on TVM's stream."""
-    file = cache_folder() / f"{_name_of(program)}.ll"
+    file = cache_folder() / f"{_name_of(playlist)}.ll"
     builder.scope_attr(0, "pragma_import_llvm", tir.StringImm(str(file)))
     stream = tir.Call("handle", "tir.tvm_call_packed", [tir.StringImm("runtime.get_cuda_stream")])
-    arguments = [tir.StringImm(program.dumps()), stream, *pointers]
+    arguments = [tir.StringImm(playlist.dumps()), stream, *pointers]
     status = builder.let("status", tir.Call("handle", _PLAY, arguments))
     with builder.if_scope(tir.Not(tir.isnullptr(status))):
         builder.emit(tir.call_extern("int32", "TVMAPISetLastError", status))

@@ -1,5 +1,5 @@
 ; Carries a shared library of kernels inside TVM's own LLVM module, opens it at the first call, and
-; has it run a program. embedding.py fills in the fields. Programs with the same kernels share one.
+; has it run a playlist. embedding.py fills in the fields. Programs with the same kernels share one.
 
 @${library}.image = linkonce_odr hidden constant [${size} x i8] c"${image}"
 @${library}.play = linkonce_odr hidden global i8* null

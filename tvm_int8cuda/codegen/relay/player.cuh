@@ -1,4 +1,4 @@
-// Runs the text of a program (see program.py), with the launchers that are in the same library.
+// Runs the text of a playlist (see playlist.py), with the launchers that are in the same library.
 #pragma once
 #include <dlfcn.h>
 
@@ -60,14 +60,14 @@ inline std::istream& operator>>(std::istream& text, Sample& x) {
 inline std::mutex mutex;
 inline bool caller_reads_faults = false;
 
-class Program {
+class Playlist {
  public:
   Status read(void* library, const char* source) {
     if (arguments_) return nullptr;
     std::istringstream text(source);
     int arguments;
     if (!(text >> arguments >> repeats_ >> narrows_ >> steps_ >> samples_))
-      return "the program of an int8cuda function is damaged";
+      return "the playlist of an int8cuda function is damaged";
     for (Step& step : steps_)
       if (!(step.launch = reinterpret_cast<Launcher*>(dlsym(library, step.launcher.c_str()))))
         return "a kernel is missing from the library of an int8cuda function";
@@ -158,11 +158,11 @@ class Program {
 
 INT8CUDA_EXPORT Status play(void* library, const char* text, void* const* arguments, void* stream) {
   using namespace int8cuda::player;
-  static auto& programs = *new std::map<const char*, Program>;  // CUDA may shut down before us
+  static auto& playlists = *new std::map<const char*, Playlist>;  // CUDA may shut down before us
   std::lock_guard lock(mutex);
-  Program& program = programs[text];
-  INT8CUDA_TRY(program.read(library, text));
-  return program.run(arguments, static_cast<cudaStream_t>(stream));
+  Playlist& playlist = playlists[text];
+  INT8CUDA_TRY(playlist.read(library, text));
+  return playlist.run(arguments, static_cast<cudaStream_t>(stream));
 }
 
 // Where this library's kernels report a bad index or an overflow, for a caller that will look.

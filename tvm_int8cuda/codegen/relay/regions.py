@@ -13,7 +13,7 @@ from ...problems import Spec
 from ...strategy.choice import Choice
 from ...strategy.selection import Strategy
 from .. import dispatch
-from .program import Place, Program, Step
+from .playlist import Place, Playlist, Step
 
 Result = tuple[Node, str]  # a kernel, and one of its outputs
 
@@ -76,7 +76,7 @@ class Region:
         }
         steps, self.workspace = self._plan(workspace_of)
         count = len(self.inputs) + len(self.results) + bool(self.workspace)
-        self.program = Program(steps, count, graph.narrows)
+        self.playlist = Playlist(steps, count, graph.narrows)
 
     def _plan(self, workspace_of: Callable[[Choice], int]) -> tuple[list[Step], int]:
         arguments = [*(result_of(x) or x for x in self.inputs), *self.results]

@@ -16,7 +16,7 @@ from tvm import autotvm, te, topi
 
 from ...backends.base import Config
 from ...backends.registry import BACKENDS, backends_for
-from ...problems import Gemm, Problem, Spec, serial
+from ...problems import Gemm, Problem, Program, Spec, serial
 from ...strategy.choice import Choice, Variant
 from ...strategy.selection import Strategy
 from ...support import dims
@@ -25,7 +25,7 @@ from ...support.names import NAME
 from ..targets import gpu_of, make_target
 from . import embedding, knobs
 from .operators import LOWER, lowered
-from .program import MEASURED_LAUNCHES, Program
+from .playlist import MEASURED_LAUNCHES, Playlist
 
 LIBRARIES = ("cutlass", "cublas", "cudnn")  # the backends whose kernels serve single operators
 
@@ -90,7 +90,9 @@ def _extern(choice: Choice, inputs: dict[str, Any], out: str, spec: Spec, measur
         if choice.workspace and "workspace" not in pointers:
             scratch = builder.allocate("uint8", (choice.workspace,), "workspace", scope="global")
             pointers["workspace"] = scratch.asobject().data
-        embedding.call(builder, Program.of_one(choice, [*pointers], measured), [*pointers.values()])
+        embedding.call(
+            builder, Playlist.of_one(choice, [*pointers], measured), [*pointers.values()]
+        )
         return builder.get()
 
     name = f"{_op_of(choice.problem)}_{choice.backend.name}"
@@ -173,6 +175,8 @@ def extracted(choices: Sequence[Choice]) -> bool:
         return False
     wanted = collector.wanted_relay_ops
     for choice in choices:
+        if isinstance(choice.problem, Program):  # a generated kernel has one config
+            continue
         if wanted is None or any(op.name.endswith(f"nn.{_op_of(choice.problem)}") for op in wanted):
             name, stored = workload(choice)
             collector.add_task(name, (stored,))

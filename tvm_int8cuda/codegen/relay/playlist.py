@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from ...backends.joining import units_of
 from ...problems import Problem
 from ...strategy.choice import Choice
 from ...support import dims
@@ -58,28 +59,29 @@ class Step:
 
 
 @dataclass(frozen=True)
-class Program:
+class Playlist:
     steps: Sequence[Step]
     arguments: int
     narrows: bool = False  # fp16 stands in for wider floats, so an overflow in it is a fault
     measured: bool = False  # it is only ever timed
 
     @staticmethod
-    def of_one(choice: Choice, slots: Sequence[str], measured: bool) -> "Program":
+    def of_one(choice: Choice, slots: Sequence[str], measured: bool) -> "Playlist":
         step = Step(choice, {slot: (i, 0) for i, slot in enumerate(slots)})
-        return Program([step], len(slots), measured=measured)
+        return Playlist([step], len(slots), measured=measured)
 
     @property
     def choices(self) -> list[Choice]:
         return list(dict.fromkeys(step.choice for step in self.steps))
 
-    def choosing(self, change: Callable[[Choice], Choice]) -> "Program":
+    def choosing(self, change: Callable[[Choice], Choice]) -> "Playlist":
         changed = {choice: change(choice) for choice in self.choices}
         return replace(self, steps=[Step(changed[s.choice], s.places) for s in self.steps])
 
     def units(self) -> list[Unit]:
-        kernels = dict.fromkeys(choice.kernels[0].unit(choice.gpu) for choice in self.choices)
-        return [*kernels, Unit(_PLAYER, self.steps[0].choice.gpu.arch)]
+        gpu = self.steps[0].choice.gpu
+        units = units_of((choice.kernels[0] for choice in self.choices), gpu)
+        return [*dict.fromkeys(units.values()), Unit(_PLAYER, gpu.arch)]
 
     def text(self) -> str:
         first = self.steps[0]
@@ -96,6 +98,6 @@ class Program:
         return json.dumps([stored, steps, self.arguments, self.narrows, self.measured])
 
     @staticmethod
-    def loads(text: str) -> "Program":
+    def loads(text: str) -> "Playlist":
         choices, steps, *rest = json.loads(text)
-        return Program([Step(load_choice(choices[i]), places) for i, places in steps], *rest)
+        return Playlist([Step(load_choice(choices[i]), places) for i, places in steps], *rest)
