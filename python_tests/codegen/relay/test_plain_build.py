@@ -1,7 +1,5 @@
 """relay.build with our target, on a module that nobody has partitioned."""
 
-import json
-
 import numpy as np
 import pytest
 import tvm
@@ -46,10 +44,9 @@ def test_weights_may_come_as_params_and_outputs_may_be_many():
     sums = relay.qnn.op.dense(x, w, c(0), c(0), c(0.5), c(0.5), units=16)
     out = relay.nn.relu(relay.qnn.op.dequantize(sums, c(0.25), c(0)))
     module = tvm.IRModule.from_expr(relay.Tuple([out, relay.reshape(out, (-1,)), x]))
-    graph = json.loads(relay.build(module, TARGET, params={"w": weights}).get_graph_json())
-    functions = [node["attrs"]["func_name"] for node in graph["nodes"] if node["op"] != "null"]
-    assert sum(name.startswith("int8cuda_gemm") for name in functions) == 1
-    assert len(graph["heads"]) == 3
+    optimized, _ = relay.optimize(module, TARGET, params={"w": weights})
+    assert [choice.problem.constant_b for choice in choices_in(optimized)] == [True]
+    assert len(optimized["main"].ret_type.fields) == 3
 
 
 def test_other_targets_bare_products_and_a_disabled_pass_are_left_alone():
