@@ -59,7 +59,7 @@ class FlatProblem(Problem):
 @dataclass(frozen=True)
 class FindRange(FlatProblem):
     op = "range"
-    slots = ("x", "range", "live")
+    slots = ("x", "range", "out", "params", "live")  # quantize.cuh holds both launchers
 
     @property
     def outputs(self) -> dict[str, Spec]:
