@@ -30,8 +30,8 @@ def partitioned(args: argparse.Namespace) -> Any:
 def tune(args: argparse.Namespace, log: Path) -> None:
     """The largest tasks, each from the config that its backend guesses to be the worst."""
     option = autotvm.measure_option(
-        autotvm.LocalBuilder(timeout=60, n_parallel=4, do_fork=True),
-        autotvm.LocalRunner(timeout=20, cooldown_interval=0),
+        autotvm.LocalBuilder(timeout=120, n_parallel=4, do_fork=True),
+        autotvm.LocalRunner(timeout=60, cooldown_interval=0),
     )
     found = autotvm.task.extract_from_program(partitioned(args), {}, tvm_int8cuda.target())
     for task in sorted(found, key=lambda task: -task.flop)[: args.tasks]:

@@ -4,15 +4,17 @@ So whatever builds, exports or uploads the module, AutoTVM's builders and runner
 linking step. TVM's pragma import_llvm does the carrying.
 """
 
+import logging
 import string
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import tvm
-from tvm import tir
+from tvm import autotvm, tir
 
 from ...support.names import NAME
+from ...support.tracing import log
 from ...toolchain.build import compile_units, link_library
 from ...toolchain.cache import cache_folder, cached, digest
 from .playlist import Playlist
@@ -58,7 +60,13 @@ def _build(playlist: Playlist) -> str:
 def _lower(play: Any) -> Any:
     """nvcc runs only here, as TVM and its tuners ask for many schedules that they never build."""
     playlist, *arguments = play.args
-    return tir.call_extern("handle", _build(Playlist.loads(playlist.value)), *arguments)
+    level = log.level
+    if autotvm.GLOBAL_SCOPE.in_tuning and not level:
+        log.setLevel(logging.WARNING)  # a builder's processes would print every command
+    try:
+        return tir.call_extern("handle", _build(Playlist.loads(playlist.value)), *arguments)
+    finally:
+        log.setLevel(level)
 
 
 tvm.ir.register_op_attr(_PLAY, "TCallEffectKind", tir.CallEffectKind.Opaque)
