@@ -8,7 +8,7 @@ from onnx.reference import ReferenceEvaluator
 
 import tvm_int8cuda
 from python_tests.generator import MODES, Case, faults, side_by_side
-from python_tests.generator.known import KNOWN
+from python_tests.generator.known import KNOWN, a_length_made_of_quotients
 from python_tests.onnx_builder import Builder
 from tvm_int8cuda.codegen.plan import Options, make_plan
 from tvm_int8cuda.support.gpu import Gpu
@@ -35,10 +35,13 @@ def test_on_the_reference(case):
 
 
 def test_a_sample_compiles_for_the_smallest_gpu():
-    model, options = side_by_side(drawn_cases(FP16, 5))
+    model, options = side_by_side(
+        [*drawn_cases(FP16, 3), Case(FP16 + 600, a_length_made_of_quotients)]
+    )
     report = tvm_int8cuda.compile(model, arch="sm_75", **options).inspect()
     assert report["arch"] == "sm_75"
     assert report["int8_ops_offloaded"] > 0
+    assert any("plain schedule" in note for note in report["notes"])
 
 
 @pytest.mark.gpu

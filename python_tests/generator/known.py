@@ -102,3 +102,12 @@ def bfloat16(b):
     step = np.asarray(1 / 32, helper.tensor_dtype_to_np_dtype(TensorProto.BFLOAT16))
     x = b.Cast(b.Round(b.free_input(["length", 16])), to=TensorProto.BFLOAT16)
     return [static(b, b.Cast(b.fake_quantize(x, step), to=FLOAT), 16, 16)]
+
+
+@known
+def a_length_made_of_quotients(b):
+    x = b.Slice(b.Tanh(b.free_input(["batch", "length", 64])), [-2], [0], [1], [-2])
+    more = b.Mod(b.Sub([8], b.Mod(b.Shape(x, start=1, end=2), [8])), [8])
+    x = b.Pad(x, b.Concat([0] * 4, more, [0], axis=0))
+    token = b.Expand(b.normal(1, 1, 64), b.Concat(b.Shape(x, end=1), [1, 1], axis=0))
+    return [b.Concat(token, x, axis=1)]

@@ -1,6 +1,7 @@
 """Schedules for what TVM runs: the first of its defaults that builds and fits the GPU, else a plain one."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from typing import Any
 
 import tvm
@@ -59,8 +60,29 @@ def _is_reduced(axis: Any) -> bool:
     return axis.iter_type == tirx.IterVar.CommReduce
 
 
+def _bind_each_element(schedule: Any, loops: list[Any]) -> None:
+    blocks, threads = schedule.split(schedule.fuse(*loops), [None, _PLAIN_THREADS])
+    schedule.bind(blocks, "blockIdx.x")
+    schedule.bind(threads, "threadIdx.x")
+
+
+def _bind_as_they_are(schedule: Any, loops: list[Any]) -> None:
+    """This needs no arithmetic on the loops' extents."""
+    schedule.bind(loops[0], "blockIdx.x")
+    last = schedule.get(loops[-1]).extent
+    if len(loops) > 1 and isinstance(last, tirx.IntImm) and last.value <= _MOST_THREADS:
+        schedule.bind(loops[-1], "threadIdx.x")
+
+
 def plain(function: Any) -> Any:
     """A launch for each step, with a thread for each element of its result."""
+    try:
+        return _plain(function, _bind_each_element)
+    except tvm.error.InternalError:  # TVM cannot join loops whose extents hold some quotients
+        return _plain(function, _bind_as_they_are)
+
+
+def _plain(function: Any, bind: Callable[[Any, list[Any]], None]) -> Any:
     schedule = s_tir.Schedule(function)
     for block in _blocks(schedule):
         axes = list(zip(schedule.get_loops(block), schedule.get(block).iter_vars, strict=False))
@@ -68,9 +90,7 @@ def plain(function: Any) -> Any:
         free = [loop for loop, axis in axes if not _is_reduced(axis)]
         free = free or [schedule.add_unit_loop(reduced[0] if reduced else block)]
         schedule.reorder(*free, *reduced)
-        blocks, threads = schedule.split(schedule.fuse(*free), [None, _PLAIN_THREADS])
-        schedule.bind(blocks, "blockIdx.x")
-        schedule.bind(threads, "threadIdx.x")
+        bind(schedule, free)
         if reduced and schedule.get(block).init is not None:  # a sum of nothing is still stored
             schedule.decompose_reduction(block, reduced[0])
     return schedule.mod["main"]
