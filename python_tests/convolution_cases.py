@@ -78,5 +78,14 @@ def _parts(case):
     yield case("cutlass", replace(joined, window=HALVING, epilogue=TWICE), kind="wgmma")
 
 
+def _shortcuts(case):
+    """Many tiles for each block: with the same columns each time, and with others."""
+    for step, filters in (("as_int8", 256), ("as_uint8", 640)):
+        shortcut = Epilogue("int8", steps=(step, "residual", "relu"), residual_dtype="int8")
+        problem = Conv2d(3, 90, 71, 64, filters, POINT, constant_b=True, epilogue=shortcut)
+        yield case("cutlass", problem, tile_m=128, tile_n=128, ping_pong=True, multicast=1)
+
+
 def convolution_cases(case):
-    return [*_depthwise(case), *_resident(case), *_groups(case), *_parts(case)]
+    kinds = _depthwise, _resident, _groups, _parts, _shortcuts
+    return [each for kind in kinds for each in kind(case)]
