@@ -67,7 +67,8 @@ def onnxruntime_session(model: onnx.ModelProto, external: dict[str, Any] | None 
     if external:
         options.add_external_initializers(list(external), list(external.values()))
     serialized = _with_whole_angles(model).SerializeToString()
-    faulty = ["TransposeOptimizer"]  # it mixes up the axes of a quantized ConvNeXt
+    # It runs twice, under two names, and mixes up the axes of a quantized ConvNeXt.
+    faulty = ["TransposeOptimizer", "TransposeOptimizer_CPUExecutionProvider"]
     return ort.InferenceSession(
         serialized, options, ["CPUExecutionProvider"], disabled_optimizers=faulty
     )
