@@ -102,6 +102,12 @@ KINDS = {
             ops.concat([doubled(from_bytes(2, 5, 6, 32)), from_bytes(2, 10, 12, 48)], 3)
         ),
     ),
+    "wide window": (
+        2,
+        lambda: ops.pool(
+            "sum_pool", floats(2, 30, 33, 8), Window((9, 13), (2, 1), (2, 1), (4, 6, 3, 5))
+        ),
+    ),
     "window": (
         1,
         lambda: ops.pool(

@@ -98,3 +98,10 @@ def test_a_large_launch_on_tvm_has_a_note_with_node_cause_and_cure(rows, is_note
     notes = [note for note in report["notes"] if repr(b.nodes[-1].name) in note]
     assert len(notes) == is_noted
     assert all("float64. Export it in float32" in note for note in notes)
+
+
+def test_a_reshaped_result_is_not_copied():
+    b = Builder()
+    hidden = b.dense(b.fake_quantize(b.input(b.normal(2, 8, 16)), 0.03), 16, 32)
+    report = tvm_int8cuda.inspect(b.model(b.Tile(hidden, [1, 2, 3])), arch="sm_90")
+    assert launches(report)[-2:] == ["gemm", "generated"]

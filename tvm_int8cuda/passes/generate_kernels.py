@@ -18,13 +18,13 @@ from ..problems.program import GATHERING, MAX_OPERANDS, MAX_RESULTS
 from ..strategy.selection import Strategy
 from ..support import dims
 from .lowering.assemble import assemble
-from .lowering.decompose import DECOMPOSITIONS, decompose, split_reduction
+from .lowering.decompose import DECOMPOSITIONS, MOST_TAPS, decompose, split_reduction
 from .lowering.lower import CutError, Lowering
 from .lowering.values import Index, Value
 from .magnitudes import magnitude
+from .simplify import join_views
 
 MOST_NODES = 64
-MOST_TAPS = 49  # a pool's window is unrolled
 _SMALL = 2**16  # elements, below which a launch costs more than any work on them
 _MOVES = ("transpose", "slice", "broadcast", "arange", "const")
 _PICKS = ("take", "concat", "pad", "max_pool", "sum_pool")
@@ -47,8 +47,8 @@ def refusal(node: Node) -> str | None:
             return "a tensor is empty, or has 2^31 or more elements. Use a smaller batch"
     if node.op == "quantize" and np.dtype(node.dtype).itemsize > 2:
         return f"it quantizes to {node.dtype}. Quantize to 8 or 16 bits"
-    if node.op.endswith("_pool") and node.attrs["window"].taps > MOST_TAPS:
-        return f"its window has more than {MOST_TAPS} pixels. Pool in several smaller steps"
+    if node.op.endswith("_pool") and max(node.attrs["window"].size) > MOST_TAPS:
+        return f"its window is more than {MOST_TAPS} pixels long. Pool in several smaller steps"
     return None
 
 
@@ -117,7 +117,7 @@ class _Generator:
         return self.place.get(node, len(self.place))
 
     def takes(self, node: Node) -> bool:
-        is_whole = node.op in DECOMPOSITIONS and node.op != "concat"
+        is_whole = node.op in DECOMPOSITIONS and node.op not in _PICKS
         return not (node.is_constant or is_whole or refusal(node))
 
     def _is_better_apart(self, node: Node, root: Node, points: int) -> bool:
@@ -267,3 +267,5 @@ def generate_kernels(graph: Graph, strategy: Strategy) -> None:
     for node in reversed(graph.nodes()):
         if graph.users(node) and generator.takes(node) and node not in generator.folded:
             generator.generate(node)
+    # TVM would copy a result that is two reshapes away from its kernel.
+    graph.rewrite(join_views)

@@ -20,7 +20,7 @@ def _remake(node: Node, inputs: list[Node]) -> Node:
     return ops.make(node.op, inputs, ops.broadcast_shape(*(x.shape for x in inputs)), node.dtype)
 
 
-def _join_views(node: Node) -> Node | None:
+def join_views(node: Node) -> Node | None:
     x = node.inputs[0] if node.op in VIEWS else node
     if node.op == "reshape" and (x.op == "reshape" or x.shape == node.shape):
         return ops.reshape(x, node.shape)
@@ -169,7 +169,7 @@ def _range_ignores_layout(node: Node) -> Node | None:
 def simplify(graph: Graph) -> None:
     graph.rewrite(
         ops.fold,
-        _join_views,
+        join_views,
         _identity,
         _sink_broadcast,
         _requantize_alike,

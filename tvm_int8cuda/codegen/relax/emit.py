@@ -285,6 +285,7 @@ class Emitter:
         }
         for output in graph.users(kernel):
             views = [user for user in graph.users(output) if user.op == "reshape"]
+            views.sort(key=lambda view: view not in graph.outputs.values())
             if views and set(dims.symbols(views[0].shape)) <= set(choice.problem.symbols):
                 results[output.attrs["name"]] = views[0].shape, output.dtype
         sizes = [relax.ShapeExpr([self.symbols[s] for s in choice.problem.symbols])]

@@ -7,11 +7,13 @@ import numpy as np
 from ...graph import ops
 from ...graph.ir import Node
 from ...graph.reference import reduced_in
+from ...problems import Window
 from ...problems.program import GATHERING
 from ...support import dims
 from ...support.dims import Dim
 
 MOST_PARTS = 5  # of a concatenation: each may bring a tensor, a scale and a zero point
+MOST_TAPS = 49  # a pool's window is unrolled
 MOST_DEPTH = 4  # of a matrix product that is no work for tensor cores
 _LONG = 2**16  # elements that one block takes longer for than a second launch does
 
@@ -87,6 +89,17 @@ def _long_concat(node: Node) -> Node | None:
     return ops.concat([ops.concat(group, axis) for group in groups], axis)
 
 
+def _wide_pool(node: Node) -> Node | None:
+    """Along the rows, then along the columns."""
+    x, w = node.inputs[0], node.attrs["window"]
+    if w.taps <= MOST_TAPS:
+        return None
+    top, left, bottom, right = w.padding
+    across = Window((1, w.size[1]), (1, w.stride[1]), (1, w.dilation[1]), (0, left, 0, right))
+    down = Window((w.size[0], 1), (w.stride[0], 1), (w.dilation[0], 1), (top, 0, bottom, 0))
+    return ops.pool(node.op, ops.pool(node.op, x, across), down)
+
+
 DECOMPOSITIONS: dict[str, Callable[[Node], Node | None]] = {
     "mean": _mean,
     "softmax": _softmax,
@@ -95,6 +108,8 @@ DECOMPOSITIONS: dict[str, Callable[[Node], Node | None]] = {
     "dynamic_params": _dynamic_params,
     "matmul": _shallow_product,
     "concat": _long_concat,
+    "max_pool": _wide_pool,
+    "sum_pool": _wide_pool,
 }
 
 
