@@ -82,10 +82,14 @@ KINDS = {
     "image": (1, lambda: to_bytes(ops.to_nhwc(floats(BATCH, 3, 30, 28)))),
     "transpose": (1, lambda: ops.swap_last(floats(3, 200, 328, dtype="float16"))),
     "odd transpose": (1, lambda: ops.swap_last(ops.placeholder((BATCH, LENGTH, 77), "int8"))),
+    "odd floats": (1, lambda: ops.swap_last(floats(2, 49, 197))),
+    "channel means": (2, lambda: ops.reduce("mean", from_bytes(2, 56, 56, 144), [1, 2])),
+    "large group norm": (5, lambda: group_norm(from_bytes(2, 40, 40, 128), 16)),
     "heads": (1, lambda: ops.transpose(floats(BATCH, LENGTH, 3, 64), (0, 2, 1, 3))),
     "softmax": (1, lambda: ops.scan("softmax", floats(300, 1000), 1)),
     "free softmax": (1, lambda: ops.scan("softmax", floats(BATCH, 3, LENGTH, LENGTH), 3)),
-    "long softmax": (1, lambda: ops.scan("softmax", floats(3, 50257), 1)),
+    "long softmax": (1, lambda: ops.scan("softmax", floats(3, 25013), 1)),
+    "split softmax": (5, lambda: ops.scan("softmax", floats(3, 50257), 1)),
     "column softmax": (1, lambda: ops.scan("softmax", floats(3, 16, 840), 1)),
     "total": (2, lambda: ops.reduce("sum", ops.elementwise("abs", floats(1_000_003)), [0])),
     "columns": (2, lambda: ops.reduce("max", floats(30000, 24), [0])),
@@ -106,6 +110,12 @@ KINDS = {
         2,
         lambda: ops.pool(
             "sum_pool", floats(2, 30, 33, 8), Window((9, 13), (2, 1), (2, 1), (4, 6, 3, 5))
+        ),
+    ),
+    "window to NCHW": (
+        1,
+        lambda: ops.transpose(
+            ops.pool("sum_pool", floats(2, 16, 16, 32), Window((4, 4), (2, 2))), (0, 3, 1, 2)
         ),
     ),
     "window": (

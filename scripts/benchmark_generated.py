@@ -73,6 +73,7 @@ WORK: dict[str, Callable[[int], Node]] = {
     "Softmax, columns of 16": lambda n: ops.scan("softmax", floats(n, 16, 33600), 1),
     "Mean over tokens": lambda n: ops.reduce("mean", halves(n, 512, 768), [1]),
     "Mean over pixels, int8": lambda n: ops.reduce("mean", from_bytes(n, 56, 56, 144), [1, 2]),
+    "Mean over few pixels, int8": lambda n: ops.reduce("mean", from_bytes(n, 14, 14, 672), [1, 2]),
     "Sum of rows of 64": lambda n: ops.reduce("sum", floats(n, 8192, 64), [2]),
     "Maximum of all": lambda n: ops.reduce("max", floats(n, 512, 768), [0, 1, 2]),
     "Group norm, fp16 to int8": lambda n: to_bytes(normalized(halves(n, 4096, 32, 8), [1, 3])),

@@ -77,7 +77,7 @@ def _is_worth_repeating(node: Node) -> bool:
     """Whether to compute it again in each reader, rather than write it once."""
     if node.op in _MOVES:
         return True
-    streamed = [x for x in node.inputs if not x.is_constant and x.size != 1]
+    streamed = [x for x in node.inputs if not x.is_constant and _elements(x) * 4 > _elements(node)]
     if node.op not in ELEMENTWISE or node.op in _COSTLY or len(streamed) > 1:
         return False
     narrows = any(np.dtype(x.dtype).itemsize > np.dtype(node.dtype).itemsize for x in streamed)

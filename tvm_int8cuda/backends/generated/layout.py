@@ -11,6 +11,10 @@ from ...support.dims import Dim
 from ...support.gpu import Gpu
 from ..base import Config, alignment, ceil_div
 
+# Each load that is under way holds a line of L1, however little of it is asked for.
+LINE_BYTES = 128
+_MANY_LOADS = 8  # as a pool has: the grid then follows them, and not the result
+
 
 @dataclass(frozen=True)
 class Tiling(Config):
@@ -65,7 +69,9 @@ class Layout:
         ]
         most = max(stream.bytes for stream in (*loads, *stores))
         self.heavy = [stream for stream in (*loads, *stores) if stream.bytes * 8 >= most]
-        leading = max((*loads, *stores) if program.reduced else stores, key=lambda s: s.bytes)
+        self.reads_much = len(loads) > _MANY_LOADS
+        streams = (*loads, *stores) if program.reduced else loads if self.reads_much else stores
+        leading = max(streams, key=lambda stream: stream.bytes)
 
         def distance(axis: int) -> float:
             in_order = self.scans and axis >= self.split
@@ -76,7 +82,7 @@ class Layout:
         self.inner = sorted(range(self.split, rank), key=lambda axis: (distance(axis), -axis))
         columns = self.inner and leading.at.strides[self.outer[0]] == 1
         self.lane_axis = self.outer[0] if columns or not self.inner else self.inner[0]
-        self.across = None if self.inner else self._transposed_axis(loads)
+        self.across = None if self.inner or self.reads_much else self._transposed_axis(loads)
 
     def _stream(self, at: Affine, dtype: str, axes: set[int]) -> Stream:
         itemsize = np.dtype(dtype).itemsize
@@ -119,10 +125,10 @@ class Layout:
             whole = isinstance(extent, int) and extent <= 8
             return self.extents[axis] if whole else alignment(extent, min(16 // max(sizes), most))
 
-        lanes = run(self.lane_axis, 16)
+        lanes = run(self.lane_axis, 8)
         chunks = run(across, _power_of_two(64 / lanes))
         if chunks == 1 and self.extents[across] >= 32:  # rows that no vector fits
-            return Tiling(lanes, 1, side=min(_power_of_two(32 / lanes) // 2, 8))
+            return Tiling(lanes, 8 if lanes <= 4 else 4, 128, side=4)
         return Tiling(lanes, chunks, 128, side=4 if lanes > 1 else 16)
 
     def _mapping(self, gpu: Gpu) -> Tiling:
@@ -132,9 +138,23 @@ class Layout:
         share = int(np.prod(self.extents)) // (gpu.sm_count * 1024)
         widest = max(stream.itemsize for stream in self.heavy)
         lanes = self._lanes(min(16 // widest, max(_power_of_two(share), 4)))
-        budget = (32 if widest < 4 else 16) // (1 + (len(self.program.lines) > 40))
-        chunks = min(max(min(budget, share) // lanes, 1), 8)
+        budget = (32 if widest == 1 else 16) // (1 + (len(self.program.lines) > 40))
+        chunks = 1 if self.reads_much else min(max(min(budget, share) // lanes, 1), 8)
         return Tiling(lanes, 1 << chunks.bit_length() - 1, 256 if share else 128)
+
+    def _side(self, lanes: int) -> int:
+        """Items that are reduced side by side, so that a warp reads whole lines of the cache."""
+        leading, axis = max(self.heavy, key=lambda stream: stream.bytes), self.outer[0]
+        run = lanes if axis == self.lane_axis else self.program.shape[self.lane_axis]
+        if not isinstance(run, int):
+            return 1
+        if axis != self.lane_axis and (self.scans or leading.at.strides[axis] != run):
+            return 1
+        if axis != self.lane_axis and len(self.inner) == 1:  # members read on into the next item
+            return 1
+        in_a_row = self.extents[axis] // (lanes if axis == self.lane_axis else 1)
+        side = max(min(LINE_BYTES // (run * leading.itemsize), in_a_row, 32), 1)
+        return 1 << side.bit_length() - 1
 
     def _reducing(self, gpu: Gpu) -> Tiling:
         program = self.program
@@ -150,15 +170,15 @@ class Layout:
         rereads = not last.isdisjoint(self.inner)
         chunks = max(min(32 // lanes, 8) // (1 + (lanes > 2)), 2)
         team = _power_of_two(steps / chunks if rereads else min(steps / chunks, max(busy, 1)))
-        if by_rows:
-            side, most = 1, 32 if self.scans else 1024 if busy > 512 else 512
+        side = self._side(lanes)
+        if side == 1 and by_rows:
+            most = 32 if self.scans else 1024 if busy > 512 else 512
             if dims.symbols(program.shape[self.split :]) and steps <= 2048:
                 most = 32
             team = max(team, min(_power_of_two(steps / 2), 32), _power_of_two(min(busy, steps) / 2))
         else:
-            itemsize = max(self.heavy, key=lambda stream: stream.bytes).itemsize
-            wide = 128 if items * lanes * itemsize >= 128 * gpu.sm_count else 32
-            side = min(max(wide // (lanes * itemsize), 1), _power_of_two(items), 32)
+            chunks = max(chunks, 4)
+            team = _power_of_two(steps / chunks if rereads else min(steps / chunks, max(busy, 1)))
             most = (32 if self.scans else 512) // side
         team = min(team, most)
         needed = ceil_div(steps, team)

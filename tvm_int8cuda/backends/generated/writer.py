@@ -57,10 +57,15 @@ class Writer:
         self.body.append(f"const auto first{axis} = {_each('int', f'x * {lanes}', {'x': first})};")
         self.body.append(f"const auto axis{axis} = spread<{lanes}>(first{axis});")
 
+    def _chunks_touch(self, across: int) -> bool:
+        """Whether a thread's chunks are neighbours. If they do not divide the axis, they are not."""
+        return dims.divide(self.program.shape[across], self.tiling.chunks) is not None
+
     def _walk_transposed(self, across: int) -> list[str]:
         """A warp takes a patch, so that it reads and writes whole sectors."""
         layout, chunks, along = self.layout, self.tiling.chunks, self.lane_axis
-        runs = {along: self.tiling.lanes, across: chunks}
+        runs = {along: self.tiling.lanes, across: chunks if self._chunks_touch(across) else 1}
+        repeats = {along: 1, across: chunks // runs[across]}  # patches that a warp takes
         counts = {axis: f"a.extent{axis} / {run}" for axis, run in runs.items()}
         most = {
             axis: 1 << (layout.extents[axis] // run).bit_length() - 1 for axis, run in runs.items()
@@ -69,15 +74,18 @@ class Writer:
         patch = {along: side, across: min(32 // side, most[across])}
         places = {}
         for place, axis in enumerate(patch):
-            digits = f"outer.digit(item, {place + 2}) * {patch[axis]} + outer.digit(item, {place})"
+            nth = f"outer.digit(item, {place + 2})"
+            nth = f"({nth} * {repeats[axis]} + u)" if repeats[axis] > 1 else nth
+            digits = f"{nth} * {patch[axis]} + outer.digit(item, {place})"
             places[axis] = f"min({digits}, int(a.extent{axis}) / {runs[axis]} - 1)"
         self._define_axis(along, f"uniform({places[along]})")
-        rows = f"[&](int u, int) {{ return {places[across]} * {chunks} + u; }}"
+        row = places[across] + f" * {chunks} + u" * (runs[across] > 1)
+        rows = f"[&](int u, int) {{ return {row}; }}"
         self._define_axis(across, f"fill<int, {chunks}, 1>({rows})")
         rest = [axis for axis in layout.outer if axis not in patch]
         for place, axis in enumerate(rest, 4):
             self._define_axis(axis, f"uniform(outer.digit(item, {place}))")
-        patches = [f"ceil_div<int64_t>({counts[axis]}, {patch[axis]})" for axis in patch]
+        patches = [f"ceil_div<int64_t>({counts[a]}, {patch[a] * repeats[a]})" for a in patch]
         return [*map(str, patch.values()), *patches, *map(self._count, rest)]
 
     def _walk_outer(self) -> list[str]:
@@ -117,8 +125,8 @@ class Writer:
 
     def _access(self, at: Affine, dtype: str, needs: tuple[int, ...]) -> str:
         """The widest aligned pieces of memory that a tile's addresses fall into."""
-        runs = {self.lane_axis: self.tiling.lanes}
-        if self.layout.across is not None:
+        runs, shape = {self.lane_axis: self.tiling.lanes}, self.program.shape
+        if self.layout.across is not None and self._chunks_touch(self.layout.across):
             runs[self.layout.across] = self.tiling.chunks
         is_even = {
             axis: not any(
@@ -134,6 +142,8 @@ class Writer:
                     together.append(axis)
                     length *= runs[axis]
         steps = [s * runs[i] if i in together else s for i, s in enumerate(at.strides)]
+        # An axis that is one run has no second piece to misalign.
+        steps = [s for i, s in enumerate(steps) if i not in together or shape[i] != runs[i]]
         most = math.gcd(length, 16 // np.dtype(dtype).itemsize)
         piece = min(alignment(step, most) for step in (at.offset, *steps))
         across = piece > 1 and together[0] != self.lane_axis

@@ -4,9 +4,10 @@ from collections.abc import Callable
 
 import numpy as np
 
+from ...backends.generated.layout import LINE_BYTES
 from ...graph import ops
-from ...graph.ir import Node
-from ...graph.reference import reduced_in
+from ...graph.ir import VIEWS, Node
+from ...graph.reference import ELEMENTWISE, reduced_in
 from ...problems import Window
 from ...problems.program import GATHERING
 from ...support import dims
@@ -15,7 +16,7 @@ from ...support.dims import Dim
 MOST_PARTS = 5  # of a concatenation: each may bring a tensor, a scale and a zero point
 MOST_TAPS = 49  # a pool's window is unrolled
 MOST_DEPTH = 4  # of a matrix product that is no work for tensor cores
-_LONG = 2**16  # elements that one block takes longer for than a second launch does
+_LONG = 2**17  # bytes that one block takes longer for than a second launch does
 
 
 def _number(size: Dim, dtype: str) -> Node:
@@ -126,6 +127,28 @@ def _neutral(node: Node) -> float:
     return low if node.op == "max" else high
 
 
+def _stored_itemsize(x: Node) -> int:
+    """Of the tensor that the values are likely to be computed from."""
+    while (
+        x.op in (*ELEMENTWISE, *VIEWS) and (source := max(x.inputs, key=_elements)).size == x.size
+    ):
+        x = source
+    return np.dtype(x.dtype).itemsize
+
+
+def _elements(x: Node) -> int:
+    return dims.largest(x.size)
+
+
+def _results_per_block(x: Node, wide: list[int], reduced: list[int], itemsize: int) -> int:
+    """A block takes one row, or the neighbours that share a line of the cache."""
+    kept = [axis for axis in wide if axis not in reduced]
+    if not kept or min(reduced, default=x.rank) > kept[-1]:
+        return 1
+    run = dims.largest(dims.product(x.shape[kept[-1] + 1 :]))
+    return max(min(LINE_BYTES // (run * itemsize), dims.largest(x.shape[kept[-1]])), 1)
+
+
 def split_reduction(node: Node, sm_count: int) -> Node | None:
     """In two steps, if it has too few results to keep the GPU busy."""
     if node.op not in GATHERING:
@@ -133,11 +156,12 @@ def split_reduction(node: Node, sm_count: int) -> Node | None:
     x = ops.cast(node.inputs[0], "float32") if node.dtype == "float16" else node.inputs[0]
     wide = [axis for axis, extent in enumerate(x.shape) if extent != 1]
     axes = [axis for axis in wide if axis in node.attrs["axes"]]
-    # A block takes one row, or the columns that share a sector of memory.
-    blocks = max(dims.largest(node.size) // (1 if axes[-1:] == wide[-1:] else 16), 1)
-    if blocks >= sm_count or dims.largest(x.size) < _LONG * blocks:
+    itemsize = _stored_itemsize(node.inputs[0])
+    blocks = max(dims.largest(node.size) // _results_per_block(x, wide, axes, itemsize), 1)
+    share = dims.largest(x.size) * itemsize // blocks
+    if 3 * blocks >= 2 * sm_count or share < _LONG:
         return None
-    wanted = min(8 * sm_count // blocks, dims.largest(x.size) // blocks // 4096)
+    wanted = min(4 * sm_count // blocks, share // 2**14)
     first = axes[0]
     # Neighbouring axes of fixed sizes are one long axis.
     while axes[1:2] == [first + 1] and not dims.symbols(x.shape[first : first + 2]):
