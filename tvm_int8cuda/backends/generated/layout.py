@@ -1,5 +1,6 @@
 """Which axes of a Program's grid a thread's lanes and chunks lie along, and how many it takes."""
 
+from collections import Counter
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,7 +14,7 @@ from ..base import Config, alignment, ceil_div
 
 # Each load that is under way holds a line of L1, however little of it is asked for.
 LINE_BYTES = 128
-_MANY_LOADS = 8  # as a pool has: the grid then follows them, and not the result
+_MANY_LOADS = 8  # of one operand, as in a pool: the grid then follows them, and not the result
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,8 @@ class Layout:
         ]
         most = max(stream.bytes for stream in (*loads, *stores))
         self.heavy = [stream for stream in (*loads, *stores) if stream.bytes * 8 >= most]
-        self.reads_much = len(loads) > _MANY_LOADS
+        reads = Counter(line.number for line in program.lines if line.op == "load")
+        self.reads_much = max(reads.values(), default=0) > _MANY_LOADS
         streams = (*loads, *stores) if program.reduced else loads if self.reads_much else stores
         leading = max(streams, key=lambda stream: stream.bytes)
 

@@ -133,7 +133,8 @@ def _stored_itemsize(x: Node) -> int:
         x.op in (*ELEMENTWISE, *VIEWS) and (source := max(x.inputs, key=_elements)).size == x.size
     ):
         x = source
-    return np.dtype(x.dtype).itemsize
+    is_narrowed_later = x.op == "output" and x.dtype == "float32"
+    return 2 if is_narrowed_later else np.dtype(x.dtype).itemsize
 
 
 def _elements(x: Node) -> int:
