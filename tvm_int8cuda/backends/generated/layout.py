@@ -130,7 +130,7 @@ class Layout:
         lanes = run(self.lane_axis, 8)
         chunks = run(across, _power_of_two(64 / lanes))
         if chunks == 1 and self.extents[across] >= 32:  # rows that no vector fits
-            return Tiling(lanes, 8 if lanes <= 4 else 4, 128, side=4)
+            return Tiling(lanes, 8 if lanes <= 4 else 4, 128, side=8 if lanes == 1 else 4)
         return Tiling(lanes, chunks, 128, side=4 if lanes > 1 else 16)
 
     def _mapping(self, gpu: Gpu) -> Tiling:
@@ -181,6 +181,8 @@ class Layout:
         else:
             chunks = max(chunks, 4)
             team = _power_of_two(steps / chunks if rereads else min(steps / chunks, max(busy, 1)))
+            if lanes == 16 and not rereads:  # each member shuffles all of its lanes at the end
+                team = min(team, _power_of_two(steps / 16))
             most = (32 if self.scans else 512) // side
         team = min(team, most)
         needed = ceil_div(steps, team)
