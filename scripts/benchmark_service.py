@@ -85,6 +85,11 @@ def host_megabytes() -> float:
     return int(Path("/proc/self/statm").read_text().split()[1]) * 4096 / 1e6
 
 
+def gpu_megabytes() -> float:
+    free, total = torch.cuda.mem_get_info()
+    return (total - free) / 1e6
+
+
 def megabytes_kept_by_loads(path: str, loads: int = 30) -> float:
     sizes = []
     for _ in range(3 + loads):
@@ -93,8 +98,8 @@ def megabytes_kept_by_loads(path: str, loads: int = 30) -> float:
     return sizes[-1] - sizes[2]
 
 
-def soak(models: list[Model], seconds: float) -> tuple[int, int, list[int]]:
-    """Eight threads. Gives the calls, the wrong ones, and the host's megabytes after each quarter."""
+def soak(models: list[Model], seconds: float) -> tuple[int, int, list[tuple[int, int]]]:
+    """Eight threads. Gives the calls, the wrong ones, and the megabytes in use after each quarter."""
     cases = [(model, inputs) for model in models for inputs in random_feeds(model, 300)]
     wanted = [model(inputs) for model, inputs in cases]
     torch.cuda.synchronize()
@@ -117,7 +122,7 @@ def soak(models: list[Model], seconds: float) -> tuple[int, int, list[int]]:
         for _ in range(4):
             for right in pool.map(work, streams):
                 calls, wrong = calls + len(right), wrong + right.count(False)
-            sizes.append(round(host_megabytes()))
+            sizes.append((round(host_megabytes()), round(gpu_megabytes())))
     return calls, wrong, sizes
 
 
@@ -133,7 +138,9 @@ def main() -> None:
     print(f"NumPy over tensors on the GPU: {numpy_over_tensors(model):.2f}")
     print(f"host memory kept by 30 loads: {megabytes_kept_by_loads(args.model):.0f} MB")
     calls, wrong, sizes = soak([model, tvm_int8cuda.load(args.model)], args.soak_seconds)
-    print(f"eight threads on two models: {wrong} of {calls} outputs wrong; host MB: {sizes}")
+    print(
+        f"eight threads on two models: {wrong} of {calls} outputs wrong; MB on host and GPU: {sizes}"
+    )
 
 
 if __name__ == "__main__":

@@ -189,3 +189,15 @@ def test_a_bad_call_fails_alone(model, torch):
                     model(on_gpu(torch, tokens(5, 9)))
 
     list(ThreadPoolExecutor(4).map(work, range(4)))
+
+
+def test_steps_that_a_library_launches():
+    b = Builder()
+    x = b.input(b.normal(2, 64), "x", ["rows"])
+    for _ in range(5):
+        x = b.dense(b.fake_quantize(x, 0.05), 64, 64)
+    model = tvm_int8cuda.compile(b.model(x), max_shapes="rows=64", backends="cublas")
+    assert "cublas" in {kernel["backend"] for kernel in model.inspect()["kernels"]}
+    vm, calls = model._open(in_vm=True), [{"x": b.normal(8 + i % 3, 64)} for i in range(90)]
+    for inputs, got in zip(calls, list(ThreadPoolExecutor(4).map(model, calls)), strict=True):
+        same(only(got), only(vm.call(inputs)))

@@ -22,6 +22,7 @@ from tvm_int8cuda.support.gpu import devices
 EXAMPLES = Path(__file__).parents[2] / "examples"
 WORDS = [f"w{i}" for i in range(50)]
 MODEL = encoder(layers=1)[0]
+MODEL.doc_string = "." * 200_000  # Ray sends large arguments another way, and real models are large
 
 
 # Every Python process of an example runs this first. It notes each host, and lets only loopback pass.

@@ -2,10 +2,13 @@
 //
 // There is no stream capture here. While one lasts, no other thread may wait for the device.
 #pragma once
+#include <cuda.h>
+
 #include <algorithm>
 #include <cstring>
 #include <vector>
 
+#include "../toolchain/cuda/library.cuh"
 #include "capture.cuh"
 
 #if CUDART_VERSION < 13000
@@ -13,6 +16,11 @@
 #endif
 
 namespace int8cuda {
+
+inline void* driver() {
+  static void* library = dlopen("libcuda.so.1", RTLD_LAZY);
+  return library;
+}
 
 class Recording final : public Recorder {
  public:
@@ -91,6 +99,7 @@ class LaunchGraph {
     for (size_t i = 0; i < nodes_.size(); ++i) {
       const cudaKernelNodeParams parameters = recording.parameters(i);
       INT8CUDA_TRY(cudaGraphAddKernelNode(&nodes_[i], graph, nullptr, 0, &parameters));
+      INT8CUDA_TRY(cudaGetFuncBySymbol(&functions_.emplace_back(), parameters.func));
       if (const unsigned* cluster = forms_[i].cluster; cluster[0]) {
         cudaKernelNodeAttrValue value = {};
         value.clusterDim = {cluster[0], cluster[1], cluster[2]};
@@ -122,9 +131,15 @@ class LaunchGraph {
   // way keep their arguments.
   Status retarget(Recording& recording, const size_t* places = nullptr) {
     for (size_t i = 0; i < recording.forms().size(); ++i) {
-      const cudaKernelNodeParams parameters = recording.parameters(i);
-      const cudaGraphNode_t node = nodes_[places ? places[i] : i];
-      INT8CUDA_TRY(cudaGraphExecKernelNodeSetParams(executable_.get(), node, &parameters));
+      // Through the driver, as the runtime would look each kernel up again, which is slower.
+      const size_t place = places ? places[i] : i;
+      const cudaKernelNodeParams p = recording.parameters(i);
+      const CUDA_KERNEL_NODE_PARAMS parameters = {
+          functions_[place], p.gridDim.x,  p.gridDim.y,      p.gridDim.z,   p.blockDim.x,
+          p.blockDim.y,      p.blockDim.z, p.sharedMemBytes, p.kernelParams};
+      const auto set = INT8CUDA_CALL(driver(), cuGraphExecKernelNodeSetParams_v2);
+      if (set(executable_.get(), nodes_[place], &parameters))
+        return "the driver refused a graph's new arguments";
     }
     return nullptr;
   }
@@ -134,6 +149,7 @@ class LaunchGraph {
  private:
   std::vector<Recording::Form> forms_;
   std::vector<cudaGraphNode_t> nodes_;
+  std::vector<cudaFunction_t> functions_;
   std::shared_ptr<CUgraph_st> source_;  // it owns the nodes
   Graph executable_;
 };

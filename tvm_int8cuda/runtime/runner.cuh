@@ -25,11 +25,6 @@ constexpr int64_t kNoStream = -1;
 
 enum Outcome { kDone, kFaultInEarlierCall, kFaultInThisCall, kNeedsWorkspace };
 
-inline void* driver() {
-  static void* library = dlopen("libcuda.so.1", RTLD_LAZY);
-  return library;
-}
-
 // Works on a GPU, whatever the thread had chosen or others are capturing, and leaves no trace.
 class Scope {
  public:

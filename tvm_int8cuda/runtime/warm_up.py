@@ -11,7 +11,7 @@ from ..support.errors import Int8CudaError, unknown_name
 from ..support.shape_text import Shapes, parse_shapes
 from .signature import Signature
 
-_FREQUENT = 4  # kFrequent in replay.cuh: the calls after which a shape has graphs of its own
+_REPEATS = 5  # after kFrequent of replay.cuh a shape has its own graph, whose first launch is slow
 Sizes = dict[Symbol, int]
 
 
@@ -66,7 +66,7 @@ def warm_up_calls(signature: Signature, shapes: Shapes | Sequence[Shapes]) -> li
             raise Int8CudaError(
                 f"cannot read the shapes {shapes!r}. Name the input, as in {{'input_ids': (8, 128)}}."
             )
-        wanted = [_asked_for(signature, each) for each in several] * _FREQUENT
+        wanted = [_asked_for(signature, each) for each in several] * _REPEATS
 
     def filled(name: str, shape: tuple[int, ...]) -> np.ndarray:
         """Ones are a full mask, and every table has a row 0."""
