@@ -13,6 +13,7 @@ import pytest
 
 import tvm_int8cuda
 from python_tests.onnx_builder import Builder, encoder
+from python_tests.passes.test_half_range import feed_forward
 from python_tests.runtime.test_model_on_gpu import LIMITS, only, tokens
 from tvm_int8cuda import Int8CudaError
 from tvm_int8cuda.codegen.plan import Options, make_plan
@@ -187,6 +188,23 @@ def test_a_bad_call_fails_alone(model, torch):
                     model(tokens(2, 9) | {"input_ids": np.full((2, 9), 50)})
                 with pytest.raises(Int8CudaError, match="max-shapes"):
                     model(on_gpu(torch, tokens(5, 9)))
+
+    list(ThreadPoolExecutor(4).map(work, range(4)))
+
+
+def test_an_overflow_is_blamed_on_its_own_call():
+    source, good = feed_forward()
+    model, loud = tvm_int8cuda.compile(source), good["input0"].copy()
+    loud[5, 7] = 1e6
+    want = only(model(good))
+
+    def work(thread):
+        for _ in range(50):
+            if thread:
+                same(only(model(good)), want)
+                continue
+            with pytest.raises(Int8CudaError, match="--float fp32"):
+                model(input0=loud)
 
     list(ThreadPoolExecutor(4).map(work, range(4)))
 
