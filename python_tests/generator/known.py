@@ -111,3 +111,8 @@ def a_length_made_of_quotients(b):
     x = b.Pad(x, b.Concat([0] * 4, more, [0], axis=0))
     token = b.Expand(b.normal(1, 1, 64), b.Concat(b.Shape(x, end=1), [1, 1], axis=0))
     return [b.Concat(token, x, axis=1)]
+
+
+@known
+def an_output_that_is_always_empty(b):
+    return [b.Slice(b.free_input([1, 16]), [2], [7], [0])]

@@ -2,6 +2,7 @@
 
 import inspect
 
+import numpy as np
 import pytest
 import tvm
 from tvm import relax
@@ -91,3 +92,17 @@ def test_cuda_graphs_keep_the_storage_of_outputs_behind_a_view(monkeypatch):
 def test_tvm_compiles_cuda_with_fast_math():
     assert "--use_fast_math" in inspect.getsource(tvm.support.nvcc)
     assert not any("fast" in flag for flag in Unit("", 90).flags)
+
+
+def test_an_empty_constant_cannot_be_loaded(tmp_path):
+    def reloaded(module, path):
+        tvm.compile(module, "llvm").export_library(str(path))
+        return relax.VirtualMachine(tvm.runtime.load_module(str(path)), tvm.cpu())["main"]()
+
+    builder = relax.BlockBuilder()
+    with builder.function("main", []):
+        builder.emit_func_output(relax.const(np.zeros((2, 0), "float32")))
+    module = builder.get()
+    assert reloaded(workarounds.fold_constants(module), tmp_path / "made.so").shape == (2, 0)
+    with pytest.raises(RuntimeError, match="Invalid DLTensor"):
+        reloaded(module, tmp_path / "stored.so")

@@ -25,10 +25,14 @@ from .partition import partition
 from .program import WEIGHTS, Program, runner_unit
 from .provenance import fuse_ops_keeping_names
 from .schedules import apply_schedules
-from .workarounds import rewrite_cuda_graph
+from .workarounds import fold_constants, rewrite_cuda_graph
 
 T = relax.transform
-_OURS = {"FuseOps": fuse_ops_keeping_names, "ApplyDefaultSchedule": apply_schedules}
+_OURS = {
+    "FoldConstant": fold_constants,
+    "FuseOps": fuse_ops_keeping_names,
+    "ApplyDefaultSchedule": apply_schedules,
+}
 
 
 @relax.expr_functor.mutator

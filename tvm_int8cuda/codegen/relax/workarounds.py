@@ -2,7 +2,28 @@
 
 from typing import Any
 
-from tvm import relax
+import tvm
+from tvm import relax, topi
+
+
+@relax.expr_functor.mutator
+class _MakeEmptyTensors(relax.PyExprMutator):
+    def visit_generic_const_(self, constant: Any) -> Any:
+        shape = [int(extent) for extent in getattr(constant.ty, "shape", ())]
+        if all(shape):
+            return constant
+        return self.builder_.emit_te(topi.full, shape, str(constant.ty.dtype), 0)
+
+
+@tvm.transform.module_pass(opt_level=0, name="FoldConstant")
+def fold_constants(module: Any, context: Any) -> Any:
+    """FoldConstant, but empty tensors are made at run time: a file with an empty one cannot be loaded."""
+    module = relax.transform.FoldConstant()(module)
+    mutator = _MakeEmptyTensors(module)
+    for name, function in module.functions_items():
+        if isinstance(function, relax.Function):
+            mutator.builder_.update_func(name, mutator.visit_expr(function))
+    return mutator.builder_.get()
 
 
 def returned_calls(function: Any) -> dict[Any, Any]:
