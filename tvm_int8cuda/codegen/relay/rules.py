@@ -114,6 +114,13 @@ def _reduce(op: str, x: list[Node], attrs: Any, out: Node) -> Node:
     return ops.reduce(op, x[0], axes, bool(attrs.keepdims))
 
 
+def _argmax(x: list[Node], attrs: Any, out: Node) -> Node:
+    _require(len(attrs.axis or ()) == 1 and not (attrs.exclude or attrs.select_last_index))
+    axis = int(attrs.axis[0]) % x[0].rank
+    found = ops.make("argmax", x, ops.resized(x[0].shape, axis, 1), "int64", axis=axis)
+    return ops.cast(ops.reshape(found, out.shape), out.dtype)
+
+
 def _variance(x: list[Node], attrs: Any, out: Node) -> Node:
     _require(not attrs.unbiased)
     centred = ops.subtract(*x)
@@ -213,6 +220,7 @@ RULES: dict[str, Rule] = {
     "nn.pad": _pad,
     "nn.relu": lambda x, attrs, out: ops.elementwise("relu", x[0]),
     "nn.softmax": lambda x, attrs, out: ops.scan("softmax", x[0], int(attrs.axis)),
+    "argmax": _argmax,
     "broadcast_to": lambda x, attrs, out: ops.broadcast(x[0], out.shape),
     "cast": _cast,
     "clip": lambda x, attrs, out: idioms.saturated(x[0], attrs.a_min, attrs.a_max),
