@@ -80,6 +80,10 @@ KINDS = {
     ),
     "gate": (1, lambda: gated(floats(BATCH, LENGTH, 256))),
     "image": (1, lambda: to_bytes(ops.to_nhwc(floats(BATCH, 3, 30, 28)))),
+    "patches": (
+        1,
+        lambda: to_bytes(ops.transpose(floats(BATCH, 3, 7, 4, 9, 4), (0, 2, 4, 3, 5, 1))),
+    ),
     "transpose": (1, lambda: ops.swap_last(floats(3, 200, 328, dtype="float16"))),
     "odd transpose": (1, lambda: ops.swap_last(ops.placeholder((BATCH, LENGTH, 77), "int8"))),
     "odd floats": (1, lambda: ops.swap_last(floats(2, 49, 197))),

@@ -72,6 +72,17 @@ def test_float_convolutions(image, filters, geometry, op):
     assert (conv.op, conv.a_dtype, conv.epilogue.out_dtype) == (op, "float16", "int8")
 
 
+@pytest.mark.parametrize("zeros", [0, np.arange(6)], ids=["one", "each filter's"])
+@pytest.mark.parametrize(("backends", "op"), [(None, "gemm"), ("cudnn", "conv2d")])
+def test_an_int8_patch_embedding_is_a_gemm(zeros, backends, op):
+    b = Builder()
+    x = b.fake_quantize(b.input(b.normal(2, 3, 8, 12)), 0.03, np.uint8(120))
+    zeros = np.broadcast_to(zeros, 6).astype("int8")
+    w = b.DequantizeLinear(b.bytes((6, 3, 4, 4), "int8"), np.full(6, 0.002, "f4"), zeros, axis=0)
+    found = products(b, b.Conv(x, w, b.normal(6), strides=[4, 4]), 1e-5, backends=backends)
+    assert found[-1].op == op
+
+
 def test_a_factor_for_each_channel_after_an_activation():
     b = Builder()
     hidden = b.Gelu(b.dense(b.fake_quantize(b.input(b.normal(4, 16)), 0.03), 16, 32))

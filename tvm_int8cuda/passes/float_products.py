@@ -11,7 +11,6 @@ from .match import peel_views
 
 # A shorter sum gains nothing from tensor cores, and may be exact arithmetic on positions.
 _SHORTEST_HALF_SUM = 16
-_FEW_CHANNELS = 16
 
 
 def _depth(product: Node) -> int:
@@ -54,18 +53,3 @@ def float_operands(graph: Graph, product: Node, a: Node, b: Node) -> tuple[Node,
         b = ops.const(np.ldexp(weights, -exponents[:, None]).reshape(b.value.shape))
         factors = np.ldexp(1.0, exponents)
     return _converted(graph, a, dtype), _converted(graph, b, dtype), factors
-
-
-def patches_as_rows(node: Node) -> Node | None:
-    """A float convolution over few channels whose windows tile the image is a plain product."""
-    if node.op != "conv" or node.attrs["groups"] != 1:
-        return None
-    (x, w), window = node.inputs, node.attrs["window"]
-    images, down, across, filters = node.shape
-    (rows, columns), channels = window.size, dims.largest(x.shape[3])
-    tiles = window.size == window.stride and x.shape[1:3] == (down * rows, across * columns)
-    if not tiles or any(window.padding) or window.dilation != (1, 1) or channels >= _FEW_CHANNELS:
-        return None
-    lines = ops.reshape(x, (images, down, rows, across, columns * channels))
-    patches = ops.reshape(ops.transpose(lines, (0, 1, 3, 2, 4)), (images, down, across, -1))
-    return ops.matmul(patches, ops.swap_last(ops.reshape(w, (filters, -1))))

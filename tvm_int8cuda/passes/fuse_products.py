@@ -13,10 +13,11 @@ from ..support import dims
 from .epilogue_builder import Tail, longest_tail
 from .find_integer_products import describe
 from .find_token_scales import grouped_product
-from .float_products import float_operands, patches_as_rows
+from .float_products import float_operands
 from .gates import Meeting, find_meetings, gate_at
 from .match import FLOAT_TYPES, is_zero, params_source
 from .merge_groups import is_depthwise
+from .patch_embeddings import patch_embeddings
 
 
 def _as_gemm(node: Node) -> tuple[Gemm, Node, Node]:
@@ -182,7 +183,8 @@ def _fuse_gate(graph: Graph, strategy: Strategy, meeting: Meeting | None) -> boo
 
 
 def fuse_products(graph: Graph, strategy: Strategy) -> None:
-    graph.rewrite(_without_odd_zeros, patches_as_rows)
+    patch_embeddings(graph, strategy)
+    graph.rewrite(_without_odd_zeros)
     for node in reversed(list(graph.find("matmul"))):
         _fuse_grouped(graph, strategy, node)
     floats = {node for node in graph.find("matmul", "conv") if node.dtype in FLOAT_TYPES}
