@@ -160,11 +160,13 @@ class Layout:
 
     def _reducing(self, gpu: Gpu) -> Tiling:
         program = self.program
-        lanes = self._lanes(16 // max(stream.itemsize for stream in self.heavy))
+        by_rows, widest = self.lane_axis in self.inner, max(s.itemsize for s in self.heavy)
+        lanes = self._lanes(16 // widest)
+        if widest == 1 and not by_rows:  # a team ends by sharing each lane's total, which is slow
+            lanes = self._lanes(4 if np.prod(self.extents) < 2**24 else 8)
         items, steps = (
             int(np.prod([self.extents[a] for a in x])) for x in (self.outer, self.inner)
         )
-        by_rows = self.lane_axis in self.inner
         items, steps = (items, steps // lanes) if by_rows else (items // lanes, steps)
         # A free size may be far below its limit.
         busy = gpu.sm_count * 1024 / (items / 8 if dims.symbols(program.shape) else items)
@@ -179,10 +181,8 @@ class Layout:
                 most = 32
             team = max(team, min(_power_of_two(steps / 2), 32), _power_of_two(min(busy, steps) / 2))
         else:
-            chunks = max(chunks, 4)
+            chunks = max(chunks, 4 if widest * lanes == 16 else 8)
             team = _power_of_two(steps / chunks if rereads else min(steps / chunks, max(busy, 1)))
-            if lanes == 16 and not rereads:  # each member shuffles all of its lanes at the end
-                team = min(team, _power_of_two(steps / 16))
             most = (32 if self.scans else 512) // side
         team = min(team, most)
         needed = ceil_div(steps, team)
