@@ -10,6 +10,7 @@ from tvm_int8cuda.problems import (
     GroupedConv2d,
     JoinedConv2d,
     Part,
+    QuantizePixels,
     Window,
 )
 
@@ -86,6 +87,13 @@ def _shortcuts(case):
         yield case("cutlass", problem, tile_m=128, tile_n=128, ping_pong=True, multicast=1)
 
 
+def _first_layers(case):
+    yield case(None, QuantizePixels(3, 37, 150, 3, "int8", (3, 2, 1, 4)))
+    yield case(None, QuantizePixels(2, 5, 9, 1, "uint8", (0, 0, 0, 0)), 75)
+    staged = Conv2d(3, 41, 37, 4, 48, Window((7, 7), (2, 2)), constant_b=True, epilogue=RELU)
+    yield case("cutlass", staged, kind="direct")
+
+
 def convolution_cases(case):
-    kinds = _depthwise, _resident, _groups, _parts, _shortcuts
+    kinds = _depthwise, _resident, _groups, _parts, _shortcuts, _first_layers
     return [each for kind in kinds for each in kind(case)]

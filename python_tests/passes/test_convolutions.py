@@ -114,6 +114,16 @@ def test_a_pad_joins_the_convolutions_own(quantized_first):
     assert between(plan) == []
 
 
+@pytest.mark.parametrize("zero", [np.int8(0), np.int8(-128), np.uint8(77)])
+def test_the_input_is_quantized_transposed_and_padded_in_one_launch(zero):
+    b = ImageBuilder()
+    x = b.image(2, 3, 9, 8, free=("batch", 3, "height", "width"))
+    y = b.conv(x, 3, 16, zero=zero, strides=[2, 1], pads=[1, 0, 2, 3])
+    pixels, conv, *_ = planned(b, y, max_shapes="batch=3,height=20,width=20").choices
+    assert (pixels.problem.op, pixels.problem.padding) == ("quantize_pixels", (1, 0, 2, 3))
+    assert not any(kernel.prepares for kernel in conv.kernels)
+
+
 def test_a_split_and_a_concat_move_no_memory():
     b = ImageBuilder()
     plan = planned(b, detector_block(b, b.image(2, 32, 8, 8)))
@@ -251,9 +261,9 @@ def test_quantize_takes_a_float_network_of_all_these_layers():
 @pytest.mark.gpu
 def test_one_file_serves_images_of_several_sizes():
     b = ImageBuilder()
-    x = mobile_block(b, b.image(1, 16, 8, 8, free=FREE))
+    x = mobile_block(b, b.conv(b.image(1, 3, 8, 8, free=("batch", 3, *FREE[2:])), 3, 16))
     model = b.model(unet(b, detector_block(b, x, 16), 1))
     compiled = tvm_int8cuda.compile(model, "batch=2", max_shapes="height=40,width=56")
     for sides in ((40, 56), (2, 2), (18, 34)):
-        feeds = {"input0": b.normal(2, 16, *sides)}
+        feeds = {"input0": b.normal(2, 3, *sides)}
         check(compiled(feeds), model, feeds, 0.05)

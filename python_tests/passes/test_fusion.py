@@ -83,5 +83,5 @@ def test_a_residual_network_changes_layout_once_and_stays_in_bytes():
     x = b.fake_quantize(b.MaxPool(x, kernel_shape=[2, 2]), 0.05)
     x = b.fake_quantize(b.Relu(b.fake_quantize(b.Add(conv(x, 16), x), 0.07)), 0.04)
     plan = make_plan(b.model(b.Flatten(b.GlobalAveragePool(x))), Gpu(90), Options())
-    assert launches(plan) == ["generated", "conv2d", "max_pool", "conv2d", "generated"]
+    assert launches(plan) == ["quantize_pixels", "conv2d", "max_pool", "conv2d", "generated"]
     assert {node.dtype for node in list(plan.graph.find("output"))[:-1]} == {"int8"}

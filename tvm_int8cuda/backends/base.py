@@ -76,6 +76,13 @@ class Kernel:
         return "int8cuda_" + digest(*parts)[:16]
 
     @property
+    def may_overwrite_residual(self) -> bool:
+        """Whether `out` may be the residual's memory. In ours, one thread reads and then writes."""
+        if not isinstance(self.problem, Conv2d) or self.libraries:
+            return False
+        return self.problem.inputs.get("residual") == self.problem.outputs["out"]
+
+    @property
     def prelude(self) -> str:
         return (
             f'{self.generated}{arguments_struct(self.problem)}#include "backends/{self.header}"\n'

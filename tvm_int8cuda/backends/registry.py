@@ -20,6 +20,7 @@ _ALL: list[Backend] = [
         "fused.heads:FusedHeads",
         "fused.depthwise:FusedDepthwise",
         "fused.norm:FusedNorm",
+        "fused.pixels:FusedPixels",
         "fused.pool:FusedPool",
         "fused.quantize:FusedQuantize",
         "fused.row_moves:RowMoves",

@@ -26,6 +26,7 @@ from .merge_projections import merge_projections
 from .narrow_floats import narrow_floats
 from .note_leftovers import note_leftovers
 from .offload_pools import offload_pools
+from .quantize_pixels import quantize_pixels
 from .read_parts import read_parts
 from .shorten_roundings import shorten_roundings
 from .simplify import simplify
@@ -85,6 +86,7 @@ def fuse(
         # These change kernels, so they need all of them in place.
         partial(fuse_copies, strategy=strategy),
         partial(read_parts, strategy=strategy),
+        partial(quantize_pixels, strategy=strategy),
         partial(fuse_dynamic_quantizers, strategy=strategy),
         partial(fuse_token_quantizers, strategy=strategy),
         partial(merge_projections, strategy=strategy),

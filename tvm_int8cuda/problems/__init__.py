@@ -6,6 +6,7 @@ from .convolutions import DepthwiseConv2d, GroupedConv2d, JoinedConv2d
 from .epilogue import Copy, Epilogue
 from .heads import PrepareHeads
 from .norm import Norm, Term
+from .pixels import QuantizePixels
 from .pool import MaxPool
 from .product import Conv2d, Gemm, Product
 from .program import Affine, Line, Operand, Program, Result
@@ -38,6 +39,7 @@ __all__ = [
     "Problem",
     "Product",
     "Program",
+    "QuantizePixels",
     "QuantizeRows",
     "Result",
     "Spec",

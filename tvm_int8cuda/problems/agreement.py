@@ -4,6 +4,7 @@ import numpy as np
 
 from .attention import Attention
 from .base import BYTES, Arrays, Problem
+from .pixels import QuantizePixels
 from .pool import MaxPool
 from .product import Product
 from .quantize import DynamicQuantize
@@ -35,7 +36,8 @@ def _compare(problem: Problem, have: np.ndarray, want: np.ndarray, is_range: boo
     )
 
     usual: np.ndarray | float
-    if want.dtype in ("bool", "int32", "int64") or isinstance(problem, DynamicQuantize | MaxPool):
+    is_exact = isinstance(problem, DynamicQuantize | MaxPool | QuantizePixels)
+    if want.dtype in ("bool", "int32", "int64") or is_exact:
         usual, worst, share = 0, 0.0, 0.0
     elif want.dtype.kind in "iu":
         usual, worst, share = 0, 1.0 + rounds_inside, 0.02

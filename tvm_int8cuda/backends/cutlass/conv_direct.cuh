@@ -128,8 +128,11 @@ Status conv_direct(const Arguments& arguments, void* workspace, cudaStream_t str
   const Window w = staged_window(p.window, 4);
   int resident;
   INT8CUDA_TRY(L::prepare(&resident));
-  auto* pixels = static_cast<uint32_t*>(workspace);
-  INT8CUDA_TRY((stage_image<4, false>(p, pixels, stream)));
+  auto* pixels = reinterpret_cast<const uint32_t*>(p.a);
+  if constexpr (C::kStagesImage) {
+    pixels = static_cast<uint32_t*>(workspace);
+    INT8CUDA_TRY((stage_image<4, false>(p, static_cast<uint32_t*>(workspace), stream)));
+  }
 
   const typename K::Image image{pixels, w.height, w.width, cutlass::FastDivmod(w.out_width),
                                 cutlass::FastDivmod(w.out_height)};

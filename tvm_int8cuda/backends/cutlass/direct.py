@@ -51,7 +51,9 @@ def configs(problem: Product, gpu: Gpu, typical: Product) -> list[Direct]:
 def kernel(problem: Product, c: Direct) -> Kernel:
     conv = as_convolution(problem)
     assert conv
+    stages = conv.channels < 4 or any(conv.window.padding)
     values = {
+        "StagesImage": stages,
         "TileN": c.tile_n,
         "Fragments": c.fragments,
         "Warps": c.warps,
@@ -65,6 +67,6 @@ def kernel(problem: Product, c: Direct) -> Kernel:
         "cutlass/conv_direct.cuh",
         "conv_direct<Config>",
         product_struct(problem.epilogue, element_types(problem), values),
-        workspace_bytes([4 * conv.padded_pixels]),
-        prepares=True,
+        workspace_bytes([4 * conv.padded_pixels] * stages),
+        prepares=stages,
     )

@@ -41,7 +41,7 @@ struct Wgmma {
   static_assert(!C::kPingPong || C::kConsumers == 2, "two consumers take turns");
   static_assert(C::kSplit == 1 || (C::kConsumers == 1 && C::kMulticast == 1),
                 "split-K has one consumer, and the cluster to itself");
-  static_assert(C::kMulticast == 1 || !C::kConvolution, "multicast is for GEMMs");
+  static_assert(C::kConsumers <= 3, "each has a barrier for its columns");
   static_assert(!E::kGroupScales || kDepth == kGroup, "a stage is one group");
 
   // A convolution's image may lie in several tensors, each with a map of its own.
@@ -70,6 +70,7 @@ struct Wgmma {
   struct Tile {
     int entry, row, column;
     __device__ Tile(const Grid& grid, int index) {
+      if constexpr (C::kBackwards) index = grid.tiles - 1 - index;
       int band = index / grid.tiles_n;
       entry = band / grid.tiles_m;
       row = (band % grid.tiles_m * C::kMulticast + blockIdx.x % C::kMulticast) * C::kTileM;

@@ -137,10 +137,15 @@ def is_preferred(problem: Product, gpu: Gpu) -> bool:
     """Whether it usually beats the kernels that stream the filters too."""
     if not isinstance(problem, Conv2d):
         return False
+    channels, filters = _channels(problem), problem.filters
+    has_rival = gpu.has_wgmma and problem.pads_with_zero and not _group_filters(problem)
     if _is_flat(problem):
-        return _channels(problem) <= 160 or part_alignment(problem) < 16
+        fills_wgmma = has_rival and channels == 128 and filters >= 256
+        return (channels <= 160 and not fills_wgmma) or part_alignment(problem) < 16
     height = largest(problem.window.output(problem.height, problem.width)[0])
-    return _channels(problem) <= 64 and height >= 4
+    if height < 4 or (has_rival and channels >= 64 and filters >= 128):
+        return False
+    return channels <= 128 and max(part.channels for part in parts_of(problem)) <= 64
 
 
 def kernel(problem: Product, c: Resident) -> Kernel:

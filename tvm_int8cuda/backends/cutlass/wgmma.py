@@ -25,6 +25,7 @@ from .shared import (
 )
 
 _WIDTHS = (16, 32, 64, 96, 128, 192, 256)
+_TOO_LARGE_TO_STAY = 10 << 20  # bytes, for all of a tensor to outlast two layers in L2
 
 
 @dataclass(frozen=True)
@@ -87,7 +88,7 @@ def _window_refusal(conv: Conv2d) -> str | None:
 
 def refusal(problem: Product, c: Wgmma, gpu: Gpu) -> str | None:
     conv, k = as_convolution(problem), problem.extents[3]
-    if reason := c.outside(tile_m=(64, 128, 256), consumers=(1, 2), occupancy=(1, 2)):
+    if reason := c.outside(tile_m=(64, 128, 192, 256), consumers=(1, 2, 3), occupancy=(1, 2)):
         return reason
     accumulators = c.rows_per_consumer * c.tile_n // 128 * (1 + problem.epilogue.group_scales)
     if not gpu.has_wgmma:
@@ -104,6 +105,8 @@ def refusal(problem: Product, c: Wgmma, gpu: Gpu) -> str | None:
         return reason
     if c.ping_pong and c.consumers != 2:
         return "ping-pong needs two consumers"
+    if c.consumers == 3 and (c.tile_m != 192 or c.occupancy > 1 or accumulators > 64):
+        return "three consumers have registers for 64 x 128 sums each"
     if c.rows_per_consumer not in (64, 128) or c.tile_n not in _WIDTHS:
         return "wgmma has no such tile"
     if problem.epilogue.out_scales and c.tile_n % (GROUP * problem.epilogue.columns_per_output):
@@ -116,8 +119,8 @@ def refusal(problem: Product, c: Wgmma, gpu: Gpu) -> str | None:
         return f"{c.shared_bytes(problem)} bytes of shared memory do not fit"
     if c.multicast not in (1, 2) or c.split not in (1, 2, 3, 4) or min(c.multicast, c.split) > 1:
         return "no such cluster shape"
-    if c.multicast > 1 and (conv or c.tile_n % 64):
-        return "multicast is for GEMM tiles whose halves keep wide stores"
+    if c.multicast > 1 and c.tile_n % 64:
+        return "multicast is for tiles whose halves keep wide stores"
     if c.split > 1 and (c.consumers > 1 or not isinstance(k, int) or _steps(problem) % c.split):
         return "split-K needs one consumer and equal shares of K"
     if c.split > 1 and problem.epilogue.range and _tiles(problem, c) > RANGE_SLOTS:
@@ -178,8 +181,15 @@ def estimate(problem: Product, c: Wgmma, gpu: Gpu) -> float:
 
 def configs(problem: Product, gpu: Gpu, typical: Product) -> list[Wgmma]:
     sized = (_with_stages(shape, problem, typical, gpu) for shape in _shapes())
-    legal = [c for c in sized if refusal(problem, c, gpu) is None]
+    usual = (c for c in sized if c.multicast == 1 or not as_convolution(problem))
+    legal = [c for c in usual if refusal(problem, c, gpu) is None]
     return sorted(legal, key=lambda c: estimate(typical, c, gpu))
+
+
+def _runs_backwards(problem: Product) -> bool:
+    """From the last tile, where the cache still holds a large residual that was just read."""
+    residual = problem.inputs.get("residual") if isinstance(problem, Conv2d) else None
+    return residual is not None and residual.largest_bytes >= _TOO_LARGE_TO_STAY
 
 
 def kernel(problem: Product, c: Wgmma) -> Kernel:
@@ -201,6 +211,7 @@ def kernel(problem: Product, c: Wgmma) -> Kernel:
         "Split": c.split,
         "Occupancy": c.occupancy,
         "Convolution": conv is not None,
+        "Backwards": _runs_backwards(problem),
         "ConstantB": problem.constant_b,
         "Depth": _depth(problem),
         "ElementBytes": element_bytes(problem),

@@ -150,7 +150,8 @@ __global__ __launch_bounds__(Depthwise<C>::kThreads, C::kOccupancy) void depthwi
   using K = Depthwise<C>;
   typename K::E epilogue(p);
   await_inputs();
-  unsigned item = blockIdx.x * K::kThreads + threadIdx.x;
+  // From the end, which the layer before wrote last, and so left in the cache.
+  unsigned item = (gridDim.x - 1 - blockIdx.x) * K::kThreads + threadIdx.x;
   if constexpr (K::E::kRange) {
     __shared__ float2 ranges[K::kThreads / 32];
     for (; item < grid.items; item += gridDim.x * K::kThreads)

@@ -13,7 +13,9 @@ __global__ __launch_bounds__(kPoolThreads) void max_pool_kernel(const void* x, v
                                                                 Window p) {
   using Channels = Packed<T, kVector>;
   constexpr bool kSigned = std::is_signed_v<T>;
-  const unsigned item = blockIdx.x * kPoolThreads + threadIdx.x, vectors = p.channels / kVector;
+  // From the end, which the layer before wrote last, and so left in the cache.
+  const unsigned item = (gridDim.x - 1 - blockIdx.x) * kPoolThreads + threadIdx.x;
+  const unsigned vectors = p.channels / kVector;
   const unsigned pixel = item / vectors, line = pixel / p.out_width, image = line / p.out_height;
   const int top = line % p.out_height * p.stride_y - p.top,
             left = pixel % p.out_width * p.stride_x - p.left;

@@ -1,6 +1,6 @@
 """The pipeline "int8cuda", top to bottom."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import tvm
@@ -21,6 +21,7 @@ from ..targets import backends_of, gpu_of
 from . import codegen
 from .lift_scratch import lift_scratch
 from .link_externally import link_externally
+from .overwrite_residuals import overwrite_residuals
 from .partition import partition
 from .program import WEIGHTS, Program, runner_unit
 from .provenance import fuse_ops_keeping_names
@@ -96,20 +97,16 @@ def _capturing_symbols(function: Any) -> Any:
     )
 
 
-def plan_memory(module: Any, target: Any) -> Any:
+def plan_memory(module: Any, target: Any, choices: Mapping[str, Choice]) -> Any:
     module = module.clone()
     for name, function in module.functions_items():
         module[name] = (
             _capturing_symbols(function) if isinstance(function, relax.Function) else function
         )
-    passes = [
-        T.ToNonDataflow(),
-        T.RemovePurityChecking(),
-        T.CallTIRRewrite(),
-        T.StaticPlanBlockMemory(),
-    ]
+    passes = [T.ToNonDataflow(), T.RemovePurityChecking(), T.CallTIRRewrite()]
     with target:
-        return tvm.transform.Sequential(passes)(module)
+        module = tvm.transform.Sequential(passes)(module)
+        return T.StaticPlanBlockMemory()(overwrite_residuals(module, choices))
 
 
 def build(
@@ -126,7 +123,7 @@ def build(
     }
     kernels = {name: f for name, f in kernels.items() if not f.attrs.get("tirx.is_host_func")}
     names = {name: f"int8cuda_tvm_{name}" for name in kernels}
-    module = plan_memory(module, target)
+    module = plan_memory(module, target, choices)
     program = Program(module["main"], choices, names) if with_program else None
     units = codegen.kernel_units(choices, arch, program.source() if program else "")
     units += [codegen.support_unit(arch), *[runner_unit(arch)] * with_program]
