@@ -116,3 +116,9 @@ def a_length_made_of_quotients(b):
 @known
 def an_output_that_is_always_empty(b):
     return [b.Slice(b.free_input([1, 16]), [2], [7], [0])]
+
+
+@known
+def reductions_of_nothing(b):
+    x, b.is_exact = b.Slice(b.free_input(["batch", "length", 3]), [1], [LAST], [1]), True
+    return [b.ReduceMax(x, [1]), b.ReduceSum(b.Round(x), [1])]

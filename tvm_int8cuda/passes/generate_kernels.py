@@ -45,6 +45,9 @@ def refusal(node: Node) -> str | None:
             return f"it works on {each.dtype}. Export it in float32"
         if not 0 < dims.largest(each.size) < 2**31 - 2**16:
             return "a tensor is empty, or has 2^31 or more elements. Use a smaller batch"
+    reduced = node.attrs["axes"] if node.op in (*GATHERING, "mean") else ()
+    if any(dims.may_be_zero(node.inputs[0].shape[axis]) for axis in reduced):
+        return "it may reduce no values at all. Fix that size with --shapes"
     if node.op == "quantize" and np.dtype(node.dtype).itemsize > 2:
         return f"it quantizes to {node.dtype}. Quantize to 8 or 16 bits"
     if node.op.endswith("_pool") and max(node.attrs["window"].size) > MOST_TAPS:
