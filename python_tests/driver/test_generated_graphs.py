@@ -30,7 +30,7 @@ def test_they_reach_every_kernel_and_also_stay_out_of_them():
     plans = [plan_of(seed)[1] for seed in range(200)]
     assert {c.problem.op for plan in plans for c in plan.choices} == {
         *("gemm", "conv2d", "attention", "norm", "quantize", "range", "max_pool"),
-        *("grouped_conv2d", "depthwise_conv2d"),
+        *("grouped_conv2d", "depthwise_conv2d", "quantize_pixels"),
     }
     described = " ".join(str(c.problem) for plan in plans for c in plan.choices)
     for form in ("> bias >", "> table >", "zero_points", "rounded rounded", "masked rounded"):
