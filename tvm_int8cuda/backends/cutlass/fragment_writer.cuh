@@ -81,13 +81,12 @@ struct FragmentWriter {
   }
 
   // This warp's columns start at `shared_first` in `columns`.
-  template <int N>
-  __device__ void write(E& epilogue, const uint32_t (&sums)[kTiles][kWidth / 2],
-                        const Columns<N>& columns, int shared_first) {
+  template <int N, class Visit>
+  __device__ void each_run(const uint32_t (&sums)[kTiles][kWidth / 2], const Columns<N>& columns,
+                           int shared_first, Visit visit) {
     RowTerms terms[kRows];
 #pragma unroll
     for (int r = 0; r < kRows; ++r) terms[r] = E::row_terms(p, entry, row(r));
-    [[maybe_unused]] Values values;
 #pragma unroll
     for (int v = 0; v < kVectors; ++v) {
       if constexpr (E::kResidual && !kPrefetch) fetch_residuals(v);
@@ -96,14 +95,32 @@ struct FragmentWriter {
       for (int r = 0; r < kRows; ++r) {
         int run[kVector];
         gather(run, sums, r, v);
-        if constexpr (E::kOutScales) {
-          epilogue.compute(values[r][v], run, mine, terms[r], residuals[r][v]);
-        } else {
-          epilogue.finish(p, index(r, v), inside(r, v), run, mine, terms[r], residuals[r][v]);
-        }
+        visit(r, v, run, mine, terms[r], residuals[r][v]);
       }
     }
-    if constexpr (E::kOutScales) write_groups(values);
+  }
+
+  template <int N>
+  __device__ void compute(Values& values, const E& epilogue,
+                          const uint32_t (&sums)[kTiles][kWidth / 2], const Columns<N>& columns,
+                          int shared_first) {
+    each_run(sums, columns, shared_first, [&](int r, int v, const auto&... operands) {
+      epilogue.compute(values[r][v], operands...);
+    });
+  }
+
+  template <int N>
+  __device__ void write(E& epilogue, const uint32_t (&sums)[kTiles][kWidth / 2],
+                        const Columns<N>& columns, int shared_first) {
+    if constexpr (E::kOutScales) {
+      Values values;
+      compute(values, epilogue, sums, columns, shared_first);
+      write_groups(values);
+    } else {
+      each_run(sums, columns, shared_first, [&](int r, int v, const auto&... operands) {
+        epilogue.finish(p, index(r, v), inside(r, v), operands...);
+      });
+    }
   }
 
   // The four lanes of a quad hold a row's group between them.

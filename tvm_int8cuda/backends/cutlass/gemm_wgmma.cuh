@@ -15,7 +15,21 @@
 
 namespace int8cuda {
 
-template <class C>
+// What becomes of a finished tile. gemm_norm.cuh has another.
+struct StoreTile {
+  static constexpr int kBand = 1;  // neighbouring tiles that must run at the same time
+  struct Operands {};
+  struct Shared {};
+
+  __device__ StoreTile(const Product&, const Operands&, Shared&, int first_column) {}
+
+  template <class Writer, class... Given>
+  __device__ void write(Writer& writer, Given&... given) const {
+    writer.write(given..., 0);
+  }
+};
+
+template <class C, class Tail>
 struct Wgmma {
   using E = typename C::Epilogue;
   using FullBarrier = cutlass::arch::ClusterTransactionBarrier;
@@ -58,6 +72,7 @@ struct Wgmma {
     uint4 partials[C::kSplit > 1 ? (C::kSplit - 1) * kPartialVectors * 128 : 1];
     uint64_t full[C::kStages], empty[C::kStages], reduced;
     float2 ranges[4 * C::kConsumers];
+    typename Tail::Shared tails[C::kConsumers];
   };
 
   struct Grid {
@@ -292,10 +307,11 @@ struct Wgmma {
     }
   }
 
-  __device__ static void consume(const Product& p, const Grid& grid, Shared& shared, int group) {
+  __device__ static void consume(const Product& p, const typename Tail::Operands& more, const Grid& grid, Shared& shared, int group) {
     const int thread = threadIdx.x % 128, turn = C::kPingPong ? group : 0;
     const int first_row = C::kPingPong ? 0 : group * kFragments * 64;
     E epilogue(p);
+    const Tail tail(p, more, shared.tails[group], Tile(grid, first_tile()).column);
     for (int i = thread; i < C::kTileN; i += 128)
       prefetch_column(p, Tile(grid, first_tile()).column + i);
     await_inputs();
@@ -359,7 +375,7 @@ struct Wgmma {
         if (!reduce(shared, bits)) return;
       }
       if (gathers) sync_group(kColumnBarrier + group, 128);
-      writer.write(epilogue, bits, shared.columns[group], 0);
+      tail.write(writer, epilogue, bits, shared.columns[group]);
     }
     if constexpr (E::kRange) {
       epilogue.range.template publish<kConsumerThreads>(
@@ -389,12 +405,12 @@ struct Wgmma {
   }
 };
 
-template <class C>
-__global__ __launch_bounds__(Wgmma<C>::kThreads, C::kOccupancy) void gemm_wgmma_kernel(
-    const __grid_constant__ typename Wgmma<C>::MapsOfA maps_a,
+template <class C, class Tail>
+__global__ __launch_bounds__(Wgmma<C, Tail>::kThreads, C::kOccupancy) void gemm_wgmma_kernel(
+    const __grid_constant__ typename Wgmma<C, Tail>::MapsOfA maps_a,
     const __grid_constant__ CUtensorMap map_b, const __grid_constant__ Product p,
-    const __grid_constant__ typename Wgmma<C>::Grid grid) {
-  using K = Wgmma<C>;
+    const __grid_constant__ typename Wgmma<C, Tail>::Grid grid, const __grid_constant__ typename Tail::Operands more) {
+  using K = Wgmma<C, Tail>;
   extern __shared__ __align__(1024) uint8_t memory[];
   auto& shared = *reinterpret_cast<typename K::Shared*>(memory);
   // Through a shuffle, so that the compiler knows that it is the same across a warp.
@@ -410,14 +426,14 @@ __global__ __launch_bounds__(Wgmma<C>::kThreads, C::kOccupancy) void gemm_wgmma_
       typename K::Producer{maps_a.parts, &map_b, p, grid, shared}.run();
   } else {
     if constexpr (K::kMoveRegisters) cutlass::arch::warpgroup_reg_alloc<232>();
-    K::consume(p, grid, shared, warp / 4);
+    K::consume(p, more, grid, shared, warp / 4);
   }
 }
 
-template <class C>
-Status gemm_wgmma(const Arguments& arguments, void*, cudaStream_t stream) {
-  using K = Wgmma<C>;
-  using L = Launch<gemm_wgmma_kernel<C>, K::kThreads, sizeof(typename K::Shared), K::kCluster>;
+template <class C, class Tail>
+Status launch_wgmma(const Arguments& arguments, const typename Tail::Operands& more, cudaStream_t stream) {
+  using K = Wgmma<C, Tail>;
+  using L = Launch<gemm_wgmma_kernel<C, Tail>, K::kThreads, sizeof(typename K::Shared), K::kCluster>;
   const Product p = Product::of<C::kConvolution, C::kElementBytes>(arguments);
   int resident;
   INT8CUDA_TRY(L::prepare(&resident));
@@ -453,6 +469,8 @@ Status gemm_wgmma(const Arguments& arguments, void*, cudaStream_t stream) {
 
   const int limit = block_limit(C::Epilogue::kRange) / C::kMulticast;
   int clusters = std::min({grid.tiles, resident / K::kCluster, limit});
+  if (resident / K::kCluster < Tail::kBand) return "this GPU cannot hold the tiles of one row";
+  clusters -= clusters % Tail::kBand;
   if constexpr (C::kSplit > 1) {
     if (grid.tiles > limit) return "too many tiles for split-K";
     clusters = grid.tiles;
@@ -463,7 +481,12 @@ Status gemm_wgmma(const Arguments& arguments, void*, cudaStream_t stream) {
   INT8CUDA_TRY(C::kRun == 2
                    ? map_rows<C::kDepth>(&map_b, p.b, p.b_rows(), p.k, kShare)
                    : map_shuffled_rows<C::kDepth>(&map_b, p.b, p.b_rows(), p.k, kShare, C::kRun));
-  return L::run(clusters * K::kCluster, stream, maps_a, map_b, p, grid);
+  return L::run(clusters * K::kCluster, stream, maps_a, map_b, p, grid, more);
+}
+
+template <class C>
+Status gemm_wgmma(const Arguments& arguments, void*, cudaStream_t stream) {
+  return launch_wgmma<C, StoreTile>(arguments, {}, stream);
 }
 
 }  // namespace int8cuda

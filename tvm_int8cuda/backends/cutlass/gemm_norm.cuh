@@ -1,0 +1,257 @@
+// The Hopper GEMM with the norm of its rows in the epilogue: see problems/normed_gemm.py.
+//
+// The blocks that share a band of rows run side by side, and tell one another their part's
+// statistics through L2. A cluster could do that too, but clusters of these sizes leave SMs idle.
+// Waiting for neighbours is safe because the GPU starts a grid's blocks in order.
+#pragma once
+#include "gemm_wgmma.cuh"
+
+namespace int8cuda {
+
+// Each half of a post holds a value and the tag, so a reader needs no fence and no second load.
+struct Board {
+  static constexpr int kLines = 32;          // BOARD_LINES
+  static constexpr int kPatience = 1 << 26;  // reads; then an error is better than a hang
+  struct alignas(16) Post {
+    uint64_t first, second;
+  };
+
+  Post* posts;
+  int rows;
+  uint64_t tag;  // in the high word
+
+  __device__ Post* at(int line, int row) const { return posts + int64_t(line) * rows + row; }
+
+  __device__ void post(int line, int row, float2 value) const {
+    asm volatile("st.relaxed.gpu.global.v2.b64 [%0], {%1, %2};" ::"l"(at(line, row)),
+                 "l"(tag | __float_as_uint(value.x)), "l"(tag | __float_as_uint(value.y)));
+  }
+
+  // Lane q of a quad gets lines q, q + 4, ... of kCount, for each row before `live`. Others are 0.
+  template <int kCount, int kRows, class RowOf>
+  __device__ void read(float2 (&values)[kRows][ceil_div(kCount, 4)], int first_line, RowOf row,
+                       int live) const {
+    for (int tries = 0;; ++tries) {
+      uint32_t wrong = 0;
+#pragma unroll
+      for (int r = 0; r < kRows; ++r) {
+#pragma unroll
+        for (int i = 0; i < ceil_div(kCount, 4); ++i) {
+          const int line = 4 * i + threadIdx.x % 4;
+          Post seen = {tag, tag};
+          asm volatile(
+              "{ .reg .pred p; setp.ne.b32 p, %3, 0;\n"
+              "@p ld.relaxed.gpu.global.v2.b64 {%0, %1}, [%2]; }"
+              : "+l"(seen.first), "+l"(seen.second)
+              : "l"(at(first_line + line, row(r))), "r"(int(line < kCount && row(r) < live)));
+          wrong |= ((seen.first ^ tag) | (seen.second ^ tag)) >> 32;
+          values[r][i] = {__uint_as_float(seen.first), __uint_as_float(seen.second)};
+        }
+      }
+      if (__all_sync(~0u, !wrong)) return;
+      if (tries == kPatience) __trap();
+    }
+  }
+};
+
+__device__ inline float quad_sum(float x) {
+  x += __shfl_xor_sync(~0u, x, 1);
+  return x + __shfl_xor_sync(~0u, x, 2);
+}
+
+template <class C, class T>
+struct NormTail {
+  static constexpr int kBand = T::kParts, kVector = C::kVector, kSeen = ceil_div(kBand, 4);
+  static_assert(kBand * (1 + T::kRowScales) <= Board::kLines, "each part has a line of the board");
+  static_assert(C::Epilogue::kColumnsPerOutput == 1 && !C::kConvolution, "it follows a plain GEMM");
+  using Floats = Packed<float, kVector>;
+
+  struct Operands {
+    const float *gamma, *beta, *factors, *scalars;
+    void *quantized, *sum;
+    float* scales;
+    Board::Post* board;
+    const int* tag;
+  };
+
+  struct alignas(16) Shared {
+    float gamma[C::kTileN], beta[C::kTileN], factors[C::kTileN];
+  };
+
+  const Product& p;
+  const Operands& o;
+  const Shared& shared;
+  const Board board;
+  const int part;
+  const float epsilon, gain, zero;
+
+  // All tiles of a block lie in the same columns.
+  __device__ NormTail(const Product& p, const Operands& o, Shared& shared, int column)
+      : p(p),
+        o(o),
+        shared(shared),
+        board{o.board, p.m, uint64_t(*o.tag) << 32},
+        part(column / C::kTileN),
+        epsilon(o.scalars[0]),
+        gain(o.scalars[1]),
+        zero(o.scalars[2]) {
+    // Where only bytes are stored, their gain joins the weights.
+    const float factor = kJoinsGain ? gain : 1.0f;
+    for (int i = threadIdx.x % 128; i < C::kTileN; i += 128) {
+      shared.gamma[i] = o.gamma[column + i] * factor, shared.beta[i] = o.beta[column + i] * factor;
+      if constexpr (T::kSmoothed) shared.factors[i] = o.factors[column + i];
+    }
+  }
+
+  static constexpr bool kJoinsGain =
+      std::is_void_v<typename T::Out> && !T::kRowScales && !C::Epilogue::kRange;
+
+  // Takes their own mean off a thread's values, and posts the quad's mean and sum of squares.
+  template <int kVectors>
+  __device__ float centre(float (&values)[kVectors][kVector], int row, bool is_live) const {
+    constexpr int kCount = kVectors * kVector;
+    float sums[2] = {}, squares[2] = {};
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) sums[i % 2] += values[i / kVector][i % kVector];
+    const float own = T::kCentres ? (sums[0] + sums[1]) * (1.0f / kCount) : 0.0f;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      float& value = values[i / kVector][i % kVector];
+      if constexpr (T::kCentres) value -= own;
+      squares[i % 2] = fmaf(value, value, squares[i % 2]);
+    }
+    const float mean = T::kCentres ? quad_sum(own) * 0.25f : 0.0f;
+    const float total = quad_sum(fmaf((own - mean) * (own - mean), kCount, squares[0] + squares[1]));
+    if (is_live && threadIdx.x % 4 == 0) board.post(part, row, {mean, total});
+    return own;
+  }
+
+  // The row's mean, and the reciprocal of its deviation.
+  __device__ float2 merge(const float2 (&parts)[kSeen]) const {
+    float mean = 0, squares = 0;
+#pragma unroll
+    for (const float2& each : parts) mean += each.x;
+    mean = T::kCentres ? quad_sum(mean) * (1.0f / kBand) : 0.0f;
+#pragma unroll
+    for (int i = 0; i < kSeen; ++i) {
+      const float off = 4 * i + threadIdx.x % 4 < kBand ? parts[i].x - mean : 0.0f;
+      squares += fmaf(off * off, C::kTileN, parts[i].y);
+    }
+    return {mean, rsqrtf(fmaf(quad_sum(squares), 1.0f / (kBand * C::kTileN), epsilon))};
+  }
+
+  template <class Writer>
+  __device__ void write_by_rows(const Writer& writer, typename Writer::Values& values) const {
+    const ScaleRule rule(p.rule);
+#pragma unroll
+    for (int r = 0; r < Writer::kRows; ++r) {
+      float largest = 0;
+#pragma unroll
+      for (auto& run : values[r]) largest = largest_magnitude(run, largest);
+      const float scale = rule.scale<4>(largest);
+      if (writer.row(r) < writer.rows && threadIdx.x % 4 == 0)
+        board.post(kBand + part, writer.row(r), {scale, 0});
+    }
+    float2 parts[Writer::kRows][kSeen];
+    board.read<kBand>(parts, kBand, writer.row, writer.rows);
+#pragma unroll
+    for (int r = 0; r < Writer::kRows; ++r) {
+      float scale = 0;
+#pragma unroll
+      for (const float2& each : parts[r]) scale = fmaxf(scale, each.x);
+      scale = fmaxf(scale, __shfl_xor_sync(~0u, scale, 1));
+      scale = fmaxf(scale, __shfl_xor_sync(~0u, scale, 2));
+      if (writer.row(r) >= writer.rows) continue;
+      if (part == 0 && threadIdx.x % 4 == 0) o.scales[writer.row(r)] = scale;
+      const float reciprocal = __frcp_rn(scale);
+#pragma unroll
+      for (int v = 0; v < Writer::kVectors; ++v)
+        quantized(values[r][v], reciprocal).store(o.quantized, writer.index(r, v));
+    }
+  }
+
+  template <class Writer, class E, class Sums>
+  __device__ void write(Writer& writer, E& epilogue, const Sums& sums,
+                        const Columns<C::kTileN>& columns) const {
+    constexpr int kRows = Writer::kRows, kVectors = Writer::kVectors;
+    typename Writer::Values values;
+    writer.compute(values, epilogue, sums, columns, 0);
+    float own[kRows];
+#pragma unroll
+    for (int r = 0; r < kRows; ++r) {
+      const bool is_live = writer.row(r) < writer.rows;
+      if constexpr (!std::is_void_v<typename T::Sum>) {
+#pragma unroll
+        for (int v = 0; v < kVectors; ++v)
+          if (is_live)
+            Packed<typename T::Sum, kVector>::from(values[r][v]).store(o.sum, writer.index(r, v));
+      }
+      own[r] = centre(values[r], writer.row(r), is_live);
+    }
+    float2 parts[kRows][kSeen];
+    board.read<kBand>(parts, 0, writer.row, writer.rows);
+    float slope[kRows], offset[kRows];
+#pragma unroll
+    for (int r = 0; r < kRows; ++r) {
+      const float2 whole = merge(parts[r]);
+      slope[r] = whole.y, offset[r] = (own[r] - whole.x) * whole.y;
+    }
+#pragma unroll
+    for (int v = 0; v < kVectors; ++v) {
+      const int column = Writer::column(v);
+      const auto gamma = Floats::load(shared.gamma, column), beta = Floats::load(shared.beta, column);
+      [[maybe_unused]] const auto factors = Floats::load(shared.factors, column);
+#pragma unroll
+      for (int r = 0; r < kRows; ++r) {
+        auto& run = values[r][v];
+        const bool is_live = writer.row(r) < writer.rows;
+#pragma unroll
+        for (int i = 0; i < kVector; ++i)
+          run[i] = fmaf(fmaf(run[i], slope[r], offset[r]), gamma.get(i), beta.get(i));
+        if constexpr (E::kRange) {
+          if (is_live) epilogue.range.add(run);
+        }
+        if constexpr (!std::is_void_v<typename T::Out>) {
+          const auto out = Packed<typename T::Out, kVector>::from(run);
+          if (is_live) out.store(p.out, writer.index(r, v));
+        }
+#pragma unroll
+        for (int i = 0; i < kVector; ++i) {
+          if constexpr (T::kSmoothed) run[i] *= factors.get(i);
+          if constexpr (!kJoinsGain && !T::kRowScales) run[i] *= gain;
+        }
+        if constexpr (!std::is_void_v<typename T::Quantized> && !T::kRowScales) {
+          using Quantized = Packed<typename T::Quantized, kVector>;
+          const auto bytes = T::kOutZero ? Quantized::from(run, zero) : Quantized::from(run);
+          if (is_live) bytes.store(o.quantized, writer.index(r, v));
+        }
+      }
+    }
+    if constexpr (T::kRowScales) write_by_rows(writer, values);
+  }
+};
+
+template <int kThreads>
+__global__ __launch_bounds__(kThreads) void wipe_board_kernel(Board::Post* posts, int64_t count) {
+  await_inputs();
+  for (int64_t i = blockIdx.x * kThreads + threadIdx.x; i < count; i += gridDim.x * kThreads)
+    posts[i] = {};
+}
+
+template <class C, class T>
+Status gemm_norm(const Arguments& a, void*, cudaStream_t stream) {
+  const auto board = static_cast<Board::Post*>(a.board);
+  if (a.opens_board) {
+    constexpr int kThreads = 256;
+    const int64_t count = Board::kLines * a.m;
+    INT8CUDA_TRY((Launch<wipe_board_kernel<kThreads>, kThreads>::run(
+        std::min<int64_t>(ceil_div<int64_t>(count, kThreads), 512), stream, board, count)));
+  }
+  return launch_wgmma<C, NormTail<C, T>>(
+      a,
+      {(float*)a.gamma, (float*)a.beta, (float*)a.factors, (float*)a.norm_scalars, a.quantized, a.sum,
+       (float*)a.scales, board, (int*)a.tag},
+      stream);
+}
+
+}  // namespace int8cuda
