@@ -4,6 +4,7 @@ import numpy as np
 
 from tvm_int8cuda.problems import Attention, PrepareHeads
 from tvm_int8cuda.problems.attention import UNBOUNDED
+from tvm_int8cuda.problems.relative import RelativeScores
 
 CAUSAL = (UNBOUNDED, 0)
 WGMMA, HALVES = {"kind": "attention_wgmma"}, {"kind": "attention_halves"}
@@ -57,6 +58,8 @@ VARIANTS = [
         75,
         {},
     ),
+    (RelativeScores(3, 4, 128, 64, "int8", 512, (768, 768), (0, 256)), 90, {}),
+    (RelativeScores(5, 2, 157, 40, "float16", 157, (80, 96), (0, 16), ragged=True), 75, {}),
 ]
 RAGGED = [
     (attention(150, 128, 64, "int8", "float16", False, ragged=True, range=True), 90, WGMMA),

@@ -7,6 +7,7 @@ import numpy as np
 
 from ..graph import ops
 from ..graph.ir import Node
+from ..graph.kernels import base
 from ..graph.sizes import decide_less
 from ..support import dims
 from ..support.dims import Dim
@@ -172,20 +173,38 @@ def _positions(length: Dim, axis: int, rank: int) -> Node:
     return ops.reshape(ops.arange(length), ops.resized((1,) * rank, axis, length))
 
 
-def _gather_flat(x: Node, indices: list[Node]) -> Node:
-    """x[indices[0], indices[1], ...], with the indices broadcast together."""
+def _gather_flat(x: Node, indices: list[Node], shared: int = 0) -> Node:
+    """x[indices[0], indices[1], ...] past its `shared` axes, with the indices broadcast together."""
     flat = ops.const(0, "int64")
-    for index, extent in zip(indices, x.shape, strict=False):
-        wrapped = ops.elementwise("floor_mod", ops.cast(index, "int64"), _sizes(extent))
-        flat = ops.add(ops.multiply(flat, _sizes(extent)), wrapped)
-    return ops.take(ops.reshape(x, (-1, *x.shape[len(indices) :])), flat, 0)
+    for index, extent in zip(indices, x.shape[shared:], strict=False):
+        if base(index).op != "arange" or index.size != extent:
+            index = ops.elementwise("floor_mod", ops.cast(index, "int64"), _sizes(extent))
+        flat = ops.add(ops.multiply(flat, _sizes(extent)), index)
+    rows = ops.reshape(x, (*x.shape[:shared], -1, *x.shape[shared + len(indices) :]))
+    return ops.take(rows, flat, shared)
+
+
+def _unrepeated(index: Node, leading: int) -> Node | None:
+    """Its part along the other axes, if that is only repeated along the `leading` ones."""
+    if index.is_constant and index.size != 0:
+        first = index.value[(0,) * leading]
+        return ops.const(first) if (index.value == first).all() else None
+    small = ops.with_rank(index.inputs[0] if index.op == "broadcast" else index, index.rank)
+    if small.shape[:leading] != (1,) * leading:
+        return None
+    return ops.broadcast(ops.reshape(small, small.shape[leading:]), index.shape[leading:])
 
 
 @converts("GatherElements")
 def _gather_elements(op: Operator) -> Node:
-    indices = [_positions(dim, axis, op[0].rank) for axis, dim in enumerate(op[1].shape)]
-    indices[op.attribute("axis", 0)] = op[1]
-    return _gather_flat(op[0], indices)
+    x, index, axis = op[0], op[1], ops.axis_of(op[0], op.attribute("axis", 0))
+    shared = max(min(axis, x.rank - 2), 0)
+    # One matrix of indices for all heads stays one.
+    if x.shape[:shared] != index.shape[:shared] or not (matrix := _unrepeated(index, shared)):
+        shared, matrix = 0, index
+    indices = [_positions(dim, i, matrix.rank) for i, dim in enumerate(matrix.shape)]
+    indices[axis - shared] = matrix
+    return _gather_flat(x, indices, shared)
 
 
 @converts("GatherND")

@@ -179,10 +179,10 @@ def _banded(mask: Node, scores: Shape) -> tuple[Node, Node, tuple[int, int]] | N
     return runs[middle][1], (earlier + later + runs)[0][1], band
 
 
-def sort_masks(steps: tuple[Added | Filled, ...], scores: Shape) -> Masks:
+def sort_masks(steps: list[Added | Filled], scores: Shape) -> Masks:
     """For scores of the shape [batch, heads, queries, keys]."""
     periodic = [step for step in steps[-1:] if _repeats(step, scores)]
-    mask, biases = _without_biases(_total(list(steps[: len(steps) - len(periodic)]), scores))
+    mask, biases = _without_biases(_total(steps[: len(steps) - len(periodic)], scores))
     for step in periodic:
         assert isinstance(step, Added)
         windows = ops.with_rank(shrink(step.mask), 5)

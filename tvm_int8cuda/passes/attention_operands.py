@@ -202,7 +202,7 @@ def head_count(q: Node) -> dims.Dim:
 
 class OperandReader:
     def __init__(self, graph: Graph, strategy: Strategy, half: bool) -> None:
-        self._graph, self._strategy, self._half = graph, strategy, half
+        self._graph, self._strategy, self.half = graph, strategy, half
         self._rotations = RotationFinder(graph)
 
     def _norm(self, node: Node) -> tuple[Node, HeadNorm] | None:
@@ -255,7 +255,7 @@ class OperandReader:
             early, late = (part.early, part.steps) if part.changes_heads else (part.steps, ())
             done, early = early[: _last_linear(early)], early[_last_linear(early) :]
             source = _replayed(part.source, done)
-            if source.dtype == "float32" and self._half and fits_half(source):
+            if source.dtype == "float32" and self.half and fits_half(source):
                 source = ops.cast(source, "float16")
             sources.append(source)
             zero = _zero(early[0]) if source.dtype in BYTES else 0

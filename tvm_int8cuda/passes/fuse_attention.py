@@ -9,15 +9,18 @@ from ..graph.ir import Graph, Node
 from ..graph.kernels import KernelCall, base
 from ..problems import Attention
 from ..problems.attention import FLOAT_PROBABILITY_GAIN
+from ..problems.base import BYTES
+from ..problems.relative import RelativeScores
 from ..strategy.selection import Strategy
 from ..support import dims
 from ..support.dims import Shape
 from .attention_masks import sort_masks
 from .attention_operands import OperandReader, Part, by_token, head_count, without_gain
-from .attention_scores import PRODUCTS, Scores, UnfusableError, find_scores, unquantized_product
+from .attention_scores import PRODUCTS, Added, Filled, Scores, UnfusableError, find_scores, unquantized_product
 from .find_integer_products import describe
 from .magnitudes import fits_half
 from .match import FLOAT_TYPES, is_zero, scaled, static_params
+from .relative_terms import relative_terms
 from .simplify import simplify
 
 
@@ -115,10 +118,10 @@ def _with_heads(x: Node, product: Node, leading: Shape) -> Node:
 
 def _parts(reader: OperandReader, qkv: list[Node], dtype: str) -> tuple[list[Part], list[float]]:
     """Q, K and V as the kernel reads them, and the factors that it must apply to them."""
-    parts, gains = [reader.read(x) for x in qkv], [1.0] * 3
+    parts, gains = [reader.read(x) for x in qkv], [1.0] * len(qkv)
     if parts[0].heads != qkv[0].shape[1]:
         parts[0] = by_token(qkv[0])
-    if parts[1].heads != parts[2].heads:
+    if parts[1].heads != parts[-1].heads:
         parts[1:] = [
             by_token(x) if p.heads != x.shape[1] else p for p, x in zip(parts, qkv, strict=True)
         ][1:]
@@ -126,9 +129,37 @@ def _parts(reader: OperandReader, qkv: list[Node], dtype: str) -> tuple[list[Par
         for i, part in enumerate(parts):
             parts[i], gains[i] = without_gain(part)
     stored = reader.stored(parts, dtype)
-    if not (ready := [part for part in stored if part]) or len(ready) < 3:
-        return [by_token(ops.cast(x, dtype)) for x in qkv], [1.0] * 3
+    if not (ready := [part for part in stored if part]) or len(ready) < len(qkv):
+        return [by_token(ops.cast(x, dtype)) for x in qkv], [1.0] * len(qkv)
     return ready, gains
+
+
+def _on_kernel(
+    step: Added | Filled, shape: Shape, reader: OperandReader, strategy: Strategy
+) -> Added | Filled:
+    """If it adds DeBERTa's terms, the same as one kernel's result."""
+    terms = relative_terms(step.mask, shape) if isinstance(step, Added) else None
+    if not terms or len({(term.tokens.dtype, term.tokens.shape) for term in terms}) > 1:
+        return step
+    dtype = terms[0].tokens.dtype if terms[0].tokens.dtype in BYTES else "float16"
+    factors = [sum(term.factor for term in terms if term.keyed == side) for side in (False, True)]
+    q, k = terms[0], terms[-1]  # a term that is missing is the other, times 0
+    parts, gains = _parts(reader, [q.tokens, k.tokens], dtype)
+    problem = RelativeScores(
+        *(shape[0], parts[0].heads, shape[2], parts[0].size, dtype, dims.largest(shape[2])),
+        widths=(parts[0].width, parts[1].width),
+        offsets=(parts[0].offset, parts[1].offset),
+    )
+    tables = {"for_q": ops.const(q.table), "for_k": ops.const(k.table)}
+    narrowed = *tables.values(), q.tokens, k.tokens
+    suits = dtype in BYTES or (reader.half and all(map(fits_half, narrowed)))
+    if not (suits and parts[1].heads == shape[1] and strategy.takes(problem)):
+        return step
+    operands = {name: ops.cast(table, dtype) for name, table in tables.items()}
+    operands |= {"q": parts[0].source, "k": parts[1].source}
+    operands["scalars"] = ops.const(np.multiply(factors, gains), "float32")
+    call = KernelCall(problem, operands, len(terms) * (dtype in BYTES), step.mask.name)
+    return Added(shape, call.outputs()["scores"])
 
 
 def _check_halves(half: bool, softmax: Node, scores: Scores, qkv: list[Node]) -> None:
@@ -168,7 +199,8 @@ def _fuse(
     dtype = qkv[0].dtype if zeros else "float16"
 
     parts, gains = _parts(reader, qkv, dtype)
-    masks = sort_masks(scores.masks, (batch, heads, queries, keys))
+    shape = batch, heads, queries, keys
+    masks = sort_masks([_on_kernel(step, shape, reader, strategy) for step in scores.masks], shape)
     problem = Attention(
         *(batch, heads, queries, keys, size, dtype, weighing.dtype, weighing.result.dtype),
         widths=(parts[0].width, parts[1].width, parts[2].width),

@@ -1,13 +1,14 @@
 """What a model does with its padding mask, found by trying masks on the part that reads only that."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
 from ..graph import ops
 from ..graph.interpreter import interpret
 from ..graph.ir import Graph, Node, in_order
-from ..graph.kernels import KernelCall
+from ..graph.kernels import KernelCall, base
 from ..graph.reference import ELEMENTWISE, REDUCTIONS
 from ..problems import Arrays, Attention, PlaceTokens
 from ..support import dims
@@ -28,6 +29,15 @@ def label(node: Node) -> str:
 
 def sources(node: Node) -> set[Node]:
     return {each for each in in_order([node]) if each.op in ("input", "foreign")}
+
+
+def masking_operands(call: KernelCall) -> dict[str, Node]:
+    """Of an attention. DeBERTa's terms are scores like any other, and hide no key."""
+    return {
+        name: x
+        for name, x in call.operands.items()
+        if name in ("mask", "outside", "bias") and base(x).attrs.get("name") != "scores"
+    }
 
 
 class MaskTrials:
@@ -68,15 +78,14 @@ class MaskTrials:
         problem = call.problem
         assert isinstance(problem, Attention)
         operands = {
-            name: ops.reshape(call.operands[name], spec.shape)
-            for name, spec in problem.inputs.items()
-            if name in ("mask", "outside", "bias")
+            name: ops.reshape(x, problem.inputs[name].shape)
+            for name, x in masking_operands(call).items()
         }
         if not all(map(self.reads_only_mask, operands.values())):
             raise CannotSkipError(
                 f"the mask or bias of attention {call.name!r} depends on more than the padding"
             )
-        sized = problem.at(self.sizes)
+        sized = replace(problem, bias=problem.bias if "bias" in operands else None).at(self.sizes)
         for mask, found in self.values(operands):
             kept = PlaceTokens(len(mask), mask.shape[1], mask.dtype.name, leading).kept(mask)
             for entry in range(min(len(mask), 3)):

@@ -19,12 +19,13 @@ from .padding_masks import (
     is_by_row,
     label,
     leading_tokens_needed,
+    masking_operands,
     sources,
     stays_in_rows,
 )
 
 PADDINGS = ("auto", "keep", "skip")
-_WHOLE_TENSOR = ("range", "params")  # outputs that sum up all rows
+_WHOLE_TENSOR = ("range", "params", "scores")  # outputs that are never packed
 
 
 def _mask_input(graph: Graph, attentions: list[KernelCall]) -> tuple[str, Node]:
@@ -34,9 +35,7 @@ def _mask_input(graph: Graph, attentions: list[KernelCall]) -> tuple[str, Node]:
         raise CannotSkipError("the model has no fused self-attention on one batch of sequences")
     if any(p.rounds_masked for p in problems):
         raise CannotSkipError("the model quantizes its masked scores, so padding keeps some weight")
-    masks = {
-        x for call in attentions for name, x in call.operands.items() if name in ("mask", "bias")
-    }
+    masks = {x for call in attentions for x in masking_operands(call).values()}
     found = set().union(*map(sources, masks))
     for name, node in graph.inputs.items():
         if found == {node} and node.shape in shapes:
@@ -195,7 +194,7 @@ def _skip(graph: Graph, strategy: Strategy, is_forced: bool) -> None:
     exits = region.exits()
     # Layers share their masks, so each is tried once.
     alike = {
-        (c.problem, *(c.operands.get(n) for n in ("mask", "outside", "bias"))): c
+        (c.problem, *masking_operands(c).values()): c
         for c in calls.values()
     }
 
