@@ -57,6 +57,9 @@ class Warpgroup(Config):
 
     keys: int  # the most that it takes
     occupancy: int
+    plain: bool = True
+    overlaps: bool = True
+    apart: bool = True
 
 
 @dataclass(frozen=True)
@@ -240,6 +243,7 @@ class FusedAttention(Backend[Attention, AnyConfig]):
         }
         if isinstance(config, Warpgroup):
             name = "attention_wgmma"
+            values |= {"Plain": config.plain, "Overlaps": config.overlaps, "Apart": config.apart}
             types["ScoreAtom"] = wgmma_atom(64, problem.dtype, problem.dtype, True)
             types["ValueAtom"] = wgmma_atom(64, problem.probability_dtype, problem.dtype, True)
         elif isinstance(config, Halves):

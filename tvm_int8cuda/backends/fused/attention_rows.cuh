@@ -89,6 +89,9 @@ __device__ inline float mask_in_log2(float mask) {
   return fmaf(fmaxf(mask, -1e30f), 0.44269504f, mask);
 }
 
+// Whether a row's exponentials with this sum have lost nothing to the range of fp32.
+__device__ inline bool is_plain_total(float total) { return total > 0x1p-80f && total < 0x1p100f; }
+
 __device__ inline float quad_max(float x) {
   x = fmaxf(x, __shfl_xor_sync(~0u, x, 1));
   return fmaxf(x, __shfl_xor_sync(~0u, x, 2));

@@ -11,9 +11,11 @@
 
 namespace int8cuda {
 
-// Block b takes `each` tiles, and one more if b < `longer`.
+// Block b takes `each` tiles, and one more if b < `longer`. They are neighbours, or else whole heads
+// that are a grid apart.
 struct TileRuns {
   int each, longer;
+  bool apart;
   cutlass::FastDivmod per_head;
   __device__ int first(int block) const { return block * each + min(block, longer); }
 };
@@ -130,32 +132,32 @@ struct WgmmaAttention : AttentionRows<C> {
     Atom::fma(a[0], a[1], a[2], a[3], b, sums[I]..., cute::SM90::GMMA::ScaleOut(accumulate));
   }
 
-  // Each of `a` meets 32 bytes of the panels: the same ones of every panel if there are as many
-  // sums as panels, and otherwise all of them in turn.
-  template <class Atom, int kSums, int kSteps>
-  __device__ static void product(uint32_t (&sums)[kSums][32], uint32_t (&a)[kSteps][4],
-                                 const uint8_t* panels) {
-    const uint64_t b = describe_tile<64>(panels);
-    pin(a), pin(sums);
-    cute::warpgroup_arrive();
-#pragma unroll
-    for (int step = 0; step < kSteps; ++step)
-#pragma unroll
-      for (int i = 0; i < kSums; ++i)
-        multiply<Atom>(sums[i], a[step], b + ((i + step / 2) * kPanelBytes + step % 2 * 32) / 16,
-                       step > 0, std::make_index_sequence<32>());
-    cute::warpgroup_commit_batch();
-    cute::warpgroup_wait<0>();
-    pin(a), pin(sums);
-  }
-
-  template <int kTiles>
-  __device__ void score(float (&s)[kTiles][4], Queries& q, int stage) {
-    uint32_t row_terms[4], sums[ceil_div(kTiles, 8)][32];
+  // Hands each tile of scores to `use`. With kEarly, a panel's while the next one is made.
+  template <bool kEarly, int kTiles, class Use>
+  __device__ void score(float (&s)[kTiles][4], Queries& q, int stage, Use use) {
+    constexpr int kCount = ceil_div(kTiles, 8);
+    uint32_t row_terms[4], sums[kCount][32];
     Rows::find_row_terms(row_terms, q);
-    product<typename C::ScoreAtom>(sums, q, shared.k[stage]);
+    const uint64_t k = describe_tile<64>(shared.k[stage]);
+    auto start = [&](int first, int end) {
+      cute::warpgroup_arrive();
+#pragma unroll
+      for (int i = 2 * first; i < 2 * end; ++i)
+        multiply<typename C::ScoreAtom>(sums[i / 2], q[i % 2],
+                                        k + (i / 2 * kPanelBytes + i % 2 * 32) / 16, i % 2,
+                                        std::make_index_sequence<32>());
+      cute::warpgroup_commit_batch();
+    };
+    pin(q);
+    start(0, kEarly ? 1 : kCount);
 #pragma unroll
     for (int j = 0; j < kTiles; ++j) {
+      if (j % 8 == 0) {
+        if (kEarly || j == 0) cute::warpgroup_wait<0>();
+#pragma unroll
+        for (uint32_t& sum : sums[j / 8]) cute::warpgroup_fence_operand(sum);
+        if (kEarly && j / 8 + 1 < kCount) start(j / 8 + 1, j / 8 + 2);
+      }
       const int key = 8 * j + lane % 4 * 2;
       const auto key_terms =
           C::kZeroPoints ? Packed<int, 2>::load(shared.key_terms, key) : Packed<int, 2>{};
@@ -164,6 +166,63 @@ struct WgmmaAttention : AttentionRows<C> {
       for (int e = 0; e < 4; ++e)
         centred[e] = sums[j / 8][j % 8 * 4 + e] + row_terms[e & 2] - key_terms.words[e % 2];
       Rows::finish_scores(s[j], centred, shared.notes, key, key);
+      use(s[j]);
+    }
+    pin(q);
+  }
+
+  // Scores are mostly small enough for fp32 to hold their exponentials, with no maximum subtracted.
+  // Returns whether that was so for the whole tile.
+  template <int kTiles, int kPieces>
+  __device__ bool plain_softmax(float (&s)[kTiles][4], float (&factors)[kPieces][2], Queries& q,
+                                int stage) {
+    float totals[4] = {};
+    score<C::kOverlaps>(s, q, stage, [&](float (&tile)[4]) {
+#pragma unroll
+      for (int e = 0; e < 4; ++e) totals[e] += tile[e] = exp2_approx(tile[e]);
+    });
+    bool fits = true;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float total = quad_sum(totals[2 * half] + totals[2 * half + 1]);
+      fits &= is_plain_total(total);
+#pragma unroll
+      for (auto& piece : factors) piece[half] = __fdividef(Rows::probability_gain, total);
+    }
+    return __syncthreads_and(fits);
+  }
+
+  // With kOverlaps, a piece's product runs while the next piece is rounded.
+  template <int kTiles, int kPieces>
+  __device__ void weigh(uint32_t (&out)[1][32], uint32_t (&zero_terms)[4],
+                        const float (&s)[kTiles][4], const float (&factors)[kPieces][2]) {
+    constexpr int kSteps = kTiles / 4, kTogether = C::kOverlaps ? 2 : kSteps;
+    const uint64_t v = describe_tile<64>(shared.v);
+    uint32_t weights[kSteps][4];
+    pin(out);
+#pragma unroll
+    for (int first = 0; first < kSteps; first += kTogether) {
+      const int end = first + kTogether < kSteps ? first + kTogether : kSteps;
+#pragma unroll
+      for (int i = first; i < end; ++i) {
+        Rows::pack_weights(weights[i], s, 4 * i, factors[32 * i / kPieceKeys]);
+#pragma unroll
+        for (uint32_t& word : weights[i]) cute::warpgroup_fence_operand(word);
+      }
+      cute::warpgroup_arrive();
+#pragma unroll
+      for (int i = first; i < end; ++i)
+        multiply<typename C::ValueAtom>(out[0], weights[i],
+                                        v + (i / 2 * kPanelBytes + i % 2 * 32) / 16, i > 0,
+                                        std::make_index_sequence<32>());
+    }
+    cute::warpgroup_commit_batch();
+    cute::warpgroup_wait<0>();
+    pin(weights), pin(out);
+    if constexpr (C::kZeroPoints) {
+#pragma unroll
+      for (auto& step : weights)
+        mma<typename C::P, T>(zero_terms, step, quantization.v_zeros, quantization.v_zeros);
     }
   }
 
@@ -230,19 +289,21 @@ struct WgmmaAttention : AttentionRows<C> {
       const int row = tile * kRows + warp_row;
       float s[kUsed / 8][4], factors[ceil_div(kUsed, kPieceKeys)][2];
       Rows::begin_rows(row);
-      score(s, q, stage);
-      // With no branch, which would keep the compiler from overlapping the steps around it.
-      const bool moves_on = tile + 1 == end;
-      Rows::load_queries(q, moves_on ? next : head, moves_on ? warp_row : row + kRows);
-      softmax(s, factors);
-      uint32_t weights[kUsed / 32][4], zero_terms[4] = {}, out[1][32];
-#pragma unroll
-      for (int i = 0; i < kUsed / 32; ++i) {
-        Rows::pack_weights(weights[i], s, 4 * i, factors[32 * i / kPieceKeys]);
-        if constexpr (C::kZeroPoints)
-          mma<typename C::P, T>(zero_terms, weights[i], quantization.v_zeros, quantization.v_zeros);
+      uint32_t zero_terms[4] = {}, out[1][32];
+      auto finish = [&] {
+        const bool moves_on = tile + 1 == end;
+        Rows::load_queries(q, moves_on ? next : head, moves_on ? warp_row : row + kRows);
+        weigh(out, zero_terms, s, factors);
+      };
+      // Each way has its own second product: joining sooner would spill the scores.
+      if (__builtin_expect(C::kPlain && plain_softmax(s, factors, q, stage), C::kPlain)) {
+        finish();
+      } else {
+        if constexpr (C::kPlain) Rows::load_queries(q, head, row);
+        score<false>(s, q, stage, [](auto&) {});
+        softmax(s, factors);
+        finish();
       }
-      product<typename C::ValueAtom>(out, weights, shared.v);
       store(out[0], zero_terms, row);
     }
   }
@@ -250,16 +311,22 @@ struct WgmmaAttention : AttentionRows<C> {
   __device__ void run(const TileRuns& runs) {
     int left = runs.first(blockIdx.x + 1) - runs.first(blockIdx.x), index, tile;
     runs.per_head(index, tile, runs.first(blockIdx.x));
+    int step = 1;
+    // The last rows come first: the kernel before has left those in L2.
+    if (runs.apart) {
+      index = p.batch * p.heads - 1 - blockIdx.x, step = -int(gridDim.x);
+      left = (index / int(gridDim.x) + 1) * runs.per_head.divisor, tile = 0;
+    }
     Queries q;
     await_inputs();
     Head next = Rows::head_at(index);
     fetch(next, 0);
     Rows::load_queries(q, next, tile * kRows + warp_row);
 #pragma unroll 1
-    for (int stage = 0; left > 0; stage ^= 1, ++index, tile = 0) {
+    for (int stage = 0; left > 0; stage ^= 1, index += step, tile = 0) {
       int end = min(tile + left, runs.per_head.divisor);
       left -= end - tile;
-      head = next, next = Rows::head_at(index + (left > 0));
+      head = next, next = Rows::head_at(left > 0 ? index + step : index);
       unpack(stage);
       if (left > 0) fetch(next, stage ^ 1);
       if constexpr (C::kRagged) {
@@ -296,10 +363,12 @@ Status attention_wgmma(const Arguments& arguments, void*, cudaStream_t stream) {
   const int per_head = ceil_div(p.queries, K::kRows), tiles = p.batch * p.heads * per_head;
   int blocks = std::min<int64_t>({tiles, resident, block_limit(C::kRange)});
   // Runs of whole heads fetch nothing twice.
-  if (const int longest = ceil_div(tiles, blocks); longest % per_head == 0)
-    blocks = ceil_div(tiles, longest);
-  return L::run(blocks, stream, p,
-                TileRuns{tiles / blocks, tiles % blocks, cutlass::FastDivmod(per_head)});
+  const int longest = ceil_div(tiles, std::max(blocks, 1));
+  const bool whole = longest && longest % per_head == 0;
+  if (whole) blocks = ceil_div(tiles, longest);
+  const TileRuns runs = {tiles / std::max(blocks, 1), tiles % std::max(blocks, 1),
+                         whole && C::kApart && !C::kRagged, cutlass::FastDivmod(per_head)};
+  return L::run(blocks, stream, p, runs);
 }
 
 }  // namespace int8cuda
