@@ -12,6 +12,7 @@ _ALL: list[Backend] = [
     resolve_name(f"{__package__}.{name}")()
     for name in (
         "cutlass:Cutlass",
+        "cutlass.normed:CutlassNormed",
         "cublas:Cublas",
         "cudnn:Cudnn",
         "tir:TensorCore",
@@ -23,6 +24,7 @@ _ALL: list[Backend] = [
         "fused.pixels:FusedPixels",
         "fused.pool:FusedPool",
         "fused.quantize:FusedQuantize",
+        "fused.relative:FusedRelative",
         "fused.row_moves:RowMoves",
         "generated:Generated",
     )

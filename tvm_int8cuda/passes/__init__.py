@@ -24,6 +24,7 @@ from .magnitudes import guess_magnitudes
 from .merge_groups import merge_groups
 from .merge_projections import merge_projections
 from .narrow_floats import narrow_floats
+from .norm_in_products import norm_in_products
 from .note_leftovers import note_leftovers
 from .offload_pools import offload_pools
 from .quantize_pixels import quantize_pixels
@@ -96,5 +97,6 @@ def fuse(
         partial(skip_padding, strategy=strategy, padding=padding),
         partial(generate_kernels, strategy=strategy),
         *[partial(narrow_floats, strategy=strategy)] * half,
+        partial(norm_in_products, strategy=strategy),
         partial(note_leftovers, strategy=strategy),
     )

@@ -7,16 +7,23 @@ import numpy as np
 from ..graph import ops
 from ..graph.ir import Graph, Node
 from ..graph.kernels import KernelCall, base
-from ..problems import Attention
+from ..problems import Attention, RelativeScores
 from ..problems.attention import FLOAT_PROBABILITY_GAIN
 from ..problems.base import BYTES
-from ..problems.relative import RelativeScores
 from ..strategy.selection import Strategy
 from ..support import dims
 from ..support.dims import Shape
 from .attention_masks import sort_masks
 from .attention_operands import OperandReader, Part, by_token, head_count, without_gain
-from .attention_scores import PRODUCTS, Added, Filled, Scores, UnfusableError, find_scores, unquantized_product
+from .attention_scores import (
+    PRODUCTS,
+    Added,
+    Filled,
+    Scores,
+    UnfusableError,
+    find_scores,
+    unquantized_product,
+)
 from .find_integer_products import describe
 from .magnitudes import fits_half
 from .match import FLOAT_TYPES, is_zero, scaled, static_params

@@ -62,7 +62,7 @@ def _columns_by_diagonal(index: Node, length: dims.Dim, width: int) -> np.ndarra
             if step.scalar == width and base(rows).op == "arange" and rows.shape[-1] == 1
         ]
     found = diagonals(columns[0], ahead).get(columns[0]) if columns else None
-    return found if found is not None and ((0 <= found) & (found < width)).all() else None
+    return found if found is not None and ((found >= 0) & (found < width)).all() else None
 
 
 def _for_one_entry(table: Node, heads: int) -> np.ndarray | None:

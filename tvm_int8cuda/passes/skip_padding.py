@@ -193,10 +193,7 @@ def _skip(graph: Graph, strategy: Strategy, is_forced: bool) -> None:
     region, trials = _Region(graph, strategy, kernels, mask.size), MaskTrials(mask)
     exits = region.exits()
     # Layers share their masks, so each is tried once.
-    alike = {
-        (c.problem, *masking_operands(c).values()): c
-        for c in calls.values()
-    }
+    alike = {(c.problem, *masking_operands(c).values()): c for c in calls.values()}
 
     def leading_if_unseen() -> int:
         if any(

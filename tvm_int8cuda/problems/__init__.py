@@ -7,10 +7,12 @@ from .epilogue import Copy, Epilogue
 from .heads import PrepareHeads
 from .norm import Norm, Term
 from .pixels import QuantizePixels
+from .normed_gemm import NormedGemm
 from .pool import MaxPool
 from .product import Conv2d, Gemm, Product
 from .program import Affine, Line, Operand, Program, Result
 from .quantize import DynamicQuantize, FindRange
+from .relative import RelativeScores
 from .row_moves import MoveRows, PlaceTokens, QuantizeRows
 from .window import Part, Window
 
@@ -32,6 +34,7 @@ __all__ = [
     "MaxPool",
     "MoveRows",
     "Norm",
+    "NormedGemm",
     "Operand",
     "Part",
     "PlaceTokens",
@@ -41,6 +44,7 @@ __all__ = [
     "Program",
     "QuantizePixels",
     "QuantizeRows",
+    "RelativeScores",
     "Result",
     "Spec",
     "Term",

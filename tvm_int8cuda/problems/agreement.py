@@ -14,6 +14,8 @@ from .steps import STEPS
 def disagreement(problem: Problem, got: Arrays, expected: Arrays) -> str | None:
     """What is wrong with the first wrong output, or None."""
     for name, want in expected.items():
+        if name == "board":  # scratch memory
+            continue
         have = got[name].reshape(want.shape)
         if name == "range":
             have, want = (np.array([slots.min(), slots.max()]) for slots in (have, want))

@@ -65,13 +65,17 @@ class NormedGemm(Problem):
 
         def around(gemm: Gemm) -> "NormedGemm":
             terms = (replace(self.norm.terms[0], period=gemm.m),)
-            return NormedGemm(gemm, replace(self.norm, rows=gemm.m, terms=terms, ragged=False), True)
+            return NormedGemm(
+                gemm, replace(self.norm, rows=gemm.m, terms=terms, ragged=False), True
+            )
 
         return size, [(up_to, around(gemm)) for up_to, gemm in ladder]
 
     def evaluate(self, operands: Arrays) -> Arrays:
         (values,) = self.gemm.evaluate(operands)["out"]
-        results = self.norm.evaluate(operands | {"data0": values, "scalars": operands["norm_scalars"]})
+        results = self.norm.evaluate(
+            operands | {"data0": values, "scalars": operands["norm_scalars"]}
+        )
         if self.opens_board:
             results["board"] = np.zeros(self._board["board"].largest_shape, "int32")
         return results

@@ -121,7 +121,8 @@ struct NormTail {
       squares[i % 2] = fmaf(value, value, squares[i % 2]);
     }
     const float mean = T::kCentres ? quad_sum(own) * 0.25f : 0.0f;
-    const float total = quad_sum(fmaf((own - mean) * (own - mean), kCount, squares[0] + squares[1]));
+    const float total =
+        quad_sum(fmaf((own - mean) * (own - mean), kCount, squares[0] + squares[1]));
     if (is_live && threadIdx.x % 4 == 0) board.post(part, row, {mean, total});
     return own;
   }
@@ -199,7 +200,8 @@ struct NormTail {
 #pragma unroll
     for (int v = 0; v < kVectors; ++v) {
       const int column = Writer::column(v);
-      const auto gamma = Floats::load(shared.gamma, column), beta = Floats::load(shared.beta, column);
+      const auto gamma = Floats::load(shared.gamma, column),
+                 beta = Floats::load(shared.beta, column);
       [[maybe_unused]] const auto factors = Floats::load(shared.factors, column);
 #pragma unroll
       for (int r = 0; r < kRows; ++r) {
@@ -249,8 +251,8 @@ Status gemm_norm(const Arguments& a, void*, cudaStream_t stream) {
   }
   return launch_wgmma<C, NormTail<C, T>>(
       a,
-      {(float*)a.gamma, (float*)a.beta, (float*)a.factors, (float*)a.norm_scalars, a.quantized, a.sum,
-       (float*)a.scales, board, (int*)a.tag},
+      {(float*)a.gamma, (float*)a.beta, (float*)a.factors, (float*)a.norm_scalars, a.quantized,
+       a.sum, (float*)a.scales, board, (int*)a.tag},
       stream);
 }
 

@@ -307,7 +307,8 @@ struct Wgmma {
     }
   }
 
-  __device__ static void consume(const Product& p, const typename Tail::Operands& more, const Grid& grid, Shared& shared, int group) {
+  __device__ static void consume(const Product& p, const typename Tail::Operands& more,
+                                 const Grid& grid, Shared& shared, int group) {
     const int thread = threadIdx.x % 128, turn = C::kPingPong ? group : 0;
     const int first_row = C::kPingPong ? 0 : group * kFragments * 64;
     E epilogue(p);
@@ -409,7 +410,8 @@ template <class C, class Tail>
 __global__ __launch_bounds__(Wgmma<C, Tail>::kThreads, C::kOccupancy) void gemm_wgmma_kernel(
     const __grid_constant__ typename Wgmma<C, Tail>::MapsOfA maps_a,
     const __grid_constant__ CUtensorMap map_b, const __grid_constant__ Product p,
-    const __grid_constant__ typename Wgmma<C, Tail>::Grid grid, const __grid_constant__ typename Tail::Operands more) {
+    const __grid_constant__ typename Wgmma<C, Tail>::Grid grid,
+    const __grid_constant__ typename Tail::Operands more) {
   using K = Wgmma<C, Tail>;
   extern __shared__ __align__(1024) uint8_t memory[];
   auto& shared = *reinterpret_cast<typename K::Shared*>(memory);
@@ -431,9 +433,11 @@ __global__ __launch_bounds__(Wgmma<C, Tail>::kThreads, C::kOccupancy) void gemm_
 }
 
 template <class C, class Tail>
-Status launch_wgmma(const Arguments& arguments, const typename Tail::Operands& more, cudaStream_t stream) {
+Status launch_wgmma(const Arguments& arguments, const typename Tail::Operands& more,
+                    cudaStream_t stream) {
   using K = Wgmma<C, Tail>;
-  using L = Launch<gemm_wgmma_kernel<C, Tail>, K::kThreads, sizeof(typename K::Shared), K::kCluster>;
+  using L =
+      Launch<gemm_wgmma_kernel<C, Tail>, K::kThreads, sizeof(typename K::Shared), K::kCluster>;
   const Product p = Product::of<C::kConvolution, C::kElementBytes>(arguments);
   int resident;
   INT8CUDA_TRY(L::prepare(&resident));

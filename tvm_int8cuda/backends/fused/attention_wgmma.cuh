@@ -11,8 +11,8 @@
 
 namespace int8cuda {
 
-// Block b takes `each` tiles, and one more if b < `longer`. They are neighbours, or else whole heads
-// that are a grid apart.
+// Block b takes `each` tiles, and one more if b < `longer`. They are neighbours, or else whole
+// heads that are a grid apart.
 struct TileRuns {
   int each, longer;
   bool apart;

@@ -125,7 +125,8 @@ __global__ __launch_bounds__(32 *
   Range range;
   const int live = C::kRagged ? *p.live : p.rows, rows = C::kUnpacks ? p.rows : live;
   // Backwards: the rows that were written last are the ones still in L2.
-  for (int r = rows - 1 - int(blockIdx.x * C::kWarps + threadIdx.x / 32); r >= 0; r -= gridDim.x * C::kWarps) {
+  for (int r = rows - 1 - int(blockIdx.x * C::kWarps + threadIdx.x / 32); r >= 0;
+       r -= gridDim.x * C::kWarps) {
     const int place = (C::kUnpacks || ... || Terms::kPlaced) ? p.places[r] : r;
     const int64_t first = int64_t(C::kUnpacks ? place : r) * C::kWidth;
     if constexpr (C::kUnpacks) {

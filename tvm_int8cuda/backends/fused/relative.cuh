@@ -144,18 +144,17 @@ Status relative_scores(const Arguments& a, void*, cudaStream_t stream) {
   using K = RelativeTile<C>;
   using T = typename C::T;
   const int tiles = ceil_div(int(a.length), K::kSide);
-  const RelativeOperands p = {
-      {(uint8_t*)((T*)a.q + a.q_offset), (uint8_t*)((T*)a.k + a.k_offset)},
-      {(uint8_t*)a.for_q, (uint8_t*)a.for_k},
-      {int(a.q_width * sizeof(T)), int(a.k_width * sizeof(T))},
-      (float*)a.scalars,
-      (int*)a.starts,
-      (int*)a.places,
-      (float*)a.scores,
-      int(a.length),
-      int(a.reach),
-      cutlass::FastDivmod(tiles),
-      cutlass::FastDivmod(a.heads)};
+  const RelativeOperands p = {{(uint8_t*)((T*)a.q + a.q_offset), (uint8_t*)((T*)a.k + a.k_offset)},
+                              {(uint8_t*)a.for_q, (uint8_t*)a.for_k},
+                              {int(a.q_width * sizeof(T)), int(a.k_width * sizeof(T))},
+                              (float*)a.scalars,
+                              (int*)a.starts,
+                              (int*)a.places,
+                              (float*)a.scores,
+                              int(a.length),
+                              int(a.reach),
+                              cutlass::FastDivmod(tiles),
+                              cutlass::FastDivmod(a.heads)};
   return Launch<relative_scores_kernel<C>, K::kThreads>::run(a.batch * a.heads * tiles * tiles,
                                                              stream, p);
 }

@@ -28,7 +28,9 @@ class FusedRelative(Backend[RelativeScores, Diagonals]):
             return "a head of Q or K is not whole runs of 16 bytes"
         return None
 
-    def configs(self, problem: RelativeScores, gpu: Gpu, typical: RelativeScores) -> list[Diagonals]:
+    def configs(
+        self, problem: RelativeScores, gpu: Gpu, typical: RelativeScores
+    ) -> list[Diagonals]:
         return [Diagonals()]
 
     def kernel(self, problem: RelativeScores, config: Diagonals, gpu: Gpu) -> Kernel:

@@ -23,7 +23,8 @@ def _between_launches(graph: Graph) -> dict[Node, str]:
     operands = [x for kernel in graph.find("kernel") for x in kernel.inputs]
     stored = map(base, (*graph.find("output"), *operands, *graph.outputs.values()))
     computed = dict.fromkeys(node for node in stored if node.op not in ("const", "input"))
-    return {node: f"tensor{i}" for i, node in enumerate(computed)}
+    results = (node for node in computed if node.op != "output" or node.attrs["name"] != "board")
+    return {node: f"tensor{i}" for i, node in enumerate(results)}
 
 
 def _written_share(reference: np.ndarray) -> float:
