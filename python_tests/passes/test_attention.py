@@ -1,0 +1,89 @@
+"""Masks and terms that depend on positions, which must never be held for every pair of tokens."""
+
+import numpy as np
+import pytest
+from onnx import TensorProto
+
+from python_tests.onnx_builder import Builder
+from tvm_int8cuda.codegen.plan import Options, make_plan
+from tvm_int8cuda.driver.verify import cosine, run_onnxruntime
+from tvm_int8cuda.problems.attention import UNBOUNDED
+from tvm_int8cuda.support import dims
+from tvm_int8cuda.support.gpu import Gpu
+
+HEADS, SIZE, WIDTH, SPAN = 2, 32, 64, 4
+MASK = np.array([[1] * 9, [1] * 5 + [0] * 4, [0, 1, 1, 0, 1, 1, 1, 0, 1]])
+LOWEST = float(np.finfo("float32").min)
+
+
+def layer(change_scores, quantized=True):
+    """`change_scores` gets the scores, Q, K, and how far each key is ahead of each query."""
+    b = Builder()
+    ids = b.input(b.rng.integers(0, 50, MASK.shape), "ids", ("batch", "seq"))
+    mask = b.input(MASK, "mask", ("batch", "seq"))
+
+    def rounded(x, scale=0.03):
+        return b.fake_quantize(x, scale) if quantized else x
+
+    def heads(x):
+        split = b.Reshape(b.dense(x, WIDTH, WIDTH), [0, 0, HEADS, SIZE])
+        return rounded(b.Transpose(split, perm=[0, 2, 1, 3]))
+
+    x = b.LayerNormalization(b.Gather(b.normal(50, WIDTH), ids), np.ones(WIDTH, "float32"))
+    x = b.fake_quantize(x, 0.03)
+    q, k, v = heads(x), heads(x), heads(x)
+    at = b.Range(np.int64(0), b.Gather(b.Shape(ids), 1), np.int64(1))
+    scores = b.Mul(b.MatMul(q, b.Transpose(k, perm=[0, 1, 3, 2])), SIZE**-0.5)
+    scores = change_scores(b, scores, q, k, b.Sub(at, b.Unsqueeze(at, [1])))
+    scores = b.Where(b.Equal(b.Unsqueeze(mask, [1, 2]), 0), LOWEST, scores)
+    context = b.MatMul(rounded(b.Softmax(scores), 1 / 127), v)
+    context = b.Reshape(b.Transpose(context, perm=[0, 2, 1, 3]), [0, 0, WIDTH])
+    return b.model(b.dense(b.fake_quantize(context, 0.02), WIDTH, WIDTH)), b.feeds
+
+
+def causal(b, scores, q, k, ahead):
+    return b.Where(b.Greater(ahead, 0), LOWEST, scores)
+
+
+def window(b, scores, q, k, ahead):
+    return b.Add(scores, b.Mul(b.Cast(b.Greater(b.Abs(ahead), 3), to=TensorProto.FLOAT), -1e30))
+
+
+def relative(b, scores, q, k, ahead, quantized):
+    def term(tokens):
+        table = b.normal(HEADS, SIZE, 2 * SPAN)
+        table = b.fake_quantize(table, 0.03) if quantized else table
+        columns = b.Clip(b.Sub(SPAN, ahead), 0, 2 * SPAN - 1)
+        picked = b.GatherElements(b.MatMul(tokens, table), b.Expand(columns, shape), axis=-1)
+        return b.Mul(picked, 0.2)
+
+    shape = b.Concat(b.Shape(q, end=3), b.Shape(q, start=2, end=3), axis=0)
+    return b.Add(scores, b.Add(term(q), b.Transpose(term(k), perm=[0, 1, 3, 2])))
+
+
+def agreeing_plan(model, feeds, **options):
+    plan = make_plan(model, Gpu(90), Options(**options))
+    (got,), (want,) = (
+        plan.run_reference(feeds).values(),
+        run_onnxruntime(model, feeds, set()).values(),
+    )
+    assert cosine(got[MASK > 0], want[MASK > 0]) > 0.999
+    return plan
+
+
+@pytest.mark.parametrize("padding", ["keep", "skip"])
+@pytest.mark.parametrize(("spell", "band"), [(causal, (UNBOUNDED, 0)), (window, (3, 3))])
+def test_a_band_is_computed_from_indices_so_memory_is_linear_in_length(spell, band, padding):
+    plan = agreeing_plan(*layer(spell), max_shapes="batch=8,seq=8192", padding=padding)
+    assert [c.problem.band for c in plan.choices if c.problem.op == "attention"] == [band]
+    assert max(dims.largest(node.size) for node in plan.graph.nodes()) <= 8 * 8192 * 3 * WIDTH
+
+
+@pytest.mark.parametrize("padding", ["keep", "skip"])
+@pytest.mark.parametrize("sizes", [{"shapes": "batch=3,seq=9"}, {"max_shapes": "batch=4,seq=40"}])
+@pytest.mark.parametrize("quantized", [True, False])
+def test_debertas_two_relative_terms_are_one_kernel(quantized, sizes, padding):
+    model, feeds = layer(lambda *given: relative(*given, quantized), quantized)
+    plan = agreeing_plan(model, feeds, **sizes, padding=padding)
+    assert {"relative", "attention"} <= {choice.problem.op for choice in plan.choices}
+    assert not list(plan.graph.find("matmul", "int_matmul", "softmax", "transpose"))
