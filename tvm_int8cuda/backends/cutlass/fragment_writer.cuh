@@ -4,6 +4,8 @@
 // of B into shared memory in a shuffled order, so that a thread ends up with kRun neighbours
 // instead. That makes 16-byte stores possible with no trip through shared memory.
 #pragma once
+#include <algorithm>
+
 #include "../cuda/epilogue.cuh"
 
 namespace int8cuda {
@@ -31,8 +33,8 @@ struct FragmentWriter {
   using Residual = Packed<typename E::Residual, kVector>;
   static constexpr int kRows = 2 * kTiles, kVectors = kWidth / 4 / kVector;
   using Values = float[kRows][kVectors][kVector / E::kColumnsPerOutput];
-  // A residual that fits beside the accumulators is fetched while the product runs.
-  static constexpr bool kPrefetch = E::kResidual && kRows * kVectors * Residual::kWords <= 32;
+  // As much of a residual as fits beside the accumulators is fetched while the product runs.
+  static constexpr int kAhead = std::min(kVectors, 32 / (kRows * Residual::kWords));
   static_assert(kWidth % (4 * kRun) == 0 && kRun % kVector == 0, "a quad stores whole runs");
 
   const Product& p;
@@ -42,9 +44,9 @@ struct FragmentWriter {
 
   __device__ FragmentWriter(const Product& p, int entry, Rows row, int column)
       : p(p), row(row), entry(entry), first_column(column), rows(E::rows(p)) {
-    if constexpr (kPrefetch) {
+    if constexpr (E::kResidual) {
 #pragma unroll
-      for (int v = 0; v < kVectors; ++v) fetch_residuals(v);
+      for (int v = 0; v < kAhead; ++v) fetch_residuals(v);
     }
   }
 
@@ -89,7 +91,7 @@ struct FragmentWriter {
     for (int r = 0; r < kRows; ++r) terms[r] = E::row_terms(p, entry, row(r));
 #pragma unroll
     for (int v = 0; v < kVectors; ++v) {
-      if constexpr (E::kResidual && !kPrefetch) fetch_residuals(v);
+      if constexpr (E::kResidual && !kAhead) fetch_residuals(v);
       auto mine = columns.template slice<kVector>(shared_first + column(v));
 #pragma unroll
       for (int r = 0; r < kRows; ++r) {
@@ -97,6 +99,7 @@ struct FragmentWriter {
         gather(run, sums, r, v);
         visit(r, v, run, mine, terms[r], residuals[r][v]);
       }
+      if (E::kResidual && kAhead && v + kAhead < kVectors) fetch_residuals(v + kAhead);
     }
   }
 

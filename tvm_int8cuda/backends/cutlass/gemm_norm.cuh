@@ -64,6 +64,7 @@ struct NormTail {
   static constexpr int kBand = T::kParts, kVector = C::kVector, kSeen = ceil_div(kBand, 4);
   static_assert(kBand * (1 + T::kRowScales) <= Board::kLines, "each part has a line of the board");
   static_assert(C::Epilogue::kColumnsPerOutput == 1 && !C::kConvolution, "it follows a plain GEMM");
+  static constexpr bool kKeepsValues = true;
   using Floats = Packed<float, kVector>;
 
   struct Operands {

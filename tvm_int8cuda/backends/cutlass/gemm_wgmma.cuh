@@ -18,6 +18,7 @@ namespace int8cuda {
 // What becomes of a finished tile. gemm_norm.cuh has another.
 struct StoreTile {
   static constexpr int kBand = 1;  // neighbouring tiles that must run at the same time
+  static constexpr bool kKeepsValues = false;
   struct Operands {};
   struct Shared {};
 
@@ -38,6 +39,8 @@ struct Wgmma {
   // Consumer warpgroups either take turns on whole tiles or share each tile by rows.
   static constexpr int kSharing = C::kPingPong ? 1 : C::kConsumers;
   static constexpr int kTurns = C::kConsumers / kSharing;
+  // One scales its last group while the other multiplies. Left alone, they fall into step.
+  static constexpr bool kAlternates = E::kGroupScales && kSharing == 2;
   static constexpr int kFragments = C::kTileM / kSharing / 64;
   static constexpr int kConsumerThreads = 128 * C::kConsumers;
   // Registers are handed over by whole warpgroups, and only two consumers need the producer's.
@@ -259,6 +262,11 @@ struct Wgmma {
     }
   }
 
+  __device__ static void await_turn(int group) { sync_group(kTurnBarrier + group, 256); }
+  __device__ static void give_turn(int group) {
+    asm volatile("bar.arrive %0, 256;" ::"r"(kTurnBarrier + group) : "memory");
+  }
+
   __device__ static void add(uint32_t& sum, uint32_t part) {
     sum =
         E::kFloatSums ? __float_as_uint(__uint_as_float(sum) + __uint_as_float(part)) : sum + part;
@@ -317,6 +325,7 @@ struct Wgmma {
       prefetch_column(p, Tile(grid, first_tile()).column + i);
     await_inputs();
     const int tiles = live_tiles(p, grid);
+    if (kAlternates && group == 1) give_turn(0);
 
     int held_columns = -1;  // their first row of B
     for (int nth = turn, index; (index = first_tile() + nth * tile_stride()) < tiles;
@@ -334,12 +343,13 @@ struct Wgmma {
       if (const int next = index + kTurns * tile_stride(); E::kResidual && next < tiles)
         prefetch_residual(p, Tile(grid, next), first_row);
 
-      if (C::kPingPong && nth > 0) sync_group(kTurnBarrier + group, 256);
       Sums sums;
+      // Sums that are never set hold their registers all round this loop, beside the kept values.
+      if constexpr (E::kOutScales || Tail::kKeepsValues) memset(sums, 0, sizeof sums), pin(sums);
+      if (C::kPingPong && nth > 0) await_turn(group);
       Cursor cursor(nth * grid.steps);
       const auto pass_turn = [&] {
-        if (C::kPingPong && index + tile_stride() < tiles)
-          asm volatile("bar.arrive %0, 256;" ::"r"(kTurnBarrier + (group ^ 1)) : "memory");
+        if (C::kPingPong && index + tile_stride() < tiles) give_turn(group ^ 1);
       };
       if constexpr (E::kGroupScales) {
         GroupSums<kFragments, 64, C::kTileN> groups(p.a_scales, p.m, p.k / kGroup, warp_row,
@@ -347,7 +357,9 @@ struct Wgmma {
 #pragma unroll 1
         for (int step = 0; step < grid.steps; ++step, cursor.advance()) {
           pin(sums);
+          if constexpr (kAlternates) await_turn(group);
           multiply_stage(shared, cursor, first_row, sums, false);
+          if constexpr (kAlternates) give_turn(group ^ 1);
           cute::warpgroup_wait<0>();
           pin(sums);
           release(shared, cursor.stage);
@@ -378,6 +390,7 @@ struct Wgmma {
       if (gathers) sync_group(kColumnBarrier + group, 128);
       tail.write(writer, epilogue, bits, shared.columns[group]);
     }
+    if (kAlternates && group == 0) await_turn(0);
     if constexpr (E::kRange) {
       epilogue.range.template publish<kConsumerThreads>(
           p.range, blockIdx.x / C::kSplit, gridDim.x / C::kSplit, shared.ranges, kRangeBarrier);

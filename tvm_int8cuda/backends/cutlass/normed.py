@@ -30,6 +30,11 @@ def _spare_bytes(problem: NormedGemm, c: Wgmma, gpu: Gpu) -> int:
     return shared_budget(gpu, c.occupancy) - needed
 
 
+def _estimate(problem: NormedGemm, c: Wgmma, gpu: Gpu) -> float:
+    exchanges = 1 + problem.norm.row_scales
+    return wgmma.estimate(_as_gemm(problem), c, gpu, 500 * exchanges + 0.03 * c.tile_m * c.tile_n)
+
+
 class CutlassNormed(Backend[NormedGemm, Wgmma]):
     name = "cutlass"
     takes = (NormedGemm,)
@@ -41,7 +46,8 @@ class CutlassNormed(Backend[NormedGemm, Wgmma]):
     def configs(self, problem: NormedGemm, gpu: Gpu, typical: NormedGemm) -> list[Wgmma]:
         plain = wgmma.configs(_as_gemm(problem), gpu, _as_gemm(typical))
         fitted = (replace(c, stages=c.stages - (_spare_bytes(problem, c, gpu) < 0)) for c in plain)
-        return [c for c in fitted if not self.config_refusal(problem, c, gpu, typical)]
+        legal = [c for c in fitted if not self.config_refusal(problem, c, gpu, typical)]
+        return sorted(legal, key=lambda c: _estimate(typical, c, gpu))
 
     def config_refusal(
         self, problem: NormedGemm, config: Wgmma, gpu: Gpu, typical: NormedGemm

@@ -155,8 +155,11 @@ def _with_stages(c: Wgmma, problem: Product, typical: Product, gpu: Gpu) -> Wgmm
     )
 
 
-def estimate(problem: Product, c: Wgmma, gpu: Gpu) -> float:
-    """Nanoseconds, less a constant. The factors are fitted to BERT's GEMMs on Hopper."""
+def estimate(problem: Product, c: Wgmma, gpu: Gpu, tail: float = 0) -> float:
+    """Nanoseconds, less a constant. The factors are fitted to BERT's GEMMs on Hopper.
+
+    `tail` is the time that a tile takes after its epilogue.
+    """
     blocks, steps = _tiles(problem, c) * c.split, _steps(problem) / c.split
     rounds = ceil_div(blocks, gpu.sm_count)
     multiply = 0.53 * c.tile_m / 64 * max(2 * c.tile_n, 64 + c.tile_n)
@@ -171,6 +174,7 @@ def estimate(problem: Product, c: Wgmma, gpu: Gpu) -> float:
     finish = (
         165 + c.tile_m * c.tile_n * (30 + 4 * epilogue_instructions(problem) + 55 / vector) / 1000
     )
+    finish += tail
     if c.ping_pong or c.occupancy > 1:
         total = main + finish + (rounds - 1) * max(main, finish)
     else:

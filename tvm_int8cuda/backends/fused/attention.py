@@ -57,8 +57,8 @@ class Warpgroup(Config):
 
     keys: int  # the most that it takes
     occupancy: int
-    plain: bool = True
-    overlaps: bool = True
+    plain: bool = False
+    overlaps: bool = False
     apart: bool = True
 
 
@@ -154,12 +154,15 @@ class FusedAttention(Backend[Attention, AnyConfig]):
         drawn += [self._tiling(problem, gpu, keys, 1, 4, one_chunk=False) for keys in streamed]
         legal = [c for c in drawn if c.shared_bytes(problem) <= gpu.shared_bytes]
         by_warps = sorted(legal, key=lambda c: self._estimate(typical, c, gpu))
-        by_warpgroups: list[AnyConfig] = [*_warpgroups(problem, gpu, length)]
+        by_warpgroups: list[AnyConfig] = [
+            *_warpgroups(problem, gpu, length),
+            *_halves(problem, gpu, typical),
+        ]
         # With few rows, latency counts, and warps that split the keys among them finish sooner.
         rows = dims.largest(typical.batch * typical.heads * typical.queries)
         if rows >= 32 * gpu.sm_count:
-            return [*by_warpgroups, *by_warps, *_halves(problem, gpu, typical)]
-        return [*by_warps[:2], *by_warpgroups, *by_warps[2:], *_halves(problem, gpu, typical)]
+            return [*by_warpgroups, *by_warps]
+        return [*by_warps[:2], *by_warpgroups, *by_warps[2:]]
 
     @staticmethod
     def _tiling(
