@@ -9,6 +9,7 @@ import numpy as np
 from python_tests.attention_cases import VARIANTS as ATTENTION_VARIANTS
 from python_tests.convolution_cases import convolution_cases
 from python_tests.product_cases import product_cases
+from python_tests.tail_cases import tail_cases
 from tvm_int8cuda.backends.harness import harness_unit, joint_unit
 from tvm_int8cuda.problems import (
     Attention,
@@ -20,7 +21,6 @@ from tvm_int8cuda.problems import (
     MaxPool,
     MoveRows,
     Norm,
-    NormedGemm,
     PlaceTokens,
     Problem,
     QuantizeRows,
@@ -338,28 +338,6 @@ def _rows():
     yield case(None, MoveRows(333, 7, "int8", unpacks=True))
 
 
-def _normed_gemms():
-    def normed(m, n, k, epilogue, out=None, quantized=None, opens_board=True, **more):
-        norm = Norm(m, n, (Term("float32", m),), out, quantized, ragged=epilogue.ragged, **more)
-        return NormedGemm(Gemm(m, n, k, constant_b=True, epilogue=epilogue), norm, opens_board)
-
-    def added(dtype, **more):
-        return Epilogue("float32", steps=("residual",), residual_dtype=dtype, **more)
-
-    static = added("int8")
-    yield case(None, normed(7001, 768, 400, static, None, "int8"), tile_m=128, ping_pong=True)
-    yield case(None, normed(7001, 768, 144, static, None, "uint8", out_zero=True), multicast=2)
-    yield case(None, normed(130, 768, 1536, static, "float32", opens_board=False), split=4)
-    yield case(None, normed(1, 96, 48, Epilogue("float32"), "float16", "int8"), tile_n=32)
-    dynamic = added("float16", a_params=True, ragged=True)
-    yield case(None, normed(5000, 384, 384, dynamic, "float16", range=True), occupancy=2)
-    by_token = {"smoothed": True, "row_scales": True}
-    grouped = added("float16", group_scales=True, ragged=True)
-    yield case(None, normed(5000, 768, 384, grouped, "float16", "int8", **by_token), consumers=2)
-    pre_norm = {"centres": False, "sum_dtype": "float32"}
-    yield case(None, normed(3000, 1024, 256, added("float32"), None, "int8", **pre_norm))
-
-
 CASES = [
     *_wgmma(),
     *_mma(),
@@ -374,5 +352,5 @@ CASES = [
     *_each_step(),
     *product_cases(case),
     *_rows(),
-    *_normed_gemms(),
+    *tail_cases(case),
 ]

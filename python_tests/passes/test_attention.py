@@ -11,14 +11,14 @@ from tvm_int8cuda.problems.attention import UNBOUNDED
 from tvm_int8cuda.support import dims
 from tvm_int8cuda.support.gpu import Gpu
 
-HEADS, SIZE, WIDTH, SPAN = 2, 32, 64, 4
+HEADS, SIZE, WIDTH, SPAN = 2, 64, 128, 4
 MASK = np.array([[1] * 9, [1] * 5 + [0] * 4, [0, 1, 1, 0, 1, 1, 1, 0, 1]])
 LOWEST = float(np.finfo("float32").min)
 
 
-def layer(change_scores, quantized=True):
+def layer(change_scores=None, quantized=True, change_heads=None):
     """`change_scores` gets the scores, Q, K, and how far each key is ahead of each query."""
-    b = Builder()
+    b = Builder(opset=23)
     ids = b.input(b.rng.integers(0, 50, MASK.shape), "ids", ("batch", "seq"))
     mask = b.input(MASK, "mask", ("batch", "seq"))
 
@@ -27,14 +27,18 @@ def layer(change_scores, quantized=True):
 
     def heads(x):
         split = b.Reshape(b.dense(x, WIDTH, WIDTH), [0, 0, HEADS, SIZE])
-        return rounded(b.Transpose(split, perm=[0, 2, 1, 3]))
+        return b.Transpose(split, perm=[0, 2, 1, 3])
 
     x = b.LayerNormalization(b.Gather(b.normal(50, WIDTH), ids), np.ones(WIDTH, "float32"))
     x = b.fake_quantize(x, 0.03)
     q, k, v = heads(x), heads(x), heads(x)
     at = b.Range(np.int64(0), b.Gather(b.Shape(ids), 1), np.int64(1))
+    if change_heads:
+        q, k = change_heads(b, (q, k), at)
+    q, k, v = map(rounded, (q, k, v))
     scores = b.Mul(b.MatMul(q, b.Transpose(k, perm=[0, 1, 3, 2])), SIZE**-0.5)
-    scores = change_scores(b, scores, q, k, b.Sub(at, b.Unsqueeze(at, [1])))
+    if change_scores:
+        scores = change_scores(b, scores, q, k, b.Sub(at, b.Unsqueeze(at, [1])))
     scores = b.Where(b.Equal(b.Unsqueeze(mask, [1, 2]), 0), LOWEST, scores)
     context = b.MatMul(rounded(b.Softmax(scores), 1 / 127), v)
     context = b.Reshape(b.Transpose(context, perm=[0, 2, 1, 3]), [0, 0, WIDTH])

@@ -12,7 +12,8 @@ _ALL: list[Backend] = [
     resolve_name(f"{__package__}.{name}")()
     for name in (
         "cutlass:Cutlass",
-        "cutlass.normed:CutlassNormed",
+        "cutlass.tails:CutlassNormed",
+        "cutlass.tails:CutlassHeaded",
         "cublas:Cublas",
         "cudnn:Cudnn",
         "tir:TensorCore",

@@ -20,11 +20,11 @@ from .fuse_token_quantizers import fuse_token_quantizers
 from .generate_kernels import generate_kernels
 from .hoist_past_moves import hoist_past_moves
 from .join_pads import join_pads
+from .join_tails import join_tails
 from .magnitudes import guess_magnitudes
 from .merge_groups import merge_groups
 from .merge_projections import merge_projections
 from .narrow_floats import narrow_floats
-from .norm_in_products import norm_in_products
 from .note_leftovers import note_leftovers
 from .offload_pools import offload_pools
 from .quantize_pixels import quantize_pixels
@@ -97,6 +97,6 @@ def fuse(
         partial(skip_padding, strategy=strategy, padding=padding),
         partial(generate_kernels, strategy=strategy),
         *[partial(narrow_floats, strategy=strategy)] * half,
-        partial(norm_in_products, strategy=strategy),
+        partial(join_tails, strategy=strategy),
         partial(note_leftovers, strategy=strategy),
     )

@@ -145,8 +145,9 @@ def _on_kernel(
     step: Added | Filled, shape: Shape, reader: OperandReader, strategy: Strategy
 ) -> Added | Filled:
     """If it adds DeBERTa's terms, the same as one kernel's result."""
-    terms = relative_terms(step.mask, shape) if isinstance(step, Added) else None
-    if not terms or len({(term.tokens.dtype, term.tokens.shape) for term in terms}) > 1:
+    if not isinstance(step, Added) or not (terms := relative_terms(step.mask, shape)):
+        return step
+    if len({(term.tokens.dtype, term.tokens.shape) for term in terms}) > 1:
         return step
     dtype = terms[0].tokens.dtype if terms[0].tokens.dtype in BYTES else "float16"
     factors = [sum(term.factor for term in terms if term.keyed == side) for side in (False, True)]

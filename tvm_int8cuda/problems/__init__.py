@@ -14,6 +14,7 @@ from .program import Affine, Line, Operand, Program, Result
 from .quantize import DynamicQuantize, FindRange
 from .relative import RelativeScores
 from .row_moves import MoveRows, PlaceTokens, QuantizeRows
+from .tailed_gemms import HeadedGemm, NormedGemm
 from .window import Part, Window
 
 __all__ = [
@@ -29,6 +30,7 @@ __all__ = [
     "FindRange",
     "Gemm",
     "GroupedConv2d",
+    "HeadedGemm",
     "JoinedConv2d",
     "Line",
     "MaxPool",

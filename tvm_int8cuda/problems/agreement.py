@@ -9,6 +9,7 @@ from .pool import MaxPool
 from .product import Product
 from .quantize import DynamicQuantize
 from .steps import STEPS
+from .tailed_gemms import TailedGemm
 
 
 def disagreement(problem: Problem, got: Arrays, expected: Arrays) -> str | None:
@@ -33,8 +34,9 @@ def _compare(problem: Problem, have: np.ndarray, want: np.ndarray, is_range: boo
     sizes = np.nan_to_num(np.abs(want.ravel()[:: want.size // 9973 + 1].astype("float64")))
     # A value that is rounded on the way can land on the other side, and move the output a step.
     rounds_inside = isinstance(problem, Attention) and problem.dtype in BYTES
-    rounds_inside |= isinstance(problem, Product) and any(
-        name == "round" or STEPS[name].byte for name in problem.epilogue.steps
+    product = problem.gemm if isinstance(problem, TailedGemm) else problem
+    rounds_inside |= isinstance(product, Product) and any(
+        name == "round" or STEPS[name].byte for name in product.epilogue.steps
     )
 
     usual: np.ndarray | float

@@ -14,6 +14,12 @@ constexpr float kRounder = 12582912.0f;
 
 __device__ inline float round_to_even(float x) { return __fadd_rn(x, kRounder) - kRounder; }
 
+// Over the four lanes that share a row of a tensor-core fragment.
+__device__ inline float quad_sum(float x) {
+  x += __shfl_xor_sync(~0u, x, 1);
+  return x + __shfl_xor_sync(~0u, x, 2);
+}
+
 // Four floats to four bytes: ties to even, saturating. Spelled so that ptxas makes two F2IP of it.
 template <class T>
 __device__ inline uint32_t pack_bytes(float a, float b, float c, float d) {

@@ -1,4 +1,4 @@
-// The Hopper GEMM with the norm of its rows in the epilogue: see problems/normed_gemm.py.
+// The Hopper GEMM with the norm of its rows in the epilogue: see problems/tailed_gemms.py.
 //
 // The blocks that share a band of rows run side by side, and tell one another their part's
 // statistics through L2. A cluster could do that too, but clusters of these sizes leave SMs idle.
@@ -53,11 +53,6 @@ struct Board {
     }
   }
 };
-
-__device__ inline float quad_sum(float x) {
-  x += __shfl_xor_sync(~0u, x, 1);
-  return x + __shfl_xor_sync(~0u, x, 2);
-}
 
 template <class C, class T>
 struct NormTail {

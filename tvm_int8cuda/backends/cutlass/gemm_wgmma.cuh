@@ -15,7 +15,7 @@
 
 namespace int8cuda {
 
-// What becomes of a finished tile. gemm_norm.cuh has another.
+// What becomes of a finished tile. gemm_norm.cuh and gemm_heads.cuh have others.
 struct StoreTile {
   static constexpr int kBand = 1;  // neighbouring tiles that must run at the same time
   static constexpr bool kKeepsValues = false;

@@ -1,4 +1,4 @@
-"""A GEMM together with the norm of its rows."""
+"""GEMMs whose epilogue goes on with a tail: another problem, which needs neighbouring columns."""
 
 from dataclasses import dataclass, replace
 
@@ -7,6 +7,7 @@ import numpy as np
 from ..support import dims
 from ..support.dims import Dim
 from .base import Arrays, Problem, Spec
+from .heads import PARTS, PrepareHeads
 from .norm import Norm
 from .product import Gemm
 
@@ -14,7 +15,16 @@ BOARD_LINES = 32
 
 
 @dataclass(frozen=True)
-class NormedGemm(Problem):
+class TailedGemm(Problem):
+    gemm: Gemm  # into fp32
+
+    @property
+    def operations(self) -> Dim:
+        return self.gemm.operations
+
+
+@dataclass(frozen=True)
+class NormedGemm(TailedGemm):
     """`norm` of the fp32 result of `gemm`, which is its only term.
 
     No block holds a whole row, so blocks post what they know of it on a "board". That is scratch
@@ -28,7 +38,6 @@ class NormedGemm(Problem):
         *("gamma", "beta", "norm_scalars", "factors", "quantized", "scales", "sum", "board", "tag"),
     )
 
-    gemm: Gemm
     norm: Norm
     opens_board: bool = False
 
@@ -51,10 +60,6 @@ class NormedGemm(Problem):
     @property
     def sizes(self) -> dict[str, Dim]:
         return self.gemm.sizes | {"opens_board": int(self.opens_board)}
-
-    @property
-    def operations(self) -> Dim:
-        return self.gemm.operations
 
     @property
     def traffic(self) -> int:
@@ -91,3 +96,58 @@ class NormedGemm(Problem):
         kind = "norm" if self.norm.centres else "rms norm"
         stored = str(self.norm).partition(" > ")[2]
         return f"{str(self.gemm).removesuffix('float32')}{kind} > {stored}"
+
+
+@dataclass(frozen=True)
+class HeadedGemm(TailedGemm):
+    """`heads` of the fp32 result of `gemm`, whose columns are all of the parts, in order.
+
+    The parts have no zero points.
+    """
+
+    op = "gemm_heads"
+    slots = (*Gemm.slots, "affine", "cos", "sin", "head_scalars", "places")
+
+    heads: PrepareHeads
+
+    @property
+    def inputs(self) -> dict[str, Spec]:
+        of_heads = {name: spec for name, spec in self.heads.inputs.items() if name not in PARTS}
+        of_heads["head_scalars"] = of_heads.pop("scalars")
+        return self.gemm.inputs | of_heads
+
+    @property
+    def outputs(self) -> dict[str, Spec]:
+        return self.heads.outputs
+
+    @property
+    def sizes(self) -> dict[str, Dim]:
+        _, start1, start2, *_ = *self.heads.offsets, self.gemm.n, self.gemm.n
+        table_rows = self.heads.sizes["table_rows"]
+        return self.gemm.sizes | {"start1": start1, "start2": start2, "table_rows": table_rows}
+
+    def typical_sizes(self) -> tuple[Dim, list[tuple[int, "HeadedGemm"]]]:
+        size, ladder = self.gemm.typical_sizes()
+
+        def around(gemm: Gemm) -> "HeadedGemm":
+            heads = replace(self.heads, ragged=False)
+            if heads.symbols:
+                heads = replace(heads, batch=1, length=gemm.m, tables=1)
+            return HeadedGemm(gemm, heads)
+
+        return size, [(up_to, around(gemm)) for up_to, gemm in ladder]
+
+    def evaluate(self, operands: Arrays) -> Arrays:
+        values = self.gemm.evaluate(operands)["out"].reshape(self.outputs["out"].largest_shape)
+        given = dict.fromkeys(PARTS, values) | {"scalars": operands["head_scalars"]}
+        return self.heads.evaluate(operands | given)
+
+    def sample(self, rng: np.random.Generator) -> Arrays:
+        drawn = self.heads.sample(rng)
+        drawn["head_scalars"] = drawn["scalars"]
+        drawn |= self.gemm.sample(rng)
+        return {name: drawn[name] for name in self.inputs}
+
+    def __str__(self) -> str:
+        heads = str(self.heads).split(" x ", 2)[2].replace(" float32", "", 1).replace(" ragged", "")
+        return f"{str(self.gemm).removesuffix('float32')}heads {heads}"

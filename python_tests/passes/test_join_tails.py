@@ -1,9 +1,11 @@
-"""Norms inside the GEMM before them."""
+"""Norms and rotations inside the GEMM before them."""
 
 import numpy as np
 import pytest
+from onnx import TensorProto
 
 from python_tests.onnx_builder import Builder, encoder
+from python_tests.passes.test_attention import agreeing_plan, layer
 from tvm_int8cuda.codegen.plan import Options, make_plan
 from tvm_int8cuda.driver.verify import cosine, run_onnxruntime
 from tvm_int8cuda.graph.kernels import KernelCall
@@ -42,3 +44,25 @@ def test_a_tensor_on_the_way_is_still_right_for_its_other_readers(returned, widt
     want = run_onnxruntime(model, b.feeds, set())
     for name, got in plan.run_reference(b.feeds).items():
         assert cosine(got, want[name]) > 0.99999
+
+
+def rotated(b, parts, positions):
+    rates = np.tile(100.0 ** -(np.arange(32) / 32), 2).astype("float32")
+    angles = b.Mul(b.Unsqueeze(b.Cast(positions, to=TensorProto.FLOAT), [1]), rates)
+    cos, sin = b.Cos(angles), b.Sin(angles)
+    for part in parts:
+        x = b.RMSNormalization(part, 1 + b.normal(64, size=0.1))
+        low, high = b.Split(x, axis=3, num_outputs=2, outputs=2)
+        yield b.Add(b.Mul(x, cos), b.Mul(b.Concat(b.Neg(high), low, axis=3), sin))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"shapes": "batch=3,seq=9"}, {"max_shapes": "batch=4,seq=40", "padding": "skip"}],
+)
+@pytest.mark.parametrize("quantized", [True, False])
+def test_heads_are_normed_and_rotated_in_their_projection(quantized, options):
+    plan = agreeing_plan(*layer(quantized=quantized, change_heads=rotated), **options)
+    (joined,) = calls(plan, "gemm_heads")
+    assert (joined.problem.heads.norm, joined.problem.heads.changed) == ("rms", 2)
+    assert not calls(plan, "heads")
