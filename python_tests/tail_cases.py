@@ -5,25 +5,19 @@ from tvm_int8cuda.problems import Epilogue, Gemm, HeadedGemm, Norm, NormedGemm, 
 
 
 def _norms(case):
-    def normed(m, n, k, epilogue, out=None, quantized=None, opens_board=True, **more):
-        norm = Norm(m, n, (Term("float32", m),), out, quantized, ragged=epilogue.ragged, **more)
+    def normed(m, n, k, residual, out="int8", opens_board=True, ragged=False, **more):
+        steps = ("residual",) * bool(residual)
+        epilogue = Epilogue("float32", steps=steps, residual_dtype=residual, ragged=ragged)
+        norm = Norm(m, n, (Term("float32", m),), None, out, ragged=ragged, **more)
         return NormedGemm(Gemm(m, n, k, constant_b=True, epilogue=epilogue), norm, opens_board)
 
-    def added(dtype, **more):
-        return Epilogue("float32", steps=("residual",), residual_dtype=dtype, **more)
-
-    static = added("int8")
-    yield case(None, normed(7001, 768, 400, static, None, "int8"), tile_m=128, ping_pong=True)
-    yield case(None, normed(7001, 768, 144, static, None, "uint8", out_zero=True), multicast=2)
-    yield case(None, normed(130, 768, 1536, static, "float32", opens_board=False), split=4)
-    yield case(None, normed(1, 96, 48, Epilogue("float32"), "float16", "int8"), tile_n=32)
-    dynamic = added("float16", a_params=True, ragged=True)
-    yield case(None, normed(5000, 384, 384, dynamic, "float16", range=True), occupancy=2)
-    by_token = {"smoothed": True, "row_scales": True}
-    grouped = added("float16", group_scales=True, ragged=True)
-    yield case(None, normed(5000, 768, 384, grouped, "float16", "int8", **by_token), consumers=2)
-    pre_norm = {"centres": False, "sum_dtype": "float32"}
-    yield case(None, normed(3000, 1024, 256, added("float32"), None, "int8", **pre_norm))
+    large = {"tile_m": 128, "tile_n": 128, "ping_pong": True, "multicast": 2}
+    yield case(None, normed(7001, 768, 400, "int8"), **large)
+    shifted = normed(7001, 768, 144, "uint8", "uint8", ragged=True, out_zero=True)
+    yield case(None, shifted, tile_m=128, tile_n=192)
+    yield case(None, normed(130, 768, 1536, "int8", opens_board=False), split=4)
+    yield case(None, normed(1, 96, 48, None), tile_n=32)
+    yield case(None, normed(5000, 384, 384, "float16", centres=False), occupancy=2)
 
 
 def _heads(case):

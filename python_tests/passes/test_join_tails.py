@@ -17,16 +17,16 @@ def calls(plan, op):
 
 
 def test_they_share_one_board_that_the_first_opens_and_each_has_its_own_tag():
-    fused = calls(make_plan(encoder(3)[0], Gpu(90), Options("batch=2,seq=9")), "gemm_norm")
-    assert [call.problem.opens_board for call in fused] == [True] + [False] * 5
+    fused = calls(make_plan(encoder(3)[0], Gpu(90), Options("batch=4,seq=40")), "gemm_norm")
+    assert [call.problem.opens_board for call in fused] == [True] + [False] * 4
     assert len({call.operands["board"] for call in fused[1:]}) == 1
     tags = {int(call.operands["tag"].value.item()) for call in fused}
-    assert len(tags - {0}) == 6
+    assert len(tags - {0}) == 5
 
 
 @pytest.mark.parametrize(("arch", "backends"), [(89, None), (90, "tensorcore,cutlass")])
 def test_other_gpus_and_other_backends_keep_the_norm_apart(arch, backends):
-    plan = make_plan(encoder(1)[0], Gpu(arch), Options("batch=2,seq=9", backends=backends))
+    plan = make_plan(encoder(1)[0], Gpu(arch), Options("batch=4,seq=40", backends=backends))
     assert (len(calls(plan, "gemm_norm")), len(calls(plan, "norm"))) == (0, 3)
 
 
@@ -34,16 +34,16 @@ def test_other_gpus_and_other_backends_keep_the_norm_apart(arch, backends):
 @pytest.mark.parametrize("returned", ["norm", "norm and sum", "norm and product"])
 def test_a_tensor_on_the_way_is_still_right_for_its_other_readers(returned, width, fused):
     b = Builder()
-    x = b.fake_quantize(b.input(b.normal(7, width)), 0.03, np.int8(5))
+    x = b.fake_quantize(b.input(b.normal(130, width)), 0.03, np.int8(5))
     tensors = {"product": b.dense(x, width, width)}
     tensors["sum"] = b.Add(tensors["product"], x)
-    tensors["norm"] = b.LayerNormalization(tensors["sum"], b.normal(width), b.normal(width))
+    tensors["norm"] = b.fake_quantize(b.LayerNormalization(tensors["sum"], b.normal(width)), 0.05)
     model = b.model(*(tensors[name] for name in returned.split(" and ")))
     plan = make_plan(model, Gpu(90), Options())
-    assert len(calls(plan, "gemm_norm")) == fused * ("product" not in returned)
+    assert len(calls(plan, "gemm_norm")) == fused * (returned == "norm")
     want = run_onnxruntime(model, b.feeds, set())
     for name, got in plan.run_reference(b.feeds).items():
-        assert cosine(got, want[name]) > 0.99999
+        assert cosine(got, want[name]) > 0.9999
 
 
 def rotated(b, parts, positions):

@@ -35,43 +35,40 @@ def _with_norm(graph: Graph, kernel: Node, nth: int) -> KernelCall | None:
     scalars = call.operands["scalars"].value.ravel()
     affine = scalars[3:].reshape(-1, 2)
     product = _product_behind(tensor, norm.rows, norm.width, norm.ragged)
-    if not product or tuple(affine[nth]) != (1, 0):
+    if not product or tuple(affine[nth]) != (1, 0) or graph.readers(tensor) != [kernel]:
         return None
     assert isinstance(product.problem, Gemm)
-    epilogue, sum_dtype = replace(product.problem.epilogue, out_dtype="float32"), norm.sum_dtype
+    epilogue = replace(product.problem.epilogue, out_dtype="float32")
     operands = {name: x for name, x in call.operands.items() if name != "scalars"}
     operands |= {"norm_scalars": ops.const([*scalars[:3], 1, 0], "float32"), **product.operands}
-    is_shared = graph.readers(tensor) != [kernel]
     if len(norm.terms) == 2:
         residual = call.operands[f"data{1 - nth}"]
-        if is_shared or epilogue.residual_dtype or base(residual) is tensor:
+        if epilogue.residual_dtype or base(residual) is tensor:
             return None
         earlier = operands["scalars"].value.ravel()[:-1] if epilogue.steps else np.zeros(0)
         steps = (*epilogue.steps, "residual")
         epilogue = replace(epilogue, steps=steps, residual_dtype=residual.dtype)
         operands["residual"] = residual
         operands["scalars"] = ops.const(np.r_[earlier, affine[1 - nth], 0], "float32")
-    elif is_shared:
-        if sum_dtype:
-            return None
-        sum_dtype = tensor.dtype
     problem = NormedGemm(
         replace(product.problem, epilogue=epilogue),
-        replace(norm, terms=(Term("float32", norm.rows),), sum_dtype=sum_dtype),
+        replace(norm, terms=(Term("float32", norm.rows),)),
     )
     return replace(product, problem=problem, operands=operands)
 
 
-def _sums_whole_tensors(norm: Norm) -> bool:
-    plain = all(term == Term(term.dtype, norm.rows) for term in norm.terms)
-    return plain and len(norm.terms) <= 2 and not norm.unpacks
+def _is_faster_inside(norm: Norm) -> bool:
+    """Measured: one that also stores floats is not, nor one of few rows."""
+    plain = len(norm.terms) <= 2 and all(term == Term(term.dtype, norm.rows) for term in norm.terms)
+    only_bytes = list(norm.outputs) == ["quantized"] and not norm.smoothed
+    return plain and only_bytes and dims.largest(norm.rows) > 128
 
 
 def _join_norms(graph: Graph, strategy: Strategy) -> None:
     boards: dict[Dim, Node] = {}
     for tag, kernel in enumerate(graph.find("kernel"), 1):
         norm = kernel.attrs["problem"]
-        if not (isinstance(norm, Norm) and _sums_whole_tensors(norm)):
+        if not (isinstance(norm, Norm) and _is_faster_inside(norm)):
             continue
         for nth in range(len(norm.terms)):
             if not (call := _with_norm(graph, kernel, nth)):
@@ -83,10 +80,7 @@ def _join_norms(graph: Graph, strategy: Strategy) -> None:
             operands = {**call.operands, "tag": ops.const([tag], "int32")}
             if not problem.opens_board:
                 operands["board"] = boards[norm.rows]
-            tensor = base(KernelCall.of(kernel).operands[f"data{nth}"])
             outputs = upgrade(graph, kernel, replace(call, problem=problem, operands=operands))
-            if graph.users(tensor):
-                graph.replace(tensor, ops.reshape(outputs["sum"], tensor.shape))
             if problem.opens_board:
                 boards[norm.rows] = outputs["board"]
             break

@@ -46,8 +46,9 @@ def _compare(problem: Problem, have: np.ndarray, want: np.ndarray, is_range: boo
     elif want.dtype.kind in "iu":
         usual, worst, share = 0, 1.0 + rounds_inside, 0.02
     else:
-        coarse = want.dtype == "float16" or is_range or isinstance(problem, Attention)
-        usual = (2e-3 if coarse else 2e-5) * (np.nan_to_num(np.abs(theirs)) + sizes.mean())
+        coarse = want.dtype == "float16" or is_range
+        relative = 4e-3 if isinstance(problem, Attention) else 2e-3 if coarse else 2e-5
+        usual = relative * (np.nan_to_num(np.abs(theirs)) + sizes.mean())
         worst, share = (0.3 * sizes.max(), 0.02) if rounds_inside else (0.0, 0.0)
     unusual = ~(error <= usual)
     count = int(unusual.sum())

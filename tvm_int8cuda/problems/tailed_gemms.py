@@ -25,7 +25,7 @@ class TailedGemm(Problem):
 
 @dataclass(frozen=True)
 class NormedGemm(TailedGemm):
-    """`norm` of the fp32 result of `gemm`, which is its only term.
+    """`norm` of the fp32 result of `gemm`, which is its only term. It stores `quantized` alone.
 
     No block holds a whole row, so blocks post what they know of it on a "board". That is scratch
     memory which all such kernels of a model share: the first opens it, the others write to it
@@ -33,10 +33,7 @@ class NormedGemm(TailedGemm):
     """
 
     op = "gemm_norm"
-    slots = (
-        *Gemm.slots,
-        *("gamma", "beta", "norm_scalars", "factors", "quantized", "scales", "sum", "board", "tag"),
-    )
+    slots = (*Gemm.slots, "gamma", "beta", "norm_scalars", "quantized", "board", "tag")
 
     norm: Norm
     opens_board: bool = False

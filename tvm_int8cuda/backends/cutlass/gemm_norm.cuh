@@ -29,8 +29,7 @@ struct Board {
 
   // Lane q of a quad gets lines q, q + 4, ... of kCount, for each row before `live`. Others are 0.
   template <int kCount, int kRows, class RowOf>
-  __device__ void read(float2 (&values)[kRows][ceil_div(kCount, 4)], int first_line, RowOf row,
-                       int live) const {
+  __device__ void read(float2 (&values)[kRows][ceil_div(kCount, 4)], RowOf row, int live) const {
     for (int tries = 0;; ++tries) {
       uint32_t wrong = 0;
 #pragma unroll
@@ -43,7 +42,7 @@ struct Board {
               "{ .reg .pred p; setp.ne.b32 p, %3, 0;\n"
               "@p ld.relaxed.gpu.global.v2.b64 {%0, %1}, [%2]; }"
               : "+l"(seen.first), "+l"(seen.second)
-              : "l"(at(first_line + line, row(r))), "r"(int(line < kCount && row(r) < live)));
+              : "l"(at(line, row(r))), "r"(int(line < kCount && row(r) < live)));
           wrong |= ((seen.first ^ tag) | (seen.second ^ tag)) >> 32;
           values[r][i] = {__uint_as_float(seen.first), __uint_as_float(seen.second)};
         }
@@ -57,21 +56,20 @@ struct Board {
 template <class C, class T>
 struct NormTail {
   static constexpr int kBand = T::kParts, kVector = C::kVector, kSeen = ceil_div(kBand, 4);
-  static_assert(kBand * (1 + T::kRowScales) <= Board::kLines, "each part has a line of the board");
+  static_assert(kBand <= Board::kLines, "each part has a line of the board");
   static_assert(C::Epilogue::kColumnsPerOutput == 1 && !C::kConvolution, "it follows a plain GEMM");
   static constexpr bool kKeepsValues = true;
   using Floats = Packed<float, kVector>;
 
   struct Operands {
-    const float *gamma, *beta, *factors, *scalars;
-    void *quantized, *sum;
-    float* scales;
+    const float *gamma, *beta, *scalars;
+    void* quantized;
     Board::Post* board;
     const int* tag;
   };
 
   struct alignas(16) Shared {
-    float gamma[C::kTileN], beta[C::kTileN], factors[C::kTileN];
+    float gamma[C::kTileN], beta[C::kTileN];
   };
 
   const Product& p;
@@ -79,7 +77,7 @@ struct NormTail {
   const Shared& shared;
   const Board board;
   const int part;
-  const float epsilon, gain, zero;
+  const float epsilon, zero;
 
   // All tiles of a block lie in the same columns.
   __device__ NormTail(const Product& p, const Operands& o, Shared& shared, int column)
@@ -89,18 +87,11 @@ struct NormTail {
         board{o.board, p.m, uint64_t(*o.tag) << 32},
         part(column / C::kTileN),
         epsilon(o.scalars[0]),
-        gain(o.scalars[1]),
         zero(o.scalars[2]) {
-    // Where only bytes are stored, their gain joins the weights.
-    const float factor = kJoinsGain ? gain : 1.0f;
-    for (int i = threadIdx.x % 128; i < C::kTileN; i += 128) {
-      shared.gamma[i] = o.gamma[column + i] * factor, shared.beta[i] = o.beta[column + i] * factor;
-      if constexpr (T::kSmoothed) shared.factors[i] = o.factors[column + i];
-    }
+    const float gain = o.scalars[1];
+    for (int i = threadIdx.x % 128; i < C::kTileN; i += 128)
+      shared.gamma[i] = o.gamma[column + i] * gain, shared.beta[i] = o.beta[column + i] * gain;
   }
-
-  static constexpr bool kJoinsGain =
-      std::is_void_v<typename T::Out> && !T::kRowScales && !C::Epilogue::kRange;
 
   // Takes their own mean off a thread's values, and posts the quad's mean and sum of squares.
   template <int kVectors>
@@ -137,36 +128,6 @@ struct NormTail {
     return {mean, rsqrtf(fmaf(quad_sum(squares), 1.0f / (kBand * C::kTileN), epsilon))};
   }
 
-  template <class Writer>
-  __device__ void write_by_rows(const Writer& writer, typename Writer::Values& values) const {
-    const ScaleRule rule(p.rule);
-#pragma unroll
-    for (int r = 0; r < Writer::kRows; ++r) {
-      float largest = 0;
-#pragma unroll
-      for (auto& run : values[r]) largest = largest_magnitude(run, largest);
-      const float scale = rule.scale<4>(largest);
-      if (writer.row(r) < writer.rows && threadIdx.x % 4 == 0)
-        board.post(kBand + part, writer.row(r), {scale, 0});
-    }
-    float2 parts[Writer::kRows][kSeen];
-    board.read<kBand>(parts, kBand, writer.row, writer.rows);
-#pragma unroll
-    for (int r = 0; r < Writer::kRows; ++r) {
-      float scale = 0;
-#pragma unroll
-      for (const float2& each : parts[r]) scale = fmaxf(scale, each.x);
-      scale = fmaxf(scale, __shfl_xor_sync(~0u, scale, 1));
-      scale = fmaxf(scale, __shfl_xor_sync(~0u, scale, 2));
-      if (writer.row(r) >= writer.rows) continue;
-      if (part == 0 && threadIdx.x % 4 == 0) o.scales[writer.row(r)] = scale;
-      const float reciprocal = __frcp_rn(scale);
-#pragma unroll
-      for (int v = 0; v < Writer::kVectors; ++v)
-        quantized(values[r][v], reciprocal).store(o.quantized, writer.index(r, v));
-    }
-  }
-
   template <class Writer, class E, class Sums>
   __device__ void write(Writer& writer, E& epilogue, const Sums& sums,
                         const Columns<C::kTileN>& columns) const {
@@ -175,18 +136,10 @@ struct NormTail {
     writer.compute(values, epilogue, sums, columns, 0);
     float own[kRows];
 #pragma unroll
-    for (int r = 0; r < kRows; ++r) {
-      const bool is_live = writer.row(r) < writer.rows;
-      if constexpr (!std::is_void_v<typename T::Sum>) {
-#pragma unroll
-        for (int v = 0; v < kVectors; ++v)
-          if (is_live)
-            Packed<typename T::Sum, kVector>::from(values[r][v]).store(o.sum, writer.index(r, v));
-      }
-      own[r] = centre(values[r], writer.row(r), is_live);
-    }
+    for (int r = 0; r < kRows; ++r)
+      own[r] = centre(values[r], writer.row(r), writer.row(r) < writer.rows);
     float2 parts[kRows][kSeen];
-    board.read<kBand>(parts, 0, writer.row, writer.rows);
+    board.read<kBand>(parts, writer.row, writer.rows);
     float slope[kRows], offset[kRows];
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
@@ -198,34 +151,17 @@ struct NormTail {
       const int column = Writer::column(v);
       const auto gamma = Floats::load(shared.gamma, column),
                  beta = Floats::load(shared.beta, column);
-      [[maybe_unused]] const auto factors = Floats::load(shared.factors, column);
 #pragma unroll
       for (int r = 0; r < kRows; ++r) {
         auto& run = values[r][v];
-        const bool is_live = writer.row(r) < writer.rows;
 #pragma unroll
         for (int i = 0; i < kVector; ++i)
           run[i] = fmaf(fmaf(run[i], slope[r], offset[r]), gamma.get(i), beta.get(i));
-        if constexpr (E::kRange) {
-          if (is_live) epilogue.range.add(run);
-        }
-        if constexpr (!std::is_void_v<typename T::Out>) {
-          const auto out = Packed<typename T::Out, kVector>::from(run);
-          if (is_live) out.store(p.out, writer.index(r, v));
-        }
-#pragma unroll
-        for (int i = 0; i < kVector; ++i) {
-          if constexpr (T::kSmoothed) run[i] *= factors.get(i);
-          if constexpr (!kJoinsGain && !T::kRowScales) run[i] *= gain;
-        }
-        if constexpr (!std::is_void_v<typename T::Quantized> && !T::kRowScales) {
-          using Quantized = Packed<typename T::Quantized, kVector>;
-          const auto bytes = T::kOutZero ? Quantized::from(run, zero) : Quantized::from(run);
-          if (is_live) bytes.store(o.quantized, writer.index(r, v));
-        }
+        using Quantized = Packed<typename E::Out, kVector>;
+        const auto bytes = T::kOutZero ? Quantized::from(run, zero) : Quantized::from(run);
+        if (writer.row(r) < writer.rows) bytes.store(o.quantized, writer.index(r, v));
       }
     }
-    if constexpr (T::kRowScales) write_by_rows(writer, values);
   }
 };
 
@@ -246,9 +182,7 @@ Status gemm_norm(const Arguments& a, void*, cudaStream_t stream) {
         std::min<int64_t>(ceil_div<int64_t>(count, kThreads), 512), stream, board, count)));
   }
   return launch_wgmma<C, NormTail<C, T>>(
-      a,
-      {(float*)a.gamma, (float*)a.beta, (float*)a.factors, (float*)a.norm_scalars, a.quantized,
-       a.sum, (float*)a.scales, board, (int*)a.tag},
+      a, {(float*)a.gamma, (float*)a.beta, (float*)a.norm_scalars, a.quantized, board, (int*)a.tag},
       stream);
 }
 

@@ -4,15 +4,13 @@ from abc import abstractmethod
 from dataclasses import replace
 from typing import TypeVar
 
-import numpy as np
-
 from ...problems import Gemm, HeadedGemm, NormedGemm
 from ...problems.base import BYTES
 from ...problems.tailed_gemms import BOARD_LINES, TailedGemm
 from ...support import dims
 from ...support.gpu import Gpu
 from ..base import Backend, Kernel
-from ..source import C_TYPES, config_struct
+from ..source import config_struct
 from . import wgmma
 from .shared import shared_budget, store_layout
 from .wgmma import Wgmma
@@ -34,7 +32,7 @@ class _Tailed(Backend[P, Wgmma]):
 
     @abstractmethod
     def _nanoseconds(self, problem: P, config: Wgmma) -> float:
-        """That the tail adds to a tile."""
+        """That the tail adds to a tile. Fitted to encoders' layers on Hopper."""
 
     def _spare_bytes(self, problem: P, c: Wgmma, gpu: Gpu) -> int:
         needed = c.shared_bytes(problem.gemm) + c.consumers * c.tile_n * self.column_bytes
@@ -71,34 +69,31 @@ class _Tailed(Backend[P, Wgmma]):
 
 class CutlassNormed(_Tailed[NormedGemm]):
     takes = (NormedGemm,)
-    column_bytes = 12
+    column_bytes = 8
 
     def _as_gemm(self, problem: NormedGemm) -> Gemm:
-        norm, e = problem.norm, problem.gemm.epilogue
-        dtypes = norm.out_dtype, norm.quantized_dtype, norm.sum_dtype, e.residual_dtype
-        widest = max(filter(None, dtypes), key=lambda dtype: np.dtype(dtype).itemsize)
-        return replace(problem.gemm, epilogue=replace(e, out_dtype=widest, range=norm.range))
+        epilogue = replace(problem.gemm.epilogue, out_dtype=str(problem.norm.quantized_dtype))
+        return replace(problem.gemm, epilogue=epilogue)
 
     def _tile_refusal(self, problem: NormedGemm, config: Wgmma) -> str | None:
         parts, rest = divmod(dims.largest(problem.gemm.n), config.tile_n)
-        if rest or parts * (1 + problem.norm.row_scales) > BOARD_LINES:
+        if rest or parts > BOARD_LINES:
             return "a row must be whole tiles, and no more than the board has lines"
         return None
 
     def _nanoseconds(self, problem: NormedGemm, config: Wgmma) -> float:
-        return 500 * (1 + problem.norm.row_scales) + 0.03 * config.tile_m * config.tile_n
+        parts = problem.norm.width / config.tile_n
+        rows = config.tile_m * (0.18 if config.tile_n in (96, 256) else 0.03)
+        return 30 * parts + (rows + 0.05 * config.rows_per_consumer) * config.tile_n
 
     def kernel(self, problem: NormedGemm, config: Wgmma, gpu: Gpu) -> Kernel:
         norm = problem.norm
-        stored = {"Out": norm.out_dtype, "Quantized": norm.quantized_dtype, "Sum": norm.sum_dtype}
         values = {
             "Parts": norm.width // config.tile_n,
             "Centres": norm.centres,
             "OutZero": norm.out_zero,
-            "Smoothed": norm.smoothed,
-            "RowScales": norm.row_scales,
         }
-        traits = config_struct({k: C_TYPES[v] for k, v in stored.items()}, values, "TailTraits")
+        traits = config_struct({}, values, "TailTraits")
         return replace(self._kernel(problem, config, traits), prepares=problem.opens_board)
 
 
@@ -121,7 +116,8 @@ class CutlassHeaded(_Tailed[HeadedGemm]):
         return None
 
     def _nanoseconds(self, problem: HeadedGemm, config: Wgmma) -> float:
-        return 300 + 0.02 * config.tile_m * config.tile_n
+        angles = config.rows_per_consumer * problem.heads.rotary_size
+        return 0.02 * config.tile_m * config.tile_n + 0.15 * angles
 
     def kernel(self, problem: HeadedGemm, config: Wgmma, gpu: Gpu) -> Kernel:
         heads = problem.heads

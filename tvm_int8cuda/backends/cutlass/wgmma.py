@@ -180,7 +180,8 @@ def estimate(problem: Product, c: Wgmma, gpu: Gpu, tail: float = 0) -> float:
     else:
         total = rounds * (main + 1.25 * finish)
     reduce = (c.split > 1) * (200 + 4 * (c.split - 1) * c.tile_n) * rounds
-    return total + reduce + (c.multicast > 1) * (190 - 0.02 * total)
+    saving = 0.06 if c.ping_pong and steps >= 6 and not tail else 0.02
+    return total + reduce + (c.multicast > 1) * (190 - saving * total)
 
 
 def configs(problem: Product, gpu: Gpu, typical: Product) -> list[Wgmma]:

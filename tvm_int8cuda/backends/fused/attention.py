@@ -57,9 +57,6 @@ class Warpgroup(Config):
 
     keys: int  # the most that it takes
     occupancy: int
-    plain: bool = False
-    overlaps: bool = False
-    apart: bool = True
 
 
 @dataclass(frozen=True)
@@ -107,7 +104,14 @@ def _halves(problem: Attention, gpu: Gpu, typical: Attention) -> list[Halves]:
         rows = 64 * c.warpgroups
         seen = min(length, sum(problem.band) + rows + c.keys // 2) if problem.band else length
         work = ceil_div(queries, rows) * ceil_div(seen, c.keys) * (rows + 32) * (c.keys + 24)
-        return work * (1 + 1 / (c.occupancy * c.warpgroups) + 0.3 / c.occupancy - 0.1 * c.one_chunk)
+        blocks = max(dims.largest(typical.batch) * problem.heads * ceil_div(queries, rows), 1)
+        places = gpu.sm_count * c.occupancy
+        idle = ceil_div(blocks, places) * places / blocks
+        return (
+            idle
+            * work
+            * (1 + 1 / (c.occupancy * c.warpgroups) + 0.3 / c.occupancy - 0.1 * c.one_chunk)
+        )
 
     return sorted(found, key=cost)
 
@@ -160,7 +164,10 @@ class FusedAttention(Backend[Attention, AnyConfig]):
         ]
         # With few rows, latency counts, and warps that split the keys among them finish sooner.
         rows = dims.largest(typical.batch * typical.heads * typical.queries)
-        if rows >= 32 * gpu.sm_count:
+        # Warps also win where they waste fewer keys, and where fp16 scores get a matrix added.
+        wastes = length <= 96 and 0 < length % 64 <= 32
+        adds = problem.dtype not in BYTES and _reads_matrices(problem)
+        if rows >= 48 * gpu.sm_count and not (wastes or adds):
             return [*by_warpgroups, *by_warps]
         return [*by_warps[:2], *by_warpgroups, *by_warps[2:]]
 
@@ -246,7 +253,6 @@ class FusedAttention(Backend[Attention, AnyConfig]):
         }
         if isinstance(config, Warpgroup):
             name = "attention_wgmma"
-            values |= {"Plain": config.plain, "Overlaps": config.overlaps, "Apart": config.apart}
             types["ScoreAtom"] = wgmma_atom(64, problem.dtype, problem.dtype, True)
             types["ValueAtom"] = wgmma_atom(64, problem.probability_dtype, problem.dtype, True)
         elif isinstance(config, Halves):

@@ -132,32 +132,33 @@ struct WgmmaAttention : AttentionRows<C> {
     Atom::fma(a[0], a[1], a[2], a[3], b, sums[I]..., cute::SM90::GMMA::ScaleOut(accumulate));
   }
 
-  // Hands each tile of scores to `use`. With kEarly, a panel's while the next one is made.
-  template <bool kEarly, int kTiles, class Use>
-  __device__ void score(float (&s)[kTiles][4], Queries& q, int stage, Use use) {
-    constexpr int kCount = ceil_div(kTiles, 8);
-    uint32_t row_terms[4], sums[kCount][32];
-    Rows::find_row_terms(row_terms, q);
-    const uint64_t k = describe_tile<64>(shared.k[stage]);
-    auto start = [&](int first, int end) {
-      cute::warpgroup_arrive();
+  // Each of `a` meets 32 bytes of the panels: the same ones of every panel if there are as many
+  // sums as panels, and otherwise all of them in turn.
+  template <class Atom, int kSums, int kSteps>
+  __device__ static void product(uint32_t (&sums)[kSums][32], uint32_t (&a)[kSteps][4],
+                                 const uint8_t* panels) {
+    const uint64_t b = describe_tile<64>(panels);
+    pin(a);
+    cute::warpgroup_arrive();
 #pragma unroll
-      for (int i = 2 * first; i < 2 * end; ++i)
-        multiply<typename C::ScoreAtom>(sums[i / 2], q[i % 2],
-                                        k + (i / 2 * kPanelBytes + i % 2 * 32) / 16, i % 2,
-                                        std::make_index_sequence<32>());
-      cute::warpgroup_commit_batch();
-    };
-    pin(q);
-    start(0, kEarly ? 1 : kCount);
+    for (int i = 0; i < kSums; ++i)
+#pragma unroll
+      for (int step = 0; step < kSteps; ++step)
+        multiply<Atom>(sums[i], a[step], b + ((i + step / 2) * kPanelBytes + step % 2 * 32) / 16,
+                       step > 0, std::make_index_sequence<32>());
+    cute::warpgroup_commit_batch();
+    cute::warpgroup_wait<0>();
+    pin(a), pin(sums);
+  }
+
+  // Hands each tile of scores to `use`.
+  template <int kTiles, class Use>
+  __device__ void score(float (&s)[kTiles][4], Queries& q, int stage, Use use) {
+    uint32_t row_terms[4], sums[ceil_div(kTiles, 8)][32];
+    Rows::find_row_terms(row_terms, q);
+    product<typename C::ScoreAtom>(sums, q, shared.k[stage]);
 #pragma unroll
     for (int j = 0; j < kTiles; ++j) {
-      if (j % 8 == 0) {
-        if (kEarly || j == 0) cute::warpgroup_wait<0>();
-#pragma unroll
-        for (uint32_t& sum : sums[j / 8]) cute::warpgroup_fence_operand(sum);
-        if (kEarly && j / 8 + 1 < kCount) start(j / 8 + 1, j / 8 + 2);
-      }
       const int key = 8 * j + lane % 4 * 2;
       const auto key_terms =
           C::kZeroPoints ? Packed<int, 2>::load(shared.key_terms, key) : Packed<int, 2>{};
@@ -168,7 +169,6 @@ struct WgmmaAttention : AttentionRows<C> {
       Rows::finish_scores(s[j], centred, shared.notes, key, key);
       use(s[j]);
     }
-    pin(q);
   }
 
   // Scores are mostly small enough for fp32 to hold their exponentials, with no maximum subtracted.
@@ -177,7 +177,7 @@ struct WgmmaAttention : AttentionRows<C> {
   __device__ bool plain_softmax(float (&s)[kTiles][4], float (&factors)[kPieces][2], Queries& q,
                                 int stage) {
     float totals[4] = {};
-    score<C::kOverlaps>(s, q, stage, [&](float (&tile)[4]) {
+    score(s, q, stage, [&](float (&tile)[4]) {
 #pragma unroll
       for (int e = 0; e < 4; ++e) totals[e] += tile[e] = exp2_approx(tile[e]);
     });
@@ -192,33 +192,14 @@ struct WgmmaAttention : AttentionRows<C> {
     return __syncthreads_and(fits);
   }
 
-  // With kOverlaps, a piece's product runs while the next piece is rounded.
   template <int kTiles, int kPieces>
   __device__ void weigh(uint32_t (&out)[1][32], uint32_t (&zero_terms)[4],
                         const float (&s)[kTiles][4], const float (&factors)[kPieces][2]) {
-    constexpr int kSteps = kTiles / 4, kTogether = C::kOverlaps ? 2 : kSteps;
-    const uint64_t v = describe_tile<64>(shared.v);
-    uint32_t weights[kSteps][4];
-    pin(out);
+    uint32_t weights[kTiles / 4][4];
 #pragma unroll
-    for (int first = 0; first < kSteps; first += kTogether) {
-      const int end = first + kTogether < kSteps ? first + kTogether : kSteps;
-#pragma unroll
-      for (int i = first; i < end; ++i) {
-        Rows::pack_weights(weights[i], s, 4 * i, factors[32 * i / kPieceKeys]);
-#pragma unroll
-        for (uint32_t& word : weights[i]) cute::warpgroup_fence_operand(word);
-      }
-      cute::warpgroup_arrive();
-#pragma unroll
-      for (int i = first; i < end; ++i)
-        multiply<typename C::ValueAtom>(out[0], weights[i],
-                                        v + (i / 2 * kPanelBytes + i % 2 * 32) / 16, i > 0,
-                                        std::make_index_sequence<32>());
-    }
-    cute::warpgroup_commit_batch();
-    cute::warpgroup_wait<0>();
-    pin(weights), pin(out);
+    for (int i = 0; i < kTiles / 4; ++i)
+      Rows::pack_weights(weights[i], s, 4 * i, factors[32 * i / kPieceKeys]);
+    product<typename C::ValueAtom>(out, weights, shared.v);
     if constexpr (C::kZeroPoints) {
 #pragma unroll
       for (auto& step : weights)
@@ -296,11 +277,11 @@ struct WgmmaAttention : AttentionRows<C> {
         weigh(out, zero_terms, s, factors);
       };
       // Each way has its own second product: joining sooner would spill the scores.
-      if (__builtin_expect(C::kPlain && plain_softmax(s, factors, q, stage), C::kPlain)) {
+      if (__builtin_expect(plain_softmax(s, factors, q, stage), true)) {
         finish();
       } else {
-        if constexpr (C::kPlain) Rows::load_queries(q, head, row);
-        score<false>(s, q, stage, [](auto&) {});
+        Rows::load_queries(q, head, row);
+        score(s, q, stage, [](auto&) {});
         softmax(s, factors);
         finish();
       }
@@ -367,7 +348,7 @@ Status attention_wgmma(const Arguments& arguments, void*, cudaStream_t stream) {
   const bool whole = longest && longest % per_head == 0;
   if (whole) blocks = ceil_div(tiles, longest);
   const TileRuns runs = {tiles / std::max(blocks, 1), tiles % std::max(blocks, 1),
-                         whole && C::kApart && !C::kRagged, cutlass::FastDivmod(per_head)};
+                         whole && !C::kRagged, cutlass::FastDivmod(per_head)};
   return L::run(blocks, stream, p, runs);
 }
 
