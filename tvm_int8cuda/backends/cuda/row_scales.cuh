@@ -37,28 +37,36 @@ __device__ inline Packed<int8_t, N> quantized(float (&v)[N], float reciprocal) {
 }
 
 // Adds up the scaled products of the groups along K, for one thread of a warp that has kTiles
-// fragments of 16 × kWidth, kRowStep rows apart. Scales are fetched one group ahead.
+// fragments of 16 × kWidth, kRowStep rows apart. The lanes of a quad fetch a row's scales for
+// four groups between them, four groups ahead.
 template <int kTiles, int kRowStep, int kWidth>
 struct GroupSums {
   const float* scales[2 * kTiles];
-  float next[2 * kTiles], totals[kTiles][kWidth / 2] = {};
+  float held[2 * kTiles], next[2 * kTiles], totals[kTiles][kWidth / 2] = {};
+  int done = 0, last;
 
-  __device__ GroupSums(const float* all, int rows, int groups, int warp_row, int first_group) {
+  __device__ GroupSums(const float* all, int rows, int groups, int warp_row, int first_group)
+      : last(groups - 1 - first_group) {
 #pragma unroll
     for (int r = 0; r < 2 * kTiles; ++r) {
       const int row = warp_row + threadIdx.x % 32 / 4 + r / 2 * kRowStep + r % 2 * 8;
       scales[r] = all + int64_t(min(row, rows - 1)) * groups + first_group;
-      next[r] = *scales[r];
+      next[r] = scales[r][min(int(threadIdx.x % 4), last)];
     }
   }
 
-  __device__ void add(const uint32_t (&sums)[kTiles][kWidth / 2], bool is_last) {
+  __device__ void add(const uint32_t (&sums)[kTiles][kWidth / 2]) {
+    if (done % 4 == 0) {
+#pragma unroll
+      for (int r = 0; r < 2 * kTiles; ++r) {
+        held[r] = next[r];
+        next[r] = scales[r][min(done + 4 + int(threadIdx.x % 4), last)];
+      }
+    }
     float now[2 * kTiles];
 #pragma unroll
-    for (int r = 0; r < 2 * kTiles; ++r) {
-      now[r] = next[r];
-      if (!is_last) next[r] = *++scales[r];
-    }
+    for (int r = 0; r < 2 * kTiles; ++r) now[r] = __shfl_sync(~0u, held[r], done % 4, 4);
+    ++done;
 #pragma unroll
     for (int t = 0; t < kTiles; ++t)
 #pragma unroll

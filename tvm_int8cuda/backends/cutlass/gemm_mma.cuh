@@ -263,7 +263,7 @@ __global__ __launch_bounds__(Mma<C>::kThreads,
       for (int step = 0; step < steps; step += kSteps) {
         decltype(sums) part = {};
         pipeline.multiply(part, step, step + kSteps);
-        groups.add(part, step + kSteps == steps);
+        groups.add(part);
       }
       groups.hand_over(sums);
     } else {

@@ -39,8 +39,6 @@ struct Wgmma {
   // Consumer warpgroups either take turns on whole tiles or share each tile by rows.
   static constexpr int kSharing = C::kPingPong ? 1 : C::kConsumers;
   static constexpr int kTurns = C::kConsumers / kSharing;
-  // One scales its last group while the other multiplies. Left alone, they fall into step.
-  static constexpr bool kAlternates = E::kGroupScales && kSharing == 2;
   static constexpr int kFragments = C::kTileM / kSharing / 64;
   static constexpr int kConsumerThreads = 128 * C::kConsumers;
   // Registers are handed over by whole warpgroups, and only two consumers need the producer's.
@@ -50,6 +48,8 @@ struct Wgmma {
   static constexpr int kDepth = C::kDepth;
   static constexpr int kStageBytes = (C::kTileM + C::kTileN) * kDepth;
   static constexpr int kPartialVectors = kFragments * C::kTileN / 8;
+  // Worth its branches where a tile has little to multiply, or much to finish.
+  static constexpr bool kHoldsColumns = C::kConvolution || kDepth == 64 || E::kResidual;
   static constexpr int kColumnBarrier = 1, kTurnBarrier = 3, kRangeBarrier = 5;
   static constexpr uint64_t kHint = uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL);
   static_assert(kDepth == 64 || kDepth == 128, "a stage's row is one swizzle");
@@ -325,7 +325,6 @@ struct Wgmma {
       prefetch_column(p, Tile(grid, first_tile()).column + i);
     await_inputs();
     const int tiles = live_tiles(p, grid);
-    if (kAlternates && group == 1) give_turn(0);
 
     int held_columns = -1;  // their first row of B
     for (int nth = turn, index; (index = first_tile() + nth * tile_stride()) < tiles;
@@ -333,7 +332,7 @@ struct Wgmma {
       Tile tile(grid, index);
       const int warp_row = tile.row + first_row + thread / 32 * 16;
       const int columns = p.b_row(tile.entry) + tile.column;
-      const bool gathers = columns != held_columns;
+      const bool gathers = !kHoldsColumns || columns != held_columns;
       held_columns = columns;
       if (gathers && nth >= kTurns) sync_group(kColumnBarrier + group, 128);
       FragmentWriter<E, kFragments, 64, C::kTileN, C::kRun, C::kVector> writer(
@@ -357,13 +356,11 @@ struct Wgmma {
 #pragma unroll 1
         for (int step = 0; step < grid.steps; ++step, cursor.advance()) {
           pin(sums);
-          if constexpr (kAlternates) await_turn(group);
           multiply_stage(shared, cursor, first_row, sums, false);
-          if constexpr (kAlternates) give_turn(group ^ 1);
           cute::warpgroup_wait<0>();
           pin(sums);
           release(shared, cursor.stage);
-          groups.add(sums, step + 1 == grid.steps);
+          groups.add(sums);
         }
         pass_turn();
         groups.hand_over(sums);
@@ -390,7 +387,6 @@ struct Wgmma {
       if (gathers) sync_group(kColumnBarrier + group, 128);
       tail.write(writer, epilogue, bits, shared.columns[group]);
     }
-    if (kAlternates && group == 0) await_turn(0);
     if constexpr (E::kRange) {
       epilogue.range.template publish<kConsumerThreads>(
           p.range, blockIdx.x / C::kSplit, gridDim.x / C::kSplit, shared.ranges, kRangeBarrier);

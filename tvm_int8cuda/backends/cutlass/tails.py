@@ -116,8 +116,8 @@ class CutlassHeaded(_Tailed[HeadedGemm]):
         return None
 
     def _nanoseconds(self, problem: HeadedGemm, config: Wgmma) -> float:
-        angles = config.rows_per_consumer * problem.heads.rotary_size
-        return 0.02 * config.tile_m * config.tile_n + 0.15 * angles
+        angles = config.rows_per_consumer * max(problem.heads.rotary_size - 64, 0)
+        return 0.02 * config.tile_m * config.tile_n + 0.3 * angles - 300 * config.multicast
 
     def kernel(self, problem: HeadedGemm, config: Wgmma, gpu: Gpu) -> Kernel:
         heads = problem.heads

@@ -76,7 +76,8 @@ struct HalfAttention : AttentionRows<C> {
       per_head(nth, part, item.index);
       // Where a head's parts differ in cost, no block must always get the same one.
       if constexpr (!C::kOneChunk && (C::kRagged || C::kBand)) part = per_head.rem(part + nth);
-      item.of = Rows::head_at(nth), item.first_query = part * kRows;
+      // The last rows come first: the kernel before has left those in L2.
+      item.of = Rows::head_at(p.batch * p.heads - 1 - nth), item.first_query = part * kRows;
       item.keys = C::kOneChunk ? KeyRange{0, Rows::keys(item.of)}
                                : Rows::template band_of<kKeys>(item.of, item.first_query, kRows);
       if (!C::kRagged || item.first_query < item.of.length) break;

@@ -2,6 +2,7 @@
 #pragma once
 #include <cuda_fp16.h>
 
+#include <cstddef>
 #include <utility>
 
 #include "index_fault.cuh"
@@ -20,7 +21,8 @@ inline const OverflowWatch* overflow_watches = nullptr;
 namespace {
 
 __device__ IndexFault unwatched;
-__constant__ IndexFault* overflow_fault = &unwatched;
+// Not __constant__: a module with such a variable takes half a microsecond longer over each launch.
+__device__ IndexFault* overflow_fault = &unwatched;
 
 const OverflowWatch overflow_watch = {
     [](IndexFault* fault) { return cudaMemcpyToSymbol(overflow_fault, &fault, sizeof fault); },
@@ -31,6 +33,7 @@ const OverflowWatch overflow_watch = {
 // Half an instruction for each value, and no branch. NaN is no overflow.
 template <int kWords>
 __device__ inline void report_overflow(const uint32_t (&words)[kWords]) {
+  static_assert(offsetof(IndexFault, table_rows) == 0, "the store below has no offset");
   __half2 most = __habs2(reinterpret_cast<const __half2&>(words[0]));
 #pragma unroll
   for (int i = 1; i < kWords; ++i)
@@ -38,8 +41,9 @@ __device__ inline void report_overflow(const uint32_t (&words)[kWords]) {
   asm volatile(
       "{ .reg .pred low, high; .reg .b32 infinite; mov.b32 infinite, 0x7C007C00;\n"
       "setp.eq.f16x2 low|high, %0, infinite; or.pred low, low, high;\n"
-      "@low st.global.s64 [%1], %2; }" ::"r"(reinterpret_cast<uint32_t&>(most)),
-      "l"(&overflow_fault->table_rows), "n"(kOverflow));
+      ".reg .b64 fault; @low ld.global.u64 fault, [%1]; @low st.global.s64 [fault], %2; }" ::"r"(
+          reinterpret_cast<uint32_t&>(most)),
+      "l"(&overflow_fault), "n"(kOverflow));
 }
 
 // From now on, all kernels of this library on the current GPU report to index_fault().
