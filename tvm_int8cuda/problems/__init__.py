@@ -7,7 +7,6 @@ from .epilogue import Copy, Epilogue
 from .heads import PrepareHeads
 from .norm import Norm, Term
 from .pixels import QuantizePixels
-from .normed_gemm import NormedGemm
 from .pool import MaxPool
 from .product import Conv2d, Gemm, Product
 from .program import Affine, Line, Operand, Program, Result
