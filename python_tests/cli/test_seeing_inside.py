@@ -86,5 +86,5 @@ def test_a_launch_on_tvms_defaults_has_its_node_too():
 def test_notes_come_first_and_those_of_repeated_layers_are_counted():
     report = tvm_int8cuda.inspect(MODEL, "batch=2,seq=9")
     report["notes"] = [f"layer.{i} is slow" for i in range(12)]
-    assert summary(report).startswith("note: layer.0 is slow (and 11 like it)\nsm_90: ")
+    assert summary(report).startswith("note: layer.0 is slow (and 11 like it)\npadding is kept")
     assert summary(report, verbose=True).count("note: ") == 12

@@ -14,6 +14,7 @@ SMALL = list(dict.fromkeys(case.problem for case in CASES if case.problem.traffi
 def test_one_unwritten_element_is_noticed(problem):
     expected = problem.evaluate(problem.sample(np.random.default_rng(0)))
     assert disagreement(problem, expected, expected) is None
+    expected.pop("board", None)  # scratch memory
     for name, array in expected.items():
         poison = np.frombuffer(b"\xfb" * 4, array.dtype)[0]
         damaged = array.copy()
