@@ -11,7 +11,7 @@ from tvm import autotvm, relay
 import tvm_int8cuda
 from python_tests.codegen.relay import front_ends
 from python_tests.codegen.relay.cases import ARCH, exported, kinds_in, reference_of, run
-from python_tests.onnx_builder import encoder
+from python_tests.onnx_builder import Builder
 from scripts import relay_tour
 from tvm_int8cuda.codegen.relay.lift import PRODUCTS
 from tvm_int8cuda.driver.verify import cosine
@@ -86,11 +86,12 @@ def test_plain_relay_build_agrees_with_onnxruntime(name, tmp_path):
 
 
 @pytest.mark.gpu
-def test_the_tour_ends_in_agreement_with_onnxruntime(tmp_path, capsys):
-    model, feeds = encoder()
+def test_the_tour_ends_in_agreement_with_onnxruntime(tmp_path):
+    b = Builder()
+    model = b.model(b.Relu(b.dense(b.fake_quantize(b.input(b.normal(8, 64)), 0.03), 64, 64)))
     onnx.save(model, tmp_path / "m.onnx")
-    np.savez(tmp_path / "in.npz", **feeds)
+    np.savez(tmp_path / "in.npz", **b.feeds)
     files = [str(tmp_path / name) for name in ("m.onnx", "in.npz", "log")]
-    assert relay_tour.main([*files[:2], "--trials", "1", "--log", files[2]]) == 0
+    assert relay_tour.main([*files[:2], "--trials", "2", "--log", files[2]]) == 0
     results = [result for _, result in autotvm.record.load_from_file(files[2])]
-    assert [result.error_no for result in results] == [0] * capsys.readouterr().out.count("configs")
+    assert [result.error_no for result in results] == [0, 0]

@@ -318,7 +318,7 @@ def test_any_tensorcore_config_is_exact(make, seed, tmp_path):
 
 
 @pytest.mark.gpu
-def test_the_command_line_tunes_and_runs(tmp_path):
+def test_the_command_line_tunes_and_runs(tmp_path, capsys):
     case = generate(8)
     onnx.save(case.model, tmp_path / "m.onnx")
     np.savez(tmp_path / "in.npz", **case.feeds)
@@ -345,3 +345,8 @@ def test_the_command_line_tunes_and_runs(tmp_path):
         == 0
     )
     case.check(dict(np.load(tmp_path / "out.npz")))
+    shapes = ["--shapes", f"batch={batch}"]
+    assert main(["verify", *common, *shapes]) == 0
+    capsys.readouterr()
+    assert main(["bench", *common, *shapes, "--profile"]) == 0
+    assert "cutlass" in capsys.readouterr().out

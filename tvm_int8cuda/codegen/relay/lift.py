@@ -54,7 +54,7 @@ def _rebuilder(expr: Any) -> Callable[[list[Any]], Any]:
         return relay.Tuple if isinstance(expr, relay.Tuple) else lambda x: expr
     raise Int8CudaError(
         f"cannot partition a function that has {type(expr).__name__} in it. "
-        "Apply relay.transform.ToGraphNormalForm, or build it without partitioning."
+        "relay.transform.ToGraphNormalForm removes a Let; anything else builds unpartitioned."
     )
 
 
