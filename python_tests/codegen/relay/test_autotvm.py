@@ -59,6 +59,18 @@ def test_each_distinct_problem_is_a_task_with_numbers_for_knobs(bert):
     assert {task.name for task in products} == {"dense_cutlass.int8cuda"}
 
 
+def test_products_with_a_norm_inside_are_timed_in_the_form_that_wipes_their_board():
+    target = tvm_int8cuda.target("sm_90")
+    module = tvm_int8cuda.relay_from_onnx(encoder(2, 768, 12)[0], "batch=8,seq=128")
+    module = tvm_int8cuda.partition_for_int8cuda(module, target)
+    found = autotvm.task.extract_from_program(module, {}, target)
+    normed = [c.problem for c in choices_in(module) if c.problem.op == "gemm_norm"]
+    timed = [serial.loads(t.args[0]) for t in found if "gemm_norm" in t.name]
+    assert {each.gemm for each in timed} == {each.gemm for each in normed}
+    assert {each.opens_board for each in normed} == {False, True}
+    assert {each.opens_board for each in timed} == {True}
+
+
 ONE_OF_EACH_KIND = {type(c.problem): c.problem for c in CASES if c.backend in (None, "cutlass")}
 
 

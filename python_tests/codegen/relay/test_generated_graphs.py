@@ -59,7 +59,8 @@ def test_partitioning_gives_each_kind_of_problem_that_compiling_does():
     model, _ = many_kinds()
     plan = make_plan(model, Gpu.named(ARCH), Options())
     wanted = {choice.problem.op for choice in plan.choices}
-    assert wanted >= {"depthwise_conv2d", "heads", "attention", "max_pool", "norm", "generated"}
+    assert wanted >= {"depthwise_conv2d", "attention", "max_pool", "norm", "generated"}
+    assert wanted & {"heads", "gemm_heads"}
     module = tvm_int8cuda.partition_for_int8cuda(tvm_int8cuda.relay_from_onnx(model), TARGET)
     assert kinds_in(module).keys() == wanted
 

@@ -165,7 +165,9 @@ def _op_of(problem: Problem) -> str:
 def workload(choice: Choice) -> tuple[str, str]:
     op, backend = _op_of(choice.problem), choice.backend.name
     template(op, backend)
-    return f"{op}_{backend}.{NAME}", serial.dumps(choice.problem)
+    # This form needs nothing from the kernels before it, so it can be timed alone.
+    _, ladder = choice.problem.typical_sizes()
+    return f"{op}_{backend}.{NAME}", serial.dumps(ladder[-1][1])
 
 
 def extracted(choices: Sequence[Choice]) -> bool:
