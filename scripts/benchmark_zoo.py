@@ -32,13 +32,14 @@ from scripts import peers
 from scripts.turns import Job, Turn, run_jobs
 from tvm_int8cuda.support.files import atomic_path
 
+# The slowest to prepare come first.
 EVERY_ROW = """
     yolo.qdq-all:8 efficientnet.qdq-all:32 swin.qdq-inputs:32 mobilenetv3.qdq-all:32
-    mobilenetv2.qdq-all:32 convnext.qdq-inputs:32 qwen3.qdq:32 deberta.qdq:32 modernbert.qdq:32
-    nomic.qdq:32 t5.dynamic:32 clip-text.qdq:32 e5.dynamic:32 e5.optimum:32 mpnet.dynamic:32
-    mpnet.dynamic-floatdown:32 whisper.qdq-linear:8 bert.qdq:32 unet.qdq-all:8 resnet18.qdq-all:32
-    vit.qdq-inputs:32 xlmr.qdq:32 gpt2.qdq-inputs:32 mobilenetv2-tfpad.qdq-all:32
-    unet-bilinear.qdq-all:8 dinov2.qdq-inputs:32 wav2vec2.qdq-inputs:8
+    mobilenetv2.qdq-all:32 mobilenetv2-tfpad.qdq-all:32 convnext.qdq-inputs:32 qwen3.qdq:32
+    deberta.qdq:32 wav2vec2.qdq-inputs:8 unet.qdq-all:8 unet-bilinear.qdq-all:8 modernbert.qdq:32
+    nomic.qdq:32 t5.dynamic:32 whisper.qdq-linear:8 mpnet.dynamic-floatdown:32 mpnet.dynamic:32
+    gpt2.qdq-inputs:32 xlmr.qdq:32 dinov2.qdq-inputs:32 clip-text.qdq:32 e5.optimum:32
+    e5.dynamic:32 vit.qdq-inputs:32 bert.qdq:32 resnet18.qdq-all:32
 """
 LEAST_COSINE = 0.9  # to the float model: quantizing costs less than that, and a fault more
 COLUMNS = ("Model and recipe", "Batch", "Ours, µs", "fp16, µs", "Times as fast", "Launches")
