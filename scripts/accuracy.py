@@ -25,7 +25,7 @@ def main() -> None:
     device, proto = require_device("This measures the GPU's results."), onnx.load(args.model)
     rows = [line.split("\t") for line in args.sentences.read_text().splitlines()]
     model, session = (
-        tvm_int8cuda.compile(proto, max_shapes="input_ids:1x128"),
+        tvm_int8cuda.compile(proto, max_shapes="input_ids:8x128"),
         onnxruntime_session(proto),
     )
     is_classifier = len(proto.graph.output[0].type.tensor_type.shape.dim) == 2
