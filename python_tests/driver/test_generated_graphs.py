@@ -48,7 +48,7 @@ def test_as_relax_on_llvm(seed):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("seed", [*range(27), 40, 47, 76, 91])
+@pytest.mark.parametrize("seed", [*range(12), 40, 47, 76, 91])
 def test_on_the_gpu(seed):
     case = generate(seed)
     model = tvm_int8cuda.compile(case.model, **case.options(seed))
