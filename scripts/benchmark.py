@@ -10,9 +10,11 @@ import functools
 import json
 import multiprocessing
 import tempfile
+from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor, wait
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest import mock
 
 import numpy as np
 import onnx
@@ -24,7 +26,8 @@ from tvm_int8cuda.backends import harness
 from tvm_int8cuda.driver.verify import cosine, run_onnxruntime
 from tvm_int8cuda.problems import Arrays, Epilogue, Gemm
 from tvm_int8cuda.strategy.selection import Strategy
-from tvm_int8cuda.support.gpu import choose_gpu
+from tvm_int8cuda.support.gpu import Gpu, choose_gpu
+from tvm_int8cuda.toolchain.build import Unit
 
 
 class Case(NamedTuple):
@@ -32,6 +35,7 @@ class Case(NamedTuple):
     shape: tuple[int, ...]
     padding: str = "keep"
     ragged: bool = False
+    older_arch: str | None = None  # whose kernels and configs run on this GPU
 
     @property
     def peer(self) -> "Case":
@@ -44,7 +48,8 @@ class Case(NamedTuple):
         return np.linspace(longest // 10 if self.ragged else longest, longest, batch).round()
 
     def library(self, folder: Path) -> Path:
-        return folder / f"{self.model}.{'x'.join(map(str, self.shape))}.{self.padding}.so"
+        parts = self.model, "x".join(map(str, self.shape)), self.older_arch or self.padding
+        return folder / f"{'.'.join(parts)}.so"
 
     def inputs(self, model: tvm_int8cuda.Model) -> Arrays:
         sample = model._signature.sample()
@@ -61,6 +66,7 @@ CASES = [
     *(Case("bert-random.token", (batch, 128)) for batch in (1, 32, 128)),
     *(Case(name, (batch, 128)) for name in ENCODERS for batch in (1, 32)),
     *(Case(name, (batch, 3, 224, 224)) for name in RESNETS for batch in (1, 32)),
+    Case("bert-random.qdq", (32, 128), older_arch="sm_89"),
     Case("bert-random.qdq", (128, 128), "skip"),
     *(Case(f"bert-random.{r}", (128, 128), "skip", True) for r in ("qdq", "token", "dynamic")),
 ]
@@ -81,12 +87,29 @@ def time_peer(peer: Case) -> float:
     return min(map(peers.microseconds, peer_calls(peer)))
 
 
+@contextlib.contextmanager
+def on_hopper(older_arch: str | None) -> Iterator[None]:
+    """An older GPU's code is assembled for sm_90 instead, and is not refused there."""
+    flags = vars(Unit)["flags"].fget
+
+    def for_hopper(unit: Unit) -> list[str]:
+        return [flag.replace(f"code={older_arch}", "code=sm_90") for flag in flags(unit)]
+
+    with contextlib.ExitStack() as stack:
+        if older_arch:
+            stack.enter_context(mock.patch.object(Unit, "flags", property(for_hopper)))
+            stack.enter_context(mock.patch.object(Gpu, "runs_code_for", return_value=True))
+        yield
+
+
 def prepare(models: Path, folder: Path, case: Case) -> np.ndarray:
     """Compiles our model, and gives the right answer."""
     path, library = models / f"{case.model}.onnx", case.library(folder)
     if not library.exists():
         shapes = {"pixel_values" if "resnet" in case.model else "input_ids": case.shape}
-        tvm_int8cuda.compile(path, shapes, padding=case.padding).save(library)
+        with on_hopper(case.older_arch):
+            model = tvm_int8cuda.compile(path, shapes, arch=case.older_arch, padding=case.padding)
+        model.save(library)
     checked = {key: x[CHECKED] for key, x in case.inputs(tvm_int8cuda.load(library)).items()}
     (expected,) = run_onnxruntime(onnx.load(path), checked, set()).values()
     return expected
@@ -125,7 +148,9 @@ def measure(case: Case, folder: Path, expected: np.ndarray) -> dict[str, Any]:
 
 def table_row(row: dict[str, Any], peak: float) -> str:
     cells = (
-        row["model"] + ", --padding skip" * (row["padding"] == "skip"),
+        row["model"]
+        + ", --padding skip" * (row["padding"] == "skip")
+        + f", as for {row['older_arch']}" * bool(row["older_arch"]),
         "x".join(map(str, row["shape"])) + ", ragged" * row["ragged"],
         f"{row['ours']:.0f}",
         f"{row['peer']:.0f}",
@@ -174,7 +199,8 @@ def main() -> None:
         for case, expected in zip(cases, prepared, strict=True):
             try:
                 theirs = homes[case.peer].submit(time_peer, case.peer).result()
-                rows.append(measure(case, folder, expected.result()) | {"peer": theirs})
+                with on_hopper(case.older_arch):
+                    rows.append(measure(case, folder, expected.result()) | {"peer": theirs})
                 print(table_row(rows[-1], peak), flush=True)
             except tvm_int8cuda.Int8CudaError as error:
                 print(f"| {case.model} | {case.shape} | failed: {error} |", flush=True)

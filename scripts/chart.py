@@ -19,10 +19,9 @@ NAMES = {
 
 def main(source: str, target: str = "docs/performance.svg") -> None:
     results = json.loads(Path(source).read_text())
-    rows, figure = (
-        [r for r in results["rows"][::-1] if r["ragged"] or r["padding"] == "keep"],
-        Figure(figsize=(7, 7), layout="constrained"),
-    )
+    native = (row for row in results["rows"][::-1] if not row["older_arch"])
+    rows = [row for row in native if row["ragged"] or row["padding"] == "keep"]
+    figure = Figure(figsize=(7, 7), layout="constrained")
     sizes = [
         f"batch {r['shape'][0]}" if r["shape"][2:] else "{} x {}".format(*r["shape"]) for r in rows
     ]
