@@ -2,9 +2,8 @@
 #pragma once
 #include <utility>
 
-#include "packed.cuh"
+#include "output.cuh"
 #include "product.cuh"
-#include "range.cuh"
 #include "row_scales.cuh"
 
 namespace int8cuda {
@@ -131,7 +130,7 @@ struct Epilogue {
   float scalars[kScalars];
   float copy_scalars[3];
   const uint8_t* table;
-  Range range;
+  Output<Out, kRange> output;
 
   __device__ explicit Epilogue(const Product& p) : table(p.table) {
     if constexpr (kCopy) {
@@ -266,10 +265,10 @@ struct Epilogue {
         if (inside) copy.store(p.copy, index);
       }
       if constexpr (kRange) {
-        if (inside) range.add(v);
+        if (inside) output.add(v);
       }
     }
-    if (inside) out.store(p.out, index);
+    if (inside) output.store(out, p.out, index);
   }
 };
 

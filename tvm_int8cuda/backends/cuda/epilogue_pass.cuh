@@ -53,7 +53,7 @@ __global__ __launch_bounds__(kPassThreads) void epilogue_pass_kernel(
     }
   }
   if constexpr (E::kRange)
-    epilogue.range.template publish<kPassThreads>(p.range, blockIdx.x, gridDim.x, scratch);
+    epilogue.output.template publish<kPassThreads>(p.range, blockIdx.x, gridDim.x, scratch);
 }
 
 // Rows of `raw` are `pitch` elements apart. kVector divides both that and N.

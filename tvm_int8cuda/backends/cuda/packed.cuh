@@ -76,11 +76,15 @@ struct Packed {
 
   // For values that reach memory by another way than store().
   __device__ void watch_overflow() const {
-    if constexpr (std::is_same_v<T, __half>) report_overflow(words);
+    if constexpr (std::is_same_v<T, __half>) report_overflow(loudest_halves(words));
   }
 
   __device__ void store(void* base, int64_t index) const {
     watch_overflow();
+    store_unwatched(base, index);
+  }
+
+  __device__ void store_unwatched(void* base, int64_t index) const {
     T* to = static_cast<T*>(base) + index;
     if constexpr (kBytes == 1) {
       *reinterpret_cast<uint8_t*>(to) = words[0];

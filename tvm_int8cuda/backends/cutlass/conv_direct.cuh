@@ -117,7 +117,7 @@ __global__ __launch_bounds__(Direct<C>::kThreads, C::kOccupancy) void conv_direc
     writer.write(epilogue, sums, shared.columns, 0);
   }
   if constexpr (E::kRange)
-    epilogue.range.template publish<K::kThreads>(p.range, blockIdx.x, gridDim.x, shared.ranges);
+    epilogue.output.template publish<K::kThreads>(p.range, blockIdx.x, gridDim.x, shared.ranges);
 }
 
 template <class C>

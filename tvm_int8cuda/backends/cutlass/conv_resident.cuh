@@ -215,7 +215,7 @@ __global__ __launch_bounds__(Resident<C>::kThreads, C::kOccupancy) void conv_res
     }
   }
   if constexpr (E::kRange)
-    epilogue.range.template publish<K::kThreads>(p.range, blockIdx.x, gridDim.x, shared.ranges);
+    epilogue.output.template publish<K::kThreads>(p.range, blockIdx.x, gridDim.x, shared.ranges);
 }
 
 template <class C>

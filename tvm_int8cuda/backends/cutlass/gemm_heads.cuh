@@ -107,6 +107,7 @@ struct HeadsTail {
   template <class Writer, class E, class Sums>
   __device__ void write(Writer& writer, E& epilogue, const Sums& sums,
                         const Columns<C::kTileN>& columns) const {
+    static_assert(!E::kRange, "no range is gathered here");
     const int part = (writer.first_column >= o.starts[0]) + (writer.first_column >= o.starts[1]);
     const float4 scalars = o.scalars[part];
     int positions[Writer::kRows];
@@ -135,7 +136,7 @@ struct HeadsTail {
 #pragma unroll
         for (float& value : values[r][v]) value *= scalars.y;
         const Out out = T::kOutZero ? Out::from(values[r][v], scalars.z) : Out::from(values[r][v]);
-        if (writer.row(r) < writer.rows) out.store(p.out, writer.index(r, v));
+        if (writer.row(r) < writer.rows) epilogue.output.store(out, p.out, writer.index(r, v));
       }
     }
   }

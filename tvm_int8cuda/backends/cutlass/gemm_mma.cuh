@@ -273,7 +273,7 @@ __global__ __launch_bounds__(Mma<C>::kThreads,
     writer.write(epilogue, reinterpret_cast<typename K::Bits&>(sums), shared.columns, warp_column);
   }
   if constexpr (E::kRange)
-    epilogue.range.template publish<K::kThreads>(p.range, blockIdx.x, gridDim.x, shared.ranges);
+    epilogue.output.template publish<K::kThreads>(p.range, blockIdx.x, gridDim.x, shared.ranges);
 }
 
 template <class C>

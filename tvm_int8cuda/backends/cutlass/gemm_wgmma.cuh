@@ -388,7 +388,7 @@ struct Wgmma {
       tail.write(writer, epilogue, bits, shared.columns[group]);
     }
     if constexpr (E::kRange) {
-      epilogue.range.template publish<kConsumerThreads>(
+      epilogue.output.template publish<kConsumerThreads>(
           p.range, blockIdx.x / C::kSplit, gridDim.x / C::kSplit, shared.ranges, kRangeBarrier);
     }
   }

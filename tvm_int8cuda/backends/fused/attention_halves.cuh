@@ -252,8 +252,8 @@ __launch_bounds__(HalfAttention<C>::kThreads, C::kOccupancy) void attention_halv
   K kernel{{p}, *reinterpret_cast<typename K::Shared*>(memory), per_head};
   kernel.run();
   if constexpr (C::kRange)
-    kernel.range.template publish<K::kThreads>(p.range, blockIdx.x, gridDim.x,
-                                               kernel.shared.ranges);
+    kernel.output.template publish<K::kThreads>(p.range, blockIdx.x, gridDim.x,
+                                                kernel.shared.ranges);
 }
 
 template <class C>

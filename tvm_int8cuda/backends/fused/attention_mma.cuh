@@ -216,7 +216,8 @@ struct MmaAttention : AttentionRows<C> {
 #pragma unroll 1
     for (int block = first; block < end; block += kRows) {
       const int row = block + 16 * row_warp;
-      if (block != first && row >= end) break;
+      // The warps then part, which costs each shuffle a check. Only short sequences gain more.
+      if (C::kRagged && block != first && row >= end) break;
       float s[kUsed / 8][4];
       alignas(16) Outputs out = {};
       float maximum[2] = {-FLT_MAX, -FLT_MAX}, total[2] = {}, factor[2];
@@ -338,8 +339,8 @@ __global__ __launch_bounds__(MmaAttention<C>::kThreads, C::kOccupancy) void atte
     kernel.run_span(span * spans.rows, min((span + 1) * spans.rows, kernel.queries(kernel.head)));
   }
   if constexpr (C::kRange)
-    kernel.range.template publish<K::kThreads>(p.range, blockIdx.x, gridDim.x,
-                                               kernel.shared.ranges);
+    kernel.output.template publish<K::kThreads>(p.range, blockIdx.x, gridDim.x,
+                                                kernel.shared.ranges);
 }
 
 template <class C>

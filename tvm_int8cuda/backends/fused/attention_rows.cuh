@@ -7,8 +7,7 @@
 #include <cfloat>
 
 #include "../cuda/mma.cuh"
-#include "../cuda/packed.cuh"
-#include "../cuda/range.cuh"
+#include "../cuda/output.cuh"
 
 namespace int8cuda {
 
@@ -162,7 +161,7 @@ struct AttentionRows {
   const Quantization<C> quantization{p.scalars + 4};
   Head head;
   int query_places[2];  // of the thread's upper and lower row
-  Range range;
+  Output<typename C::Out, C::kRange> output;
 
   __device__ static float to_float(Sum sum) {
     if constexpr (kInteger) return float(int(sum));
@@ -413,7 +412,7 @@ struct AttentionRows {
     float v[N];
 #pragma unroll
     for (int i = 0; i < N; ++i) v[i] = out_scale * to_float(sums[i]);
-    if constexpr (C::kRange) range.add(v);  // a repeated row changes no extreme
+    if constexpr (C::kRange) output.add(v);  // a repeated row changes no extreme
     return C::kOutZero ? Out::from(v, out_zero) : Out::from(v);
   }
 
@@ -447,13 +446,13 @@ struct AttentionRows {
           const Packed<typename C::Out, 2 * kRun> pair = {odd ? traded : left,
                                                           odd ? right : traded};
           const int column = (4 * (c + odd) + (lane & 2)) * kRun;
-          if (query < queries(head) && exists(column)) pair.store(p.out, first + column);
+          if (query < queries(head) && exists(column)) output.store(pair, p.out, first + column);
         }
       } else if (query < queries(head)) {
 #pragma unroll
         for (int c = 0; c < kRuns; ++c) {
           const int column = (4 * c + lane % 4) * kRun;
-          if (exists(column)) runs[c].store(p.out, first + column);
+          if (exists(column)) output.store(runs[c], p.out, first + column);
         }
       }
     }

@@ -254,7 +254,7 @@ struct WgmmaAttention : AttentionRows<C> {
         run[i] = out[i / 2 * 4 + 2 * half + i % 2] - zero_terms[2 * half];
       const auto finished = Rows::finished_outputs(run);
       if (query < Rows::queries(head))
-        finished.store(p.out, Rows::out_index(query) + lane % 4 * 16);
+        Rows::output.store(finished, p.out, Rows::out_index(query) + lane % 4 * 16);
     }
   }
 
@@ -329,8 +329,8 @@ __global__ __launch_bounds__(
   K kernel{{p}, *reinterpret_cast<typename K::Shared*>(memory)};
   kernel.run(runs);
   if constexpr (C::kRange)
-    kernel.range.template publish<K::kThreads>(p.range, blockIdx.x, gridDim.x,
-                                               kernel.shared.ranges);
+    kernel.output.template publish<K::kThreads>(p.range, blockIdx.x, gridDim.x,
+                                                kernel.shared.ranges);
 }
 
 template <class C>

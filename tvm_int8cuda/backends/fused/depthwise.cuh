@@ -156,7 +156,7 @@ __global__ __launch_bounds__(Depthwise<C>::kThreads, C::kOccupancy) void depthwi
     __shared__ float2 ranges[K::kThreads / 32];
     for (; item < grid.items; item += gridDim.x * K::kThreads)
       K::run(p, filters, grid, epilogue, item);
-    epilogue.range.template publish<K::kThreads>(p.range, blockIdx.x, gridDim.x, ranges);
+    epilogue.output.template publish<K::kThreads>(p.range, blockIdx.x, gridDim.x, ranges);
   } else if (item < grid.items) {
     K::run(p, filters, grid, epilogue, item);
   }

@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "../../toolchain/cuda/index_fault.cuh"
-#include "../cuda/range.cuh"
+#include "../cuda/output.cuh"
 #include "../cuda/row_scales.cuh"
 
 namespace int8cuda {
@@ -122,7 +122,8 @@ __global__ __launch_bounds__(32 *
   if constexpr (C::kRowScales) rule = ScaleRule(p.rule);
   await_inputs();
 
-  Range range;
+  Output<typename C::Out, C::kRange> output;
+  Output<typename C::Sum, false> sum;
   const int live = C::kRagged ? *p.live : p.rows, rows = C::kUnpacks ? p.rows : live;
   // Backwards: the rows that were written last are the ones still in L2.
   for (int r = rows - 1 - int(blockIdx.x * C::kWarps + threadIdx.x / 32); r >= 0;
@@ -134,7 +135,7 @@ __global__ __launch_bounds__(32 *
 #pragma unroll
         for (int c = 0; c < Row::kChunks; ++c)
           if (Row::inside(c))
-            Packed<typename C::Out, C::kVector>{}.store(p.out, first + Row::column(c));
+            Packed<typename C::Out, C::kVector>{}.store_unwatched(p.out, first + Row::column(c));
         continue;
       }
     }
@@ -151,8 +152,8 @@ __global__ __launch_bounds__(32 *
 #pragma unroll
       for (int c = 0; c < Row::kChunks; ++c)
         if (Row::inside(c))
-          Packed<typename C::Sum, C::kVector>::from(row.values[c])
-              .store(p.sum, first + Row::column(c));
+          sum.store(Packed<typename C::Sum, C::kVector>::from(row.values[c]), p.sum,
+                    first + Row::column(c));
     }
     const float reciprocal = row.centre(epsilon);
     [[maybe_unused]] float largest = 0;
@@ -165,9 +166,9 @@ __global__ __launch_bounds__(32 *
 #pragma unroll
       for (int i = 0; i < C::kVector; ++i)
         v[i] = fmaf(v[i] * reciprocal, gamma[c].get(i), beta[c].get(i));
-      if constexpr (C::kRange) range.add(v);
+      if constexpr (C::kRange) output.add(v);
       if constexpr (!std::is_void_v<typename C::Out>)
-        Packed<typename C::Out, C::kVector>::from(v).store(p.out, index);
+        output.store(Packed<typename C::Out, C::kVector>::from(v), p.out, index);
       if constexpr (C::kSmoothed) {
         const auto factors = Floats::load(p.factors, Row::column(c));
 #pragma unroll
@@ -191,7 +192,8 @@ __global__ __launch_bounds__(32 *
           quantized(row.values[c], inverse).store(p.quantized, first + Row::column(c));
     }
   }
-  if constexpr (C::kRange) range.publish<32 * C::kWarps>(p.range, blockIdx.x, gridDim.x, scratch);
+  if constexpr (C::kRange)
+    output.template publish<32 * C::kWarps>(p.range, blockIdx.x, gridDim.x, scratch);
 }
 
 template <class C, class... Terms>

@@ -30,19 +30,24 @@ const OverflowWatch overflow_watch = {
 
 }  // namespace
 
-// Half an instruction for each value, and no branch. NaN is no overflow.
+// The largest magnitudes of the low and of the high halves. NaN is passed over: it is no overflow.
 template <int kWords>
-__device__ inline void report_overflow(const uint32_t (&words)[kWords]) {
-  static_assert(offsetof(IndexFault, table_rows) == 0, "the store below has no offset");
-  __half2 most = __habs2(reinterpret_cast<const __half2&>(words[0]));
+__device__ inline uint32_t loudest_halves(const uint32_t (&words)[kWords], uint32_t so_far = 0) {
+  __half2 most = reinterpret_cast<const __half2&>(so_far);
 #pragma unroll
-  for (int i = 1; i < kWords; ++i)
-    most = __hmax2(most, __habs2(reinterpret_cast<const __half2&>(words[i])));
+  for (const uint32_t& word : words)
+    most = __hmax2(most, __habs2(reinterpret_cast<const __half2&>(word)));
+  return reinterpret_cast<uint32_t&>(most);
+}
+
+// Of two halves that are not negative.
+__device__ inline void report_overflow(uint32_t magnitudes) {
+  static_assert(offsetof(IndexFault, table_rows) == 0, "the store below has no offset");
   asm volatile(
       "{ .reg .pred low, high; .reg .b32 infinite; mov.b32 infinite, 0x7C007C00;\n"
       "setp.eq.f16x2 low|high, %0, infinite; or.pred low, low, high;\n"
       ".reg .b64 fault; @low ld.global.u64 fault, [%1]; @low st.global.s64 [fault], %2; }" ::"r"(
-          reinterpret_cast<uint32_t&>(most)),
+          magnitudes),
       "l"(&overflow_fault), "n"(kOverflow));
 }
 
