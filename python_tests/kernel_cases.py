@@ -74,6 +74,9 @@ class Case:
         config = next(c for c in configs if dict(self.wanted).items() <= c.to_json().items())
         return backend.kernel(self.problem, config, gpu)
 
+    def unit(self):
+        return self.kernel().unit(Gpu(self.arch))
+
     def neighbours(self):
         """The cases that are compiled along with it. TVM generates a whole source for each of its."""
         if self not in CASES or self.backend in ("tensorcore", "dp4a"):

@@ -199,7 +199,7 @@ def test_shapes_are_blamed_only_where_others_could_help(capsys):
     b = Builder()
     x = b.fake_quantize(b.input(b.normal(2, 4), free=("batch",)), 0.1)
     refused = {
-        b.Pad(x, [0, 1, 0, 1], mode="wrap"): False,
+        b.Pad(x, b.input(np.int64([0, 1, 0, 1]))): False,
         b.Reshape(x, b.input(np.int64([8]))): False,
         b.Add(x, np.int64(1)): False,
         b.Add(x, b.normal(3, 4)): True,
