@@ -8,20 +8,21 @@ import onnx
 import pytest
 from onnx.backend.test.case.node import collect_testcases
 
-import tvm_int8cuda
 from python_tests.llvm_runner import run_on_llvm
+from python_tests.onnx_builder import Builder
 from tvm_int8cuda import Int8CudaError
 from tvm_int8cuda.codegen.plan import Options, Plan, make_plan
 from tvm_int8cuda.codegen.relax.emit import to_module
 from tvm_int8cuda.codegen.signature import signature_of
 from tvm_int8cuda.driver.compile import compile_plan
 from tvm_int8cuda.graph.interpreter import interpret
+from tvm_int8cuda.graph.ir import Graph
 from tvm_int8cuda.graph.ops import GraphError
 from tvm_int8cuda.importer import import_onnx
 from tvm_int8cuda.importer.operator import CONVERTERS
 from tvm_int8cuda.passes import canonicalize, fuse
 from tvm_int8cuda.strategy.selection import Strategy
-from tvm_int8cuda.support.gpu import Gpu
+from tvm_int8cuda.support.gpu import Gpu, devices
 
 with warnings.catch_warnings():
     warnings.simplefilter("ignore")
@@ -69,8 +70,8 @@ def is_plain(case):
 
 def check(case, outputs, tolerance=1e-6):
     for have, want in zip(outputs, arrays(case.data_sets[0][1]), strict=True):
-        assert (have.dtype, have.shape) == (want.dtype, want.shape)
-        np.testing.assert_allclose(have, want, tolerance, tolerance)
+        assert (have.dtype, have.shape) == (want.dtype, want.shape), case.name
+        np.testing.assert_allclose(have, want, tolerance, tolerance, err_msg=case.name)
 
 
 PLAIN = [case for case in QUANTIZATION if is_plain(case)]
@@ -87,10 +88,36 @@ def test_quantization_of_integers_passes(case):
     check(case, run_on_llvm(to_module(plan.graph, plan.strategy), *feeds(case).values()))
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("case", PLAIN, ids=lambda case: case.name)
-def test_quantization_of_integers_passes_on_the_gpu(case):
-    check(case, tvm_int8cuda.compile(case.model)(feeds(case)).values())
+def plan_of(graph):
+    strategy = Strategy(devices()[0].gpu if devices() else Gpu(90))
+    canonicalize(graph)
+    fuse(graph, strategy, "fp32")
+    return Plan(graph, strategy, signature_of(graph))
+
+
+def run_together(taken, run):
+    """The outputs of each (case, graph, inputs), from one model, as building takes seconds."""
+    inputs, outputs, given = {}, {}, {}
+    for case, graph, own in taken:
+        for joint, part in ((inputs, graph.inputs), (outputs, graph.outputs), (given, own)):
+            joint |= {f"{case.name}/{name}": value for name, value in part.items()}
+    found = run(plan_of(Graph(inputs, outputs)), given)
+    for case, *_ in taken:
+        yield case, [x for name, x in found.items() if name.startswith(f"{case.name}/")]
+
+
+RUNS = [
+    pytest.param(Plan.run_reference, id="reference"),
+    pytest.param(lambda plan, given: compile_plan(plan)(given), id="gpu", marks=pytest.mark.gpu),
+]
+
+
+@pytest.mark.parametrize("run", RUNS)
+@pytest.mark.parametrize("part", range(2))
+def test_quantization_of_integers_passes_side_by_side(part, run):
+    taken = [(case, import_onnx(case.model), feeds(case)) for case in PLAIN[part::2]]
+    for case, outputs in run_together(taken, run):
+        check(case, outputs)
 
 
 @pytest.mark.parametrize(
@@ -119,28 +146,22 @@ def op_of(case):
     return case.model.graph.node[0].op_type
 
 
-def planned(case):
+def imported(case):
     """With all inputs but the first as constants, as shapes and axes must be. None if refused."""
-    model, given, strategy = onnx.ModelProto(), feeds(case), Strategy(Gpu(90))
+    model, given = onnx.ModelProto(), feeds(case)
     model.CopyFrom(case.model)
     for name in list(given)[op_of(case) not in ("Range", "ConstantOfShape") :]:
         model.graph.initializer.append(onnx.numpy_helper.from_array(given.pop(name), name))
     try:
-        graph = import_onnx(model)
+        return import_onnx(model), given
     except Int8CudaError as error:
         if not isinstance(error.__cause__, GraphError | None):
             raise  # the converter crashed, where it should have refused
         return None
-    canonicalize(graph)
-    fuse(graph, strategy, "fp32")
-    return Plan(graph, strategy, signature_of(graph)), given
 
 
 def check_loosely(case, outputs):
-    try:
-        check(case, outputs, 2e-2 if "bf16" in case.name else 5e-3 if "16" in case.name else 1e-4)
-    except AssertionError as error:
-        raise AssertionError(case.name) from error
+    check(case, outputs, 2e-2 if "bf16" in case.name else 5e-3 if "16" in case.name else 1e-4)
 
 
 OPERATORS = sorted(set(map(op_of, single_operator_cases())))
@@ -148,13 +169,13 @@ OPERATORS = sorted(set(map(op_of, single_operator_cases())))
 
 def taken_cases(op):
     for case in single_operator_cases():
-        if op_of(case) == op and (found := planned(case)):
+        if op_of(case) == op and (found := imported(case)):
             yield case, *found
 
 
 @pytest.mark.parametrize("op", OPERATORS)
 def test_every_other_operator_is_right_or_is_refused(op):
-    cases = list(taken_cases(op))
+    cases = [(case, plan_of(graph), given) for case, graph, given in taken_cases(op)]
     for case, plan, given in cases:
         check_loosely(case, interpret(plan.graph, given, {}).values())
     # Building takes time, so only the first is built, and those on bools, which TVM handles apart.
@@ -173,11 +194,21 @@ IMAGE_OPERATORS = (
 def test_no_case_of_an_image_operator_is_refused(op):
     cases = [c for c in single_operator_cases() if op_of(c) == op and "3d" not in c.name]
     assert cases
-    assert [case.name for case in cases if not planned(case)] == []
+    assert [case.name for case in cases if not imported(case)] == []
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("op", OPERATORS)
-def test_every_other_operator_on_the_gpu(op):
-    case, plan, given = next(taken_cases(op))
-    check_loosely(case, compile_plan(plan)(given).values())
+@pytest.mark.parametrize("run", RUNS)
+@pytest.mark.parametrize("part", range(4))
+def test_every_other_operator_side_by_side(part, run):
+    for case, outputs in run_together([next(taken_cases(op)) for op in OPERATORS[part::4]], run):
+        check_loosely(case, outputs)
+
+
+@pytest.mark.parametrize("run", RUNS)
+def test_powers_of_integers_are_exact(run):
+    b, bases, exponents = Builder(), np.arange(-20, 21)[:, None], np.arange(11)
+    squares = b.input(np.arange(41, dtype="int32") ** 2)
+    model = b.model(b.Pow(b.input(bases), b.input(exponents)), b.Pow(squares, 0.5))
+    powers, roots = run(plan_of(import_onnx(model)), b.feeds).values()
+    np.testing.assert_array_equal(powers, bases**exponents)
+    np.testing.assert_array_equal(roots, np.arange(41))

@@ -51,10 +51,14 @@ def _variadic(op: Operator) -> Node:
 
 @converts("Pow")
 def _power(op: Operator) -> Node:
-    dtype = op[0].dtype if "float" in op[0].dtype else "float64"
-    return ops.cast(
-        ops.elementwise("power", ops.cast(op[0], dtype), ops.cast(op[1], dtype)), op[0].dtype
-    )
+    if "float" in (dtype := op[0].dtype):
+        return ops.elementwise("power", op[0], ops.cast(op[1], dtype))
+    power = ops.elementwise("power", *(ops.cast(x, "float64") for x in op.inputs))
+    # CUDA's pow can fall just short of a whole number, and the cast would then drop a whole one.
+    whole = ops.elementwise("round", power)
+    gap, size = (ops.elementwise("abs", x) for x in (ops.subtract(power, whole), power))
+    is_whole = ops.elementwise("less_equal", gap, ops.multiply(size, 2.0**-50))
+    return ops.cast(ops.elementwise("where", is_whole, whole, power), dtype)
 
 
 @converts("Mod")
