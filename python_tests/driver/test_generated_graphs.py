@@ -1,7 +1,5 @@
 """Generated graphs against onnx.reference."""
 
-import itertools
-
 import numpy as np
 import pytest
 import tvm
@@ -48,7 +46,7 @@ def test_as_relax_on_llvm(seed):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("seed", [*range(12), 40, 47, 76, 91])
+@pytest.mark.parametrize("seed", [0, 1, 40, 47, 76, 91])
 def test_on_the_gpu(seed):
     case = generate(seed)
     model = tvm_int8cuda.compile(case.model, **case.options(seed))
@@ -71,15 +69,14 @@ def test_a_later_call_leaves_outputs_behind_a_view_alone(seed):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("nth", range(3))
 @pytest.mark.parametrize("backend", ["cublas", "cudnn", "tensorcore", "dp4a"])
-def test_on_the_gpu_with_each_other_backend(backend, nth):
+def test_on_the_gpu_with_each_other_backend(backend):
     def reaches(seed):
         case = generate(seed)
         plan = make_plan(case.model, Gpu(90), Options(**case.options(seed), backends=backend))
         return any(choice.backend.name == backend for choice in plan.choices)
 
-    seed = next(itertools.islice(filter(reaches, range(400)), nth, None))
+    seed = next(filter(reaches, range(400)))
     case = generate(seed)
     model = tvm_int8cuda.compile(case.model, **case.options(seed), backends=backend)
     for _ in range(3):

@@ -67,6 +67,23 @@ def test_an_overflow_that_no_weight_foretells_is_an_error():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("sign", [1, -1])
+def test_a_product_that_gathers_no_range_reports_an_overflow(sign):
+    b = Builder()
+    values, scale, zero = b.DynamicQuantizeLinear(b.input(b.normal(8, 64)), outputs=3)
+    sums = b.MatMulInteger(values, b.bytes((64, 64), "int8"), zero)
+    product = b.Mul(b.Cast(sums, to=onnx.TensorProto.FLOAT), b.Mul(scale, 1 / 600))
+    model = b.model(b.LayerNormalization(b.Add(product, b.normal(64)), b.normal(64), b.normal(64)))
+    compiled = tvm_int8cuda.compile(model)
+    assert any(k["problem"].endswith("> float16") for k in compiled.inspect()["kernels"])
+    (products,) = ReferenceEvaluator(model).run([product], b.feeds)
+    unit = sign * b.feeds["input0"] / np.abs(products).max()
+    compiled(input0=64000 * unit)
+    with pytest.raises(Int8CudaError, match="--float fp32"):
+        compiled(input0=67000 * unit)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("sign", [1, -1])
 def test_the_gpu_reports_one_overflow_and_then_goes_on(sign):
     model, feeds = feed_forward()
     compiled, loud = tvm_int8cuda.compile(model), feeds["input0"].copy()

@@ -1,6 +1,7 @@
 """The tuner. Without a GPU, its workers run launchers that are written for the CPU."""
 
 import contextlib
+import itertools
 import math
 import subprocess
 import time
@@ -163,12 +164,15 @@ def test_a_spent_budget_measures_nothing(tmp_path, monkeypatch):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("remote", [False, True])
-def test_tuning_on_the_gpu(remote, request, tmp_path):
+def test_tuning_on_the_gpu(remote, request, tmp_path, monkeypatch):
+    # A count ends the search, and not the budget, which a busy machine spends before it measures.
+    pending = Session.pending
+    monkeypatch.setattr(Session, "pending", lambda *given: itertools.islice(pending(*given), 3))
     case, records = generate(8), tmp_path / "records.jsonl"
     where = request.getfixturevalue("tracker") if remote else None
     rpc = {"rpc": f"{where.host}:{where.port}", "rpc_key": "gpu"} if where else {}
     result = tvm_int8cuda.tune(
-        case.model, records, **case.options(8), backends="dp4a", budget=15, **rpc
+        case.model, records, **case.options(8), backends="dp4a", budget=600, **rpc
     )
     assert set(result["measured"]) == {"ok"}
     assert result["problems"][0]["after"] <= result["problems"][0]["before"]
