@@ -71,6 +71,7 @@ def test_a_wrong_crashing_or_hanging_candidate_is_reported_and_survived(tmp_path
 
 @pytest.fixture
 def tracker(monkeypatch):
+    pytest.importorskip("tornado", reason="needs the extra rpc")
     from tvm import rpc
     from tvm.rpc.tracker import Tracker as Listener
 

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -164,9 +165,11 @@ def test_the_search_space_gives_schedules_that_metaschedule_can_replay_and_build
 
 
 @pytest.mark.gpu
-def test_metaschedule_tunes_the_search_space(tmp_path):
+def test_metaschedule_tunes_the_search_space(tmp_path, monkeypatch):
     from tvm.s_tir import meta_schedule as ms
 
+    # The space uses none of TVM's own intrinsics, which take minutes to import under pytest.
+    monkeypatch.setitem(sys.modules, "tvm.s_tir.tensor_intrin", mock.Mock())
     space = tvm_int8cuda.tuning_space(64, 64, 64)
     database = ms.tune_tir(
         **space, work_dir=str(tmp_path), max_trials_global=2, num_trials_per_iter=2
