@@ -34,7 +34,7 @@ def main(source: str, target: str = "docs/performance.svg") -> None:
     axes.bar_label(bars, fmt="%.2f", padding=3)
     axes.axvline(1, color="black", linewidth=1)
     axes.margins(x=0.1, y=0.02)
-    axes.set_xlabel(f"speed over PyTorch fp16, compiled, on {results['device']}")
+    axes.set_xlabel(f"speed over PyTorch fp16, compiled,\non {results['device']}")
     axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(target, metadata={"Date": None})
 
