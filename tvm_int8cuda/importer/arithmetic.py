@@ -6,8 +6,7 @@ import numpy as np
 
 from ..graph import ops
 from ..graph.ir import Node
-from ..graph.reference import reduced_in
-from ..problems.scalars import extremes
+from ..graph.reference import extremes, reduced_in
 from ..support import dims
 from .layout import flip
 from .operator import TYPES, Operator, converts

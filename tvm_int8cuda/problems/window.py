@@ -6,6 +6,7 @@ import numpy as np
 
 from ..support import dims
 from ..support.dims import Dim, Shape
+from .scalars import extremes
 
 _SIZE_NAMES = (
     *("images", "height", "width", "channels", "out_height", "out_width", "rows", "columns"),
@@ -67,5 +68,5 @@ class Window:
         return views[:, ::sy, ::sx, :, ::dy, ::dx].transpose(0, 1, 2, 4, 5, 3)
 
     def maxima(self, image: np.ndarray) -> np.ndarray:
-        lowest = -np.inf if image.dtype.kind == "f" else np.iinfo(image.dtype).min
+        lowest = extremes(image.dtype.name)[0]
         return self.patches(image, lowest).max((3, 4))

@@ -12,6 +12,7 @@ import numpy as np
 from ...graph.ir import Node
 from ...graph.kernels import base
 from ...problems.program import GATHERING
+from ...problems.scalars import extremes
 from ...support import dims
 from ...support.dims import Dim, Shape
 from .values import Grid, Index, Value, Variable, count_along, extent_of, flatten
@@ -230,7 +231,7 @@ class Lowering:
     def _op_max_pool(self, node: Node, index: Index, guard: Value | None) -> Value:
         window, is_max = node.attrs["window"], node.op == "max_pool"
         image, *corner, channel = self.grid.unflatten(index, node.shape)
-        lowest = -np.inf if node.dtype.startswith("float") else np.iinfo(node.dtype).min
+        lowest = extremes(node.dtype)[0]
         taps = []
         for tap in itertools.product(*map(range, window.size)):
             places = (
