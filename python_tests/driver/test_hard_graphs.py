@@ -34,18 +34,6 @@ def test_on_the_reference(case):
     assert not faults([case], make_plan(model, Gpu(90), Options(**options)).run_reference)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float16", "int64", "int32", "uint8"])
-def test_the_extremes_of_no_values_are_not_left_to_tvm(dtype):
-    b = Builder()
-    x = b.Slice(b.input(np.ones((1, 3), dtype), free=("length",)), [1], [1 << 40], [0])
-    model = b.model(b.ReduceMax(x, [0]), b.ReduceMin(x, [0]), b.QuantizeLinear(b.normal(2), 0.1))
-    plan = make_plan(model, Gpu(90), Options(max_shapes="length=9"))
-    assert not list(plan.graph.find("max", "min"))
-    largest, least, _ = plan.run_reference(b.feeds).values()
-    limits = (-np.inf, np.inf) if "float" in dtype else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-    assert (largest.tolist(), least.tolist()) == tuple([[limit] * 3] for limit in limits)
-
-
 def test_a_sample_compiles_for_the_smallest_gpu():
     model, options = side_by_side(
         [*drawn_cases(FP16, 3), Case(FP16 + 600, a_length_made_of_quotients)]

@@ -6,7 +6,7 @@ import numpy as np
 
 from ..graph import ops
 from ..graph.ir import Node
-from ..graph.reference import extremes, reduced_in
+from ..graph.reference import reduced_in
 from ..support import dims
 from .layout import flip
 from .operator import TYPES, Operator, converts
@@ -142,15 +142,7 @@ def _reduce(op: Operator) -> Node:
         axes = range(x.rank)
     if op.proto.op_type == "ReduceL2":
         return ops.elementwise("sqrt", ops.reduce("sum", ops.multiply(x, x), axes or (), keep))
-    if not axes:
-        return x
-    if (kind := op.proto.op_type[6:].lower()) in ("max", "min"):
-        # Of no values, the result is an infinity. TVM would give the largest finite number.
-        reduced = {ops.axis_of(x, axis) for axis in axes}
-        widths = [(0, int(i in reduced and dims.may_be_zero(d))) for i, d in enumerate(x.shape)]
-        if any(map(any, widths)):
-            x = ops.pad(x, widths, extremes(x.dtype)[kind == "min"])
-    return ops.reduce(kind, x, axes, keep)
+    return ops.reduce(op.proto.op_type[6:].lower(), x, axes, keep) if axes else x
 
 
 @converts("ArgMax")

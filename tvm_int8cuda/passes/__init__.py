@@ -19,6 +19,7 @@ from .fuse_quantizers import fuse_dynamic_quantizers, fuse_static_quantizers
 from .fuse_token_quantizers import fuse_token_quantizers
 from .generate_kernels import generate_kernels
 from .hoist_past_moves import hoist_past_moves
+from .infinite_extremes import allow_infinite_extremes
 from .join_pads import join_pads
 from .join_tails import join_tails
 from .magnitudes import guess_magnitudes
@@ -99,4 +100,5 @@ def fuse(
         *[partial(narrow_floats, strategy=strategy)] * half,
         partial(join_tails, strategy=strategy),
         partial(note_leftovers, strategy=strategy),
+        partial(allow_infinite_extremes),
     )

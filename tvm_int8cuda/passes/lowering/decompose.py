@@ -7,7 +7,7 @@ import numpy as np
 from ...backends.generated.layout import LINE_BYTES
 from ...graph import ops
 from ...graph.ir import VIEWS, Node
-from ...graph.reference import ELEMENTWISE, reduced_in
+from ...graph.reference import ELEMENTWISE, extremes, reduced_in
 from ...problems import Window
 from ...problems.program import GATHERING
 from ...support import dims
@@ -120,11 +120,8 @@ def decompose(node: Node) -> Node | None:
 
 
 def _neutral(node: Node) -> float:
-    if node.op == "sum" or node.dtype == "bool":
-        return node.op == "min"
-    limits = None if node.dtype.startswith("float") else np.iinfo(node.dtype)
-    low, high = (limits.min, limits.max) if limits else (-np.inf, np.inf)
-    return low if node.op == "max" else high
+    """The value that adds nothing to this reduction."""
+    return extremes(node.dtype)[node.op == "min"] if node.op in ("max", "min") else 0
 
 
 def _stored_itemsize(x: Node) -> int:
