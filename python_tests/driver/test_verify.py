@@ -72,6 +72,12 @@ def test_a_sound_file_passes_at_several_shapes(dynamic, padding, device, verify)
     assert "what quantization cost was not checked" in text
 
 
+def test_what_agrees_is_counted_unless_it_is_verbose(verify):
+    (_, short), (_, long) = (verify(encoder()[0], *SHAPES, *flags) for flags in ([], ["-v"]))
+    (count,) = re.findall(r"inner tensors that agree with onnxruntime: (\d+)", short)
+    assert long.count("\nok ") - short.count("\nok ") == int(count) > 0
+
+
 @pytest.mark.parametrize("batch", [1, 4])
 def test_attention_that_ignores_its_mask(batch, monkeypatch, verify):
     right = Attention.evaluate

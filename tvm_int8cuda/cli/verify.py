@@ -1,6 +1,7 @@
 """compare with onnxruntime: each kernel on the same operands, then the whole model"""
 
 import argparse
+from collections import Counter
 from collections.abc import Sequence
 
 from ..codegen.plan import Plan, make_plan
@@ -38,14 +39,17 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _show(found: Sequence[Comparison], kernels_against: str | None) -> None:
-    rows = [
-        ("ok" if c.agrees else "WRONG", c.kernel, c.summary, c.against, c.operator)
-        for c in found
-        if not c.agrees
-        or c.kernel == WHOLE_MODEL
-        or (c.kernel != "tvm" and c.against == kernels_against)
-    ]
+def _show(found: Sequence[Comparison], verbose: bool) -> None:
+    """Inner tensors that agree are only counted, unless it is verbose."""
+    counts = Counter[str]()
+    rows = []
+    for c in found:
+        if verbose or not c.agrees or c.kernel == WHOLE_MODEL:
+            rows.append(("ok" if c.agrees else "WRONG", c.kernel, c.summary, c.against, c.operator))
+        else:
+            counts[c.against] += 1
+    for against, count in counts.items():
+        print(f"inner tensors that agree with {against}: {count} (-v lists them)")
     common.print_table(("", "ran on", "result", "against", "up to"), rows)
 
 
@@ -98,7 +102,7 @@ def main(args: argparse.Namespace) -> None:
         sizes = (f"{name}:{'x'.join(map(str, shape))}" for name, shape in shapes_of(inputs).items())
         print(f"at {', '.join(sizes)}", flush=True)
         found = verifier.check(inputs, twin_of(whole, plan, options, inputs) if is_first else None)
-        _show(found, None if not is_first else "the reference" if on_gpu else "onnxruntime")
+        _show(found, args.verbose)
         if wrong := next((c for c in found if not c.agrees), None):
             raise Int8CudaError(
                 f"on {where}, the first to disagree is {wrong.operator} ({wrong.summary}). "
