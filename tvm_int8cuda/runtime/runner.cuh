@@ -6,7 +6,7 @@
 #include <condition_variable>
 #include <mutex>
 
-#include "../toolchain/cuda/overflow.cuh"
+#include "../toolchain/cuda/overflow_watch.cuh"
 #include "lane.cuh"
 
 namespace int8cuda {

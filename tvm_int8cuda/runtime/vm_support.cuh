@@ -11,7 +11,7 @@
 
 #include "../toolchain/cuda/index_fault.cuh"
 #include "../toolchain/cuda/library.cuh"
-#include "../toolchain/cuda/overflow.cuh"
+#include "../toolchain/cuda/overflow_watch.cuh"
 #include "timing.cuh"
 
 namespace int8cuda {

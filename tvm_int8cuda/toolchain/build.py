@@ -44,6 +44,7 @@ class Unit:
     arch: int
     libraries: tuple[str, ...] = ()  # whose headers it includes: cublas, cudnn or tvm_ffi
     machine: int | None = None  # assemble for this later GPU, to test an older path on it
+    host_only: bool = False  # plain C++, which compiles in half the time
 
     @property
     def toolkit(self) -> Toolkit:
@@ -55,7 +56,8 @@ class Unit:
         # Machine code only: the driver may be too old for this toolkit's PTX.
         code = f"-gencode=arch=compute_{virtual},code=sm_{self.machine or virtual}"
         limit = f"-DINT8CUDA_SHARED_BYTES={Gpu(self.arch).shared_bytes}"
-        return [*_FLAGS, code, f"-DINT8CUDA_ARCH={self.arch}", limit]
+        language = ["-x", "c++"] * self.host_only
+        return [*_FLAGS, *language, code, f"-DINT8CUDA_ARCH={self.arch}", limit]
 
     @property
     def headers(self) -> dict[Path, str]:

@@ -21,7 +21,7 @@ def choices_of(functions: Sequence[Any]) -> dict[str, Choice]:
 
 
 def support_unit(arch: int) -> Unit:
-    return Unit('#include "runtime/vm_support.cuh"\n', arch, ("tvm_ffi",))
+    return Unit('#include "runtime/vm_support.cuh"\n', arch, ("tvm_ffi",), host_only=True)
 
 
 def kernel_units(choices: dict[str, Choice], arch: int, program: str = "") -> list[Unit]:
@@ -35,7 +35,8 @@ def kernel_units(choices: dict[str, Choice], arch: int, program: str = "") -> li
         )
     kernels = [kernel for choice in distinct.values() for kernel in choice.kernels]
     units = list(units_of(kernels, next(iter(choices.values())).gpu).values()) if choices else []
-    return [*units, Unit(source + program, arch, ("tvm_ffi",))] if units or program else []
+    bindings = Unit(source + program, arch, ("tvm_ffi",), host_only=True)
+    return [*units, bindings] if units or program else []
 
 
 def external_modules(

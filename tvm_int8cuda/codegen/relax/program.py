@@ -76,7 +76,7 @@ def _is_opaque(choice: Choice) -> bool:
 
 
 def runner_unit(arch: int) -> Unit:
-    return Unit('#include "runtime/runner.cuh"\n', arch, ("tvm_ffi",))
+    return Unit('#include "runtime/runner.cuh"\n', arch, ("tvm_ffi",), host_only=True)
 
 
 class Program:
