@@ -10,7 +10,8 @@ from python_tests.attention_cases import VARIANTS as ATTENTION_VARIANTS
 from python_tests.convolution_cases import convolution_cases
 from python_tests.product_cases import product_cases
 from python_tests.tail_cases import tail_cases
-from tvm_int8cuda.backends.harness import harness_unit, joint_unit
+from tvm_int8cuda.backends.harness import harness_unit
+from tvm_int8cuda.backends.joining import joint_unit
 from tvm_int8cuda.problems import (
     Attention,
     Conv2d,

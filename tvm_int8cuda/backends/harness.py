@@ -1,7 +1,6 @@
 """Running one kernel by itself, with no TVM: for the tuner, the tests and the benchmarks."""
 
 import ctypes
-from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,17 +16,6 @@ from .base import Kernel
 
 def harness_unit(gpu: Gpu) -> Unit:
     return Unit('#include "backends/harness.cuh"\n', gpu.arch)
-
-
-def joint_unit(kernels: Iterable[Kernel], gpu: Gpu) -> Unit:
-    """For kernels with one prelude. Reading the headers is three quarters of nvcc's time."""
-    distinct = {kernel.name: kernel for kernel in kernels}
-    ((prelude, libraries),) = {(kernel.prelude, kernel.libraries) for kernel in distinct.values()}
-    bodies = (
-        f"namespace int8cuda::of_{name} {{\n{kernel.instantiation}\n}}\n"
-        for name, kernel in distinct.items()
-    )
-    return Unit(prelude + "".join(bodies), gpu.arch, libraries)
 
 
 def build(kernel: Kernel, gpu: Gpu) -> Path:
