@@ -9,12 +9,15 @@ from tvm_int8cuda.support.tvm_version import is_relay_generation
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # or importing onnxruntime contacts its makers
 
 
-def pytest_ignore_collect(collection_path):
+def pytest_ignore_collect(collection_path, config):
     """Each generation of TVM has its own environment, and its own tests."""
+    if not collection_path.match("test_*.py"):
+        return None
+    # Every worker imports every file, and GPU time is dear.
+    if config.option.markexpr == "gpu" and "mark.gpu" not in collection_path.read_text():
+        return True
     relay = Path(__file__).parent / "codegen/relay"
-    if collection_path.name.startswith("test_"):
-        return (relay in collection_path.parents) != is_relay_generation() or None
-    return None
+    return (relay in collection_path.parents) != is_relay_generation() or None
 
 
 def pytest_collection_modifyitems(items):
