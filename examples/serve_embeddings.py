@@ -71,9 +71,9 @@ def main() -> None:
         )
         application = replicas.bind(Embedder(args), args.batch)
         serve.start(http_options={"host": args.host, "port": args.port})
-        serve.run(application)
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         try:
+            serve.run(application)  # requests are answered a little before this returns
             print(f"serving on http://{args.host}:{args.port}", flush=True)
             threading.Event().wait()
         except KeyboardInterrupt:
