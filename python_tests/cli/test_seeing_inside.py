@@ -48,7 +48,7 @@ def test_dump_has_each_pass_the_module_and_the_cuda(folder):
     assert "@R.function" in texts["relax.py"]
     sources = [text for name, text in texts.items() if name.endswith(".cu")]
     assert all(text.startswith("// nvcc ") for text in sources)
-    assert sum("INT8CUDA_LAUNCHER" in text for text in sources) >= 5
+    assert sum(text.count("INT8CUDA_LAUNCHER") for text in sources) >= 5
 
 
 def test_dump_in_python_and_into_a_file(folder):

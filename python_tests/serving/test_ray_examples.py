@@ -12,11 +12,11 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-import onnxruntime
 import psutil
 import pytest
 
 from python_tests.onnx_builder import encoder
+from tvm_int8cuda.driver.verify import onnxruntime_session
 from tvm_int8cuda.support.gpu import devices
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -76,7 +76,7 @@ def sentences(count):
 
 
 def assert_embeds(texts, vectors):
-    session = onnxruntime.InferenceSession(MODEL.SerializeToString())
+    session = onnxruntime_session(MODEL)
     for text, vector in zip(texts, vectors, strict=True):
         ids = np.array([[1, *map(WORDS.index, (text or "").split())]])
         feed = {"input_ids": ids, "attention_mask": np.ones_like(ids)}

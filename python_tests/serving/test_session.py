@@ -12,7 +12,7 @@ import pytest
 from python_tests.onnx_builder import Builder, encoder
 from python_tests.runtime.test_model_on_gpu import tokens
 from tvm_int8cuda import InferenceSession, Int8CudaError
-from tvm_int8cuda.driver.verify import cosine
+from tvm_int8cuda.driver.verify import cosine, onnxruntime_session
 from tvm_int8cuda.serving import builds, store
 from tvm_int8cuda.serving.limits import Limits, candidates
 from tvm_int8cuda.support import gpu
@@ -34,7 +34,7 @@ def two_outputs(table_rows=77):
 
 
 MODEL = two_outputs()
-THEIRS = onnxruntime.InferenceSession(MODEL)
+THEIRS = onnxruntime_session(onnx.load_from_string(MODEL))
 ROWS, POOLED = (each.name for each in THEIRS.get_outputs())
 
 
