@@ -39,3 +39,9 @@ def test_arithmetic_bounds_and_comparisons(seed):
     factor = 6 * dims.variable(SYMBOLS[1])
     assert dims.divide(a * factor, factor) == a
     assert dims.divide(a * factor + 1, factor) is None
+
+
+def test_numbers_divide_as_multiples_of_a_symbol_do():
+    size = dims.variable(SYMBOLS[0])
+    for a, b in itertools.product(range(-12, 13), range(-6, 7)):
+        assert dims.divide(a, b) == dims.divide(a * size, b * size)

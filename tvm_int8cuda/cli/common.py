@@ -122,7 +122,8 @@ def read_inputs(args: argparse.Namespace) -> Arrays:
 def check_output(path: str, args: argparse.Namespace) -> None:
     """It must be writable, and none of the files that the command reads."""
     check_writable(path, [args.model, args.records, getattr(args, "inputs", None)])
-    if Path(path).is_file() and not is_compiled(args):
+    # Naming the model's data files means parsing all of it, and a compiled file is none of them.
+    if Path(path).is_file() and not is_library(path) and not is_compiled(args):
         check_writable(path, data_files(args.model))
 
 

@@ -115,6 +115,8 @@ def divide(dividend: Dim, divisor: Dim) -> Dim | None:
     """The quotient, if it is exact for every value of the symbols."""
     if divisor == 0:
         return None
+    if isinstance(dividend, int) and isinstance(divisor, int):  # config searches ask this often
+        return None if dividend % divisor else dividend // divisor
     by, by_factor = _leading(divisor)
     result: Dim = 0
     while dividend != 0:
