@@ -21,6 +21,7 @@ from ..support.files import check_writable, is_same_file
 from ..support.gpu import Gpu
 
 _COMPILE_OPTIONS = ("arch", *(option.name for option in dataclasses.fields(Options)))
+_FILES_READ = ("model", "records", "inputs", "samples", "text", "tokenizer")
 
 
 def add_model(parser: argparse.ArgumentParser, or_compiled: bool = False) -> None:
@@ -61,8 +62,12 @@ def add_model(parser: argparse.ArgumentParser, or_compiled: bool = False) -> Non
     add("--dump", metavar="DIR", help="write each pass's graph, the TVM module and the CUDA here")
 
 
+def _names_library(path: str) -> bool:
+    return is_library(path) or path.endswith(".so")
+
+
 def is_compiled(args: argparse.Namespace) -> bool:
-    compiled = is_library(args.model) or args.model.endswith(".so")
+    compiled = _names_library(args.model)
     if compiled and (given := [name for name in _COMPILE_OPTIONS if getattr(args, name)]):
         raise Int8CudaError(
             f"{args.model} is compiled already, so --{given[0].replace('_', '-')} cannot apply. "
@@ -121,9 +126,9 @@ def read_inputs(args: argparse.Namespace) -> Arrays:
 
 def check_output(path: str, args: argparse.Namespace) -> None:
     """It must be writable, and none of the files that the command reads."""
-    check_writable(path, [args.model, args.records, getattr(args, "inputs", None)])
+    check_writable(path, [getattr(args, name, None) for name in _FILES_READ])
     # Naming the model's data files means parsing all of it, and a compiled file is none of them.
-    if Path(path).is_file() and not is_library(path) and not is_compiled(args):
+    if Path(path).is_file() and not is_library(path) and not _names_library(args.model):
         check_writable(path, data_files(args.model))
 
 

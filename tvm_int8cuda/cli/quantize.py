@@ -2,12 +2,10 @@
 
 import argparse
 import json
-from pathlib import Path
 
-from ..importer.loading import data_files
 from ..quantizer import SCALES, describe, quantize_model
-from ..support.files import atomic_path, check_writable
-from .common import beside
+from ..support.files import atomic_path
+from .common import beside, check_output
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -32,9 +30,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> None:
-    check_writable(args.output, keep=[args.model, args.samples, args.text, args.tokenizer])
-    if Path(args.output).is_file():
-        check_writable(args.output, keep=data_files(args.model))
+    check_output(args.output, args)
     model, report = quantize_model(
         args.model, args.samples, args.text, args.tokenizer, args.scales, args.min_cosine
     )

@@ -30,9 +30,15 @@ class Strategy:
         self._records = Records.load(records, gpu.name, card) if records else Records([], gpu.name)
         self._path = records
         self._choices: dict[Problem, Choice] = {}
+        self._refusals: dict[Problem, dict[str, str | None]] = {}
 
     def refusals(self, problem: Problem) -> dict[str, str | None]:
         """For each backend, in order of preference: why it cannot be used, or None."""
+        if problem not in self._refusals:  # every layer of a model asks the same
+            self._refusals[problem] = self._ask_backends(problem)
+        return dict(self._refusals[problem])
+
+    def _ask_backends(self, problem: Problem) -> dict[str, str | None]:
         every = backends_for(problem)
         is_int8_product = isinstance(problem, Product) and not problem.is_float
         is_chosen = is_int8_product and every.keys() <= BACKENDS.keys()
