@@ -59,6 +59,7 @@ class Compiler:
             # Some of the C++ library's symbols, if exported, would keep the file from being unloaded.
             (exports := library.with_name("exports")).write_text("{ local: _Z*; };")
             flags = ["-ldl", "-lrt", "-lpthread", f"-Wl,--version-script={exports.name}"]
+            flags.append("-Wl,--build-id=none")  # hashing the weights would be most of the link
             run_tool([find_cxx(), "-shared", *objects, *flags, "-o", output], library.parent)
 
         built = pipeline.build(
