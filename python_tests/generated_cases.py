@@ -9,7 +9,7 @@ import numpy as np
 from tvm_int8cuda.graph import ops
 from tvm_int8cuda.graph.interpreter import interpret
 from tvm_int8cuda.graph.ir import Graph
-from tvm_int8cuda.passes.generate_kernels import generate_kernels
+from tvm_int8cuda.passes.fallback.generate_kernels import generate_kernels
 from tvm_int8cuda.problems import Spec, Window
 from tvm_int8cuda.problems.base import random_tensor
 from tvm_int8cuda.strategy.selection import Strategy

@@ -11,7 +11,7 @@ from tvm_int8cuda.backends import harness
 from tvm_int8cuda.backends.joining import units_of
 from tvm_int8cuda.graph import ops
 from tvm_int8cuda.graph.ir import Graph, Node
-from tvm_int8cuda.passes.generate_kernels import generate_kernels
+from tvm_int8cuda.passes.fallback.generate_kernels import generate_kernels
 from tvm_int8cuda.problems import Problem
 from tvm_int8cuda.strategy.selection import Strategy
 from tvm_int8cuda.support import dims

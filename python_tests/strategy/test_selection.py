@@ -6,7 +6,7 @@ import pytest
 
 from python_tests.kernel_cases import CASES
 from tvm_int8cuda.backends.base import Config
-from tvm_int8cuda.backends.cutlass import mma, wgmma
+from tvm_int8cuda.backends.gemm import mma, wgmma
 from tvm_int8cuda.backends.registry import BACKENDS
 from tvm_int8cuda.problems import Attention, Conv2d, Epilogue, Gemm, Window, serial
 from tvm_int8cuda.strategy.choice import Choice

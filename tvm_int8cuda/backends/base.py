@@ -129,7 +129,7 @@ class Backend(ABC, Generic[P, C]):
 
 
 def workspace_bytes(pieces: Iterable[Dim]) -> int:
-    """Mirrors Carver in cuda/repack.cuh."""
+    """Mirrors Carver in include/repack.cuh."""
     return sum(ceil_div(dims.largest(piece), 256) * 256 for piece in pieces)
 
 

@@ -11,7 +11,7 @@ from typing import TextIO
 from ..backends.registry import BACKENDS
 from ..codegen.plan import Options, Plan, make_plan
 from ..importer.loading import data_files, input_names
-from ..passes.skip_padding import PADDINGS
+from ..passes.padding.skip_padding import PADDINGS
 from ..problems import Arrays
 from ..runtime.container import is_library, read_description
 from ..runtime.signature import Signature

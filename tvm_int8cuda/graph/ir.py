@@ -28,14 +28,14 @@ class Origin:
 
 
 class Packing(NamedTuple):
-    """How padding is skipped: see passes/skip_padding.py."""
+    """How padding is skipped: see passes/padding/skip_padding.py."""
 
     mask: str  # the input that is 0 at padded positions
     is_visible: bool  # an output may have zeros where the model computes something
 
 
 class Magnitude(NamedTuple):
-    """A guess at the size of a tensor's values: see passes/magnitudes.py."""
+    """A guess at the size of a tensor's values: see passes/precision/magnitudes.py."""
 
     least: float  # their root mean square if the model's float inputs are next to nothing
     usual: float  # the same if those are about 1

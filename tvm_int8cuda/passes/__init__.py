@@ -7,34 +7,34 @@ from ..graph.text import as_text
 from ..strategy.selection import Strategy
 from ..support.errors import Int8CudaError
 from ..support.tracing import NO_DUMP, Dump, phase
-from .find_gelu import find_gelu
-from .find_integer_products import find_integer_products
-from .find_layer_norm import find_layer_norm
-from .find_token_scales import find_token_scales
-from .fuse_attention import fuse_attention
-from .fuse_copies import fuse_copies
-from .fuse_norms import fuse_norms
-from .fuse_products import fuse_products
-from .fuse_quantizers import fuse_dynamic_quantizers, fuse_static_quantizers
-from .fuse_token_quantizers import fuse_token_quantizers
-from .generate_kernels import generate_kernels
-from .hoist_past_moves import hoist_past_moves
-from .infinite_extremes import allow_infinite_extremes
-from .join_pads import join_pads
-from .join_tails import join_tails
-from .magnitudes import guess_magnitudes
-from .merge_groups import merge_groups
-from .merge_projections import merge_projections
-from .narrow_floats import narrow_floats
-from .note_leftovers import note_leftovers
-from .offload_pools import offload_pools
-from .quantize_pixels import quantize_pixels
-from .read_parts import read_parts
-from .shorten_roundings import shorten_roundings
-from .simplify import simplify
-from .skip_padding import skip_padding
-from .unsign_padded_images import unsign_padded_images
-from .widen_halves import widen_halves
+from .attention.fuse_attention import fuse_attention
+from .attention.merge_projections import merge_projections
+from .canonical.find_gelu import find_gelu
+from .canonical.find_integer_products import find_integer_products
+from .canonical.find_layer_norm import find_layer_norm
+from .canonical.find_token_scales import find_token_scales
+from .canonical.join_pads import join_pads
+from .canonical.simplify import simplify
+from .canonical.widen_halves import widen_halves
+from .fallback.generate_kernels import generate_kernels
+from .fallback.infinite_extremes import allow_infinite_extremes
+from .fallback.note_leftovers import note_leftovers
+from .images.fuse_copies import fuse_copies
+from .images.hoist_past_moves import hoist_past_moves
+from .images.merge_groups import merge_groups
+from .images.offload_pools import offload_pools
+from .images.quantize_pixels import quantize_pixels
+from .images.read_parts import read_parts
+from .images.unsign_padded_images import unsign_padded_images
+from .padding.skip_padding import skip_padding
+from .precision.magnitudes import guess_magnitudes
+from .precision.narrow_floats import narrow_floats
+from .precision.shorten_roundings import shorten_roundings
+from .products.fuse_products import fuse_products
+from .products.join_tails import join_tails
+from .rows.fuse_norms import fuse_norms
+from .rows.fuse_quantizers import fuse_dynamic_quantizers, fuse_static_quantizers
+from .rows.fuse_token_quantizers import fuse_token_quantizers
 
 FLOATS = ("fp16", "fp32")
 

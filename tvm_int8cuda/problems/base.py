@@ -15,7 +15,7 @@ from ..support.dims import Dim, Polynomial, Shape, Symbol
 
 Arrays = dict[str, np.ndarray]
 BYTES = ("int8", "uint8")
-RANGE_SLOTS = 512  # kRangeSlots in backends/cuda/range.cuh
+RANGE_SLOTS = 512  # kRangeSlots in backends/include/range.cuh
 
 P = TypeVar("P", bound="Problem")
 

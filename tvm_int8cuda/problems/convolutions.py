@@ -10,7 +10,7 @@ from .base import Arrays, Spec
 from .product import Conv2d, exact_product
 from .window import Part
 
-PART_SLOTS = ("a", "a1", "a2", "a3", "a4", "a5", "a6", "a7")  # Parts in backends/cuda/parts.cuh
+PART_SLOTS = ("a", "a1", "a2", "a3", "a4", "a5", "a6", "a7")  # Parts in backends/include/parts.cuh
 
 
 @dataclass(frozen=True, kw_only=True)

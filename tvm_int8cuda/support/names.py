@@ -1,4 +1,4 @@
 """The names under which the project is known."""
 
 NAME = "int8cuda"  # of TVM's target key, pipeline and code generator
-__version__ = "0.1.0"
+__version__ = "0.2.0"

@@ -6,9 +6,9 @@
 #include <map>
 #include <mutex>
 
-#include "../cuda/epilogue_pass.cuh"
+#include "../include/epilogue_pass.cuh"
 #include "../../toolchain/cuda/library.cuh"
-#include "../cuda/repack.cuh"
+#include "../include/repack.cuh"
 
 namespace int8cuda {
 

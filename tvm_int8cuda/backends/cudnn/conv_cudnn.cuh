@@ -5,9 +5,9 @@
 #include <map>
 #include <mutex>
 
-#include "../cuda/epilogue_pass.cuh"
-#include "../cuda/repack.cuh"
-#include "../cuda/stage_image.cuh"
+#include "../include/epilogue_pass.cuh"
+#include "../include/repack.cuh"
+#include "../include/stage_image.cuh"
 #include "plan.cuh"
 
 namespace int8cuda {

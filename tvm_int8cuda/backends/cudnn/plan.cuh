@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "../../toolchain/cuda/library.cuh"
-#include "../cuda/product.cuh"
+#include "../include/product.cuh"
 
 namespace int8cuda {
 

@@ -3,7 +3,7 @@
 #include <limits>
 
 #include "../../toolchain/cuda/index_fault.cuh"
-#include "../cuda/packed.cuh"
+#include "../include/packed.cuh"
 
 namespace int8cuda {
 

@@ -1,0 +1,1 @@
+"""Our attention kernels, and those that prepare their operands."""

@@ -1,0 +1,271 @@
+"""Configs and guards for attention_mma.cuh, attention_wgmma.cuh and attention_halves.cuh."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from ...problems import Attention
+from ...problems.base import BYTES
+from ...support import dims
+from ...support.gpu import Gpu
+from ..base import Backend, Config, Kernel, alignment, ceil_div
+from ..source import C_TYPES, config_struct, wgmma_atom
+
+
+def _columns(problem: Attention) -> int:
+    """A head, filled up to a multiple of 32 bytes."""
+    step = 32 // np.dtype(problem.dtype).itemsize
+    return ceil_div(problem.head_size, step) * step
+
+
+def _alignment(problem: Attention) -> int:
+    """Of every head of Q, K and V, in bytes."""
+    counts = problem.head_size, *problem.widths, *problem.offsets
+    return min(alignment(count * np.dtype(problem.dtype).itemsize) for count in counts)
+
+
+def _reads_matrices(problem: Attention) -> bool:
+    return bool(problem.bias or (problem.mask and problem.mask[2] != 1))
+
+
+def _note_bytes(problem: Attention, keys: int) -> int:
+    return 4 * keys * (1 + bool(problem.band) + problem.needs_places) + 32
+
+
+@dataclass(frozen=True)
+class Tiling(Config):
+    kind = "attention"
+
+    keys: int  # whose scores one warp holds
+    key_warps: int
+    row_warps: int  # each takes 16 queries
+    occupancy: int
+    one_chunk: bool  # all keys fit at once; otherwise any number of them streams past
+
+    def shared_bytes(self, problem: Attention) -> int:
+        pitch = _columns(problem) * np.dtype(problem.dtype).itemsize + 16
+        partials = self.row_warps * (self.key_warps - 1) * _columns(problem) * 64
+        warps = self.row_warps * self.key_warps
+        chunk = self.keys * self.key_warps
+        notes = _note_bytes(problem, chunk) * (2 - self.one_chunk)
+        return 2 * chunk * pitch + notes + partials + 136 * warps + 16
+
+
+@dataclass(frozen=True)
+class Warpgroup(Config):
+    kind = "attention_wgmma"
+
+    keys: int  # the most that it takes
+    occupancy: int
+
+
+@dataclass(frozen=True)
+class Halves(Config):
+    kind = "attention_halves"
+
+    keys: int  # in a chunk
+    warpgroups: int  # each takes 64 queries
+    occupancy: int
+    one_chunk: bool
+
+    def shared_bytes(self, problem: Attention) -> int:
+        queries = 64 * self.warpgroups * (2 * problem.head_size + 16)
+        stage = 4 * self.keys * problem.head_size + _note_bytes(problem, self.keys)
+        return queries + 2 * stage + 32 * self.warpgroups
+
+    def registers(self, problem: Attention) -> int:
+        """For scores, queries and outputs, which one chunk does not need all at once, and the rest."""
+        size = problem.head_size
+        if self.one_chunk:
+            return 44 + max(self.keys // 2 + size // 4, self.keys // 4 + size // 2)
+        return 32 + self.keys // 2 + 3 * size // 4 + 12 * _reads_matrices(problem)
+
+
+AnyConfig = Tiling | Warpgroup | Halves
+
+
+def _halves(problem: Attention, gpu: Gpu, typical: Attention) -> list[Halves]:
+    if not gpu.has_wgmma or problem.dtype in BYTES or problem.head_size % 32:
+        return []
+    queries, length = dims.largest(typical.queries), dims.largest(typical.keys)
+    chunks = [(32 * ceil_div(length, 32), True)] if length <= 128 else []
+    chunks += [(keys, False) for keys in (128, 96, 64)]
+    found = []
+    for keys, one_chunk in chunks:
+        for warpgroups in (2, 1, 3):
+            config = Halves(keys, warpgroups, 1, one_chunk)
+            by_registers = 512 // config.registers(problem) // warpgroups
+            by_memory = (gpu.shared_bytes + 1024) // (config.shared_bytes(problem) + 1024)
+            if config.registers(problem) < 256 and min(by_registers, by_memory):
+                found.append(replace(config, occupancy=min(by_registers, by_memory, 6)))
+
+    def cost(c: Halves) -> float:
+        """Scores that are computed, weighed by what a chunk costs besides and by what hides it."""
+        rows = 64 * c.warpgroups
+        seen = min(length, sum(problem.band) + rows + c.keys // 2) if problem.band else length
+        work = ceil_div(queries, rows) * ceil_div(seen, c.keys) * (rows + 32) * (c.keys + 24)
+        blocks = max(dims.largest(typical.batch) * problem.heads * ceil_div(queries, rows), 1)
+        places = gpu.sm_count * c.occupancy
+        idle = ceil_div(blocks, places) * places / blocks
+        return (
+            idle
+            * work
+            * (1 + 1 / (c.occupancy * c.warpgroups) + 0.3 / c.occupancy - 0.1 * c.one_chunk)
+        )
+
+    return sorted(found, key=cost)
+
+
+def _warpgroups(problem: Attention, gpu: Gpu, length: int) -> list[Warpgroup]:
+    keys = 64 * ceil_div(length, 64)
+    if not gpu.has_wgmma or problem.dtype not in BYTES or problem.head_size != 64 or keys > 384:
+        return []
+    if _alignment(problem) < 16:
+        return []
+    # A thread needs a register for every other key, and about 60 more.
+    return [Warpgroup(keys, occupancy) for occupancy in ((3, 4) if keys <= 128 else (2,))]
+
+
+class FusedAttention(Backend[Attention, AnyConfig]):
+    name = "cutlass"
+    takes = (Attention,)
+    config_kinds = (Tiling, Warpgroup, Halves)
+
+    def refusal(self, problem: Attention, gpu: Gpu) -> str | None:
+        if not gpu.has_int8_tensor_cores:
+            return f"{gpu.name} has no int8 tensor cores"
+        if problem.head_size % 8 or problem.head_size > 256:
+            return f"the head size {problem.head_size} is not a multiple of 8 up to 256"
+        if _alignment(problem) < 8 * np.dtype(problem.dtype).itemsize:
+            return "Q, K or V does not start at a multiple of 8 columns"
+        if problem.ragged and problem.queries != problem.keys:
+            return "a ragged batch needs as many queries as keys"
+        return None
+
+    def configs(self, problem: Attention, gpu: Gpu, typical: Attention) -> list[AnyConfig]:
+        length = dims.largest(typical.keys)
+        # Wide heads leave fewer registers for scores.
+        most = 128 if problem.head_size <= 128 else 64
+        streamed = [keys for keys in (128, 64, 32) if keys <= most]
+        drawn = [
+            self._tiling(problem, gpu, keys, key_warps, row_warps, one_chunk=True)
+            for key_warps in (1, 2, 3, 4)
+            for row_warps in (1, 2, 4, 8)
+            if (keys := 32 * ceil_div(length, 32 * key_warps)) <= most
+            and keys * (key_warps - 1) < length
+            and 4 <= key_warps * row_warps <= 12
+        ]
+        drawn += [self._tiling(problem, gpu, keys, 1, 4, one_chunk=False) for keys in streamed]
+        legal = [c for c in drawn if c.shared_bytes(problem) <= gpu.shared_bytes]
+        by_warps = sorted(legal, key=lambda c: self._estimate(typical, c, gpu))
+        by_warpgroups: list[AnyConfig] = [
+            *_warpgroups(problem, gpu, length),
+            *_halves(problem, gpu, typical),
+        ]
+        # With few rows, latency counts, and warps that split the keys among them finish sooner.
+        rows = dims.largest(typical.batch * typical.heads * typical.queries)
+        # Warps also win where they waste fewer keys, and where fp16 scores get a matrix added.
+        wastes = length <= 96 and 0 < length % 64 <= 32
+        adds = problem.dtype not in BYTES and _reads_matrices(problem)
+        if rows >= 48 * gpu.sm_count and not (wastes or adds):
+            return [*by_warpgroups, *by_warps]
+        return [*by_warps[:2], *by_warpgroups, *by_warps[2:]]
+
+    @staticmethod
+    def _tiling(
+        problem: Attention, gpu: Gpu, keys: int, key_warps: int, row_warps: int, one_chunk: bool
+    ) -> Tiling:
+        registers = 44 + keys // 2 + _columns(problem) * (2 - one_chunk) * 5 // 16
+        registers += problem.head_size // 8 * (problem.dtype == "float16")
+        registers += 6 * problem.zero_points + 3 * (problem.roundings + problem.rounds_masked)
+        registers += 8 * (bool(problem.band) + bool(problem.bias) + problem.ragged)
+        # Each of an SM's four register files holds 512 for every lane.
+        by_registers = 4 * min(512 // registers, 8) // (key_warps * row_warps)
+        shared = Tiling(keys, key_warps, row_warps, 1, one_chunk).shared_bytes(problem)
+        occupancy = max(1, min(by_registers, gpu.shared_bytes // (shared + 1024), 4))
+        return Tiling(keys, key_warps, row_warps, occupancy, one_chunk)
+
+    @staticmethod
+    def _estimate(problem: Attention, c: Tiling, gpu: Gpu) -> float:
+        """Cycles, roughly: the busiest SM's work, and the latency of one block."""
+        batch, queries, keys = map(dims.largest, (problem.batch, problem.queries, problem.keys))
+        blocks = batch * problem.heads * ceil_div(queries, 16 * c.row_warps)
+        if problem.band and not c.one_chunk:
+            keys = min(keys, sum(problem.band) + 16 * c.row_warps + c.keys)
+        passes = 1 if c.one_chunk else (1 + (problem.dtype in BYTES)) * ceil_div(keys, c.keys)
+        warp = passes * (6 * c.keys + 100 * (not c.one_chunk)) + 300 + 100 * (c.key_warps - 1)
+        rounds, warps = ceil_div(blocks, gpu.sm_count), c.row_warps * c.key_warps
+        loading = 2 * keys  # each block fetches all of K and V
+        return rounds * (warps / 4 * warp + loading / c.occupancy) + warp + 8 * keys / warps
+
+    def config_refusal(
+        self, problem: Attention, config: AnyConfig, gpu: Gpu, typical: Attention
+    ) -> str | None:
+        length = dims.largest(typical.keys)
+        if isinstance(config, Halves):
+            return super().config_refusal(problem, config, gpu, typical)
+        if isinstance(config, Warpgroup):
+            if not _warpgroups(problem, gpu, length):
+                return "the wgmma kernel does not take this problem"
+            return config.outside(
+                keys=range(64 * ceil_div(length, 64), 385, 64), occupancy=range(1, 5)
+            )
+        if reason := config.outside(
+            keys=(32, 64, 96, 128),
+            key_warps=(1, 2, 3, 4) if config.one_chunk else (1,),
+            row_warps=(1, 2, 4, 8),
+            occupancy=range(1, 5),
+        ):
+            return reason
+        if not 4 <= config.key_warps * config.row_warps <= 12:
+            return "a block has 4 to 12 warps"
+        if config.one_chunk and config.keys * config.key_warps < length:
+            return f"{length} keys do not fit in one chunk"
+        return (
+            "it does not fit shared memory"
+            if config.shared_bytes(problem) > gpu.shared_bytes
+            else None
+        )
+
+    def kernel(self, problem: Attention, config: AnyConfig, gpu: Gpu) -> Kernel:
+        types = {
+            "T": C_TYPES[problem.dtype],
+            "P": C_TYPES[problem.probability_dtype],
+            "Out": C_TYPES[problem.out_dtype],
+        }
+        values = {
+            "HeadSize": problem.head_size,
+            "Keys": config.keys,
+            "Occupancy": config.occupancy,
+            "KeyMask": problem.mask is not None and problem.mask[2] == 1,
+            "FullMask": problem.mask is not None and problem.mask[2] != 1,
+            "Band": problem.band is not None,
+            "Bias": problem.bias is not None,
+            "EvenKeys": _reads_matrices(problem) and alignment(problem.keys) > 1,
+            "Grouped": problem.group > 1,
+            "Ragged": problem.ragged,
+            "EmptyRowsZero": problem.empty_rows_zero,
+            "ZeroPoints": problem.zero_points,
+            "Roundings": problem.roundings,
+            "RoundsMasked": problem.rounds_masked,
+            "OutZero": problem.out_zero,
+            "Range": problem.range,
+        }
+        if isinstance(config, Warpgroup):
+            name = "attention_wgmma"
+            types["ScoreAtom"] = wgmma_atom(64, problem.dtype, problem.dtype, True)
+            types["ValueAtom"] = wgmma_atom(64, problem.probability_dtype, problem.dtype, True)
+        elif isinstance(config, Halves):
+            name = "attention_halves"
+            values |= {"Warpgroups": config.warpgroups, "OneChunk": config.one_chunk}
+        else:
+            name = "attention_mma"
+            values |= {
+                "Alignment": _alignment(problem),
+                "KeyWarps": config.key_warps,
+                "RowWarps": config.row_warps,
+                "OneChunk": config.one_chunk,
+            }
+        return Kernel(
+            problem, f"attention/{name}.cuh", f"{name}<Config>", config_struct(types, values)
+        )

@@ -1,0 +1,273 @@
+// softmax(Q·Kᵀ + mask)·V on Hopper's wgmma, for halves and any number of keys.
+//
+// A block stays on its SM and takes one item after another: 64 queries of one head for each of its
+// warpgroups. Chunks of K and V stream through an online softmax. While one chunk is worked on, the
+// next is on its way, be it of this item or of the next.
+#pragma once
+#include <utility>
+
+#include "../include/wgmma.cuh"
+#include "attention_rows.cuh"
+
+namespace int8cuda {
+
+// sums[64 × kColumns] (+)= a[64 × 16] · b, with the summed axis along b's rows or across them.
+template <int kColumns, cute::SM90::GMMA::Major kMajor, size_t... I>
+__device__ inline void multiply_halves(float (*sums)[4], const uint32_t (&a)[4], uint64_t b,
+                                       bool accumulate, std::index_sequence<I...>) {
+  using namespace cute::SM90::GMMA;
+  static_assert(kColumns % 32 == 0 && kColumns <= 128, "there is an atom of that width");
+  using Atom = std::conditional_t<
+      kColumns <= 64,
+      std::conditional_t<kColumns == 32, MMA_64x32x16_F32F16F16_RS<Major::K, kMajor>,
+                         MMA_64x64x16_F32F16F16_RS<Major::K, kMajor>>,
+      std::conditional_t<kColumns == 96, MMA_64x96x16_F32F16F16_RS<Major::K, kMajor>,
+                         MMA_64x128x16_F32F16F16_RS<Major::K, kMajor>>>;
+  Atom::fma(a[0], a[1], a[2], a[3], b, sums[I / 4][I % 4]..., ScaleOut(accumulate));
+}
+
+template <int kTiles>
+__device__ inline void pin_sums(float (&sums)[kTiles][4]) {
+#pragma unroll
+  for (int i = 0; i < 4 * kTiles; ++i) cute::warpgroup_fence_operand(sums[i / 4][i % 4]);
+}
+
+template <class C>
+struct HalfAttention : AttentionRows<C> {
+  using Rows = AttentionRows<C>;
+  using Rows::head, Rows::kRowBytes, Rows::lane, Rows::p;
+  using typename Rows::Outputs, typename Rows::Queries;
+  using Major = cute::SM90::GMMA::Major;
+  static constexpr int kThreads = 128 * C::kWarpgroups, kRows = 64 * C::kWarpgroups;
+  static constexpr int kKeys = C::kKeys;
+  // A chunk is panels side by side, whose rows are as long as a swizzle.
+  static constexpr int kDepth = kRowBytes % 128 ? 64 : 128, kPanels = kRowBytes / kDepth;
+  static constexpr int kPanelBytes = kKeys * kDepth, kQueryPitch = kRowBytes + 16;
+  // A ragged batch has code for each multiple of this many keys, with no branch inside.
+  static constexpr int kKeyStep = C::kRagged ? 32 : kKeys;
+  static_assert(!Rows::kInteger && C::kHeadSize % 32 == 0, "a head is whole panels of halves");
+  static_assert(kKeys <= 128, "a thread fetches the notes of one key at most");
+
+  struct Shared {
+    uint8_t k[2][kPanels * kPanelBytes], v[2][kPanels * kPanelBytes];
+    uint8_t q[kThreads / 32][16 * kQueryPitch];  // each warp's own
+    typename Rows::template KeyNotes<kKeys> notes[2];
+    float2 ranges[kThreads / 32];
+  };
+
+  struct Item {
+    int index, first_query;
+    Head of;
+    KeyRange keys;
+  };
+
+  Shared& shared;
+  const cutlass::FastDivmod& per_head;
+  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);  // the compiler then knows it is uniform
+
+  __device__ int items() const { return p.batch * p.heads * per_head.divisor; }
+
+  // The block's first item from `index` on that has any queries.
+  __device__ Item item_from(int index) const {
+    Item item = {index};
+#pragma unroll 1
+    for (; item.index < items(); item.index += gridDim.x) {
+      int nth, part;
+      per_head(nth, part, item.index);
+      // Where a head's parts differ in cost, no block must always get the same one.
+      if constexpr (!C::kOneChunk && (C::kRagged || C::kBand)) part = per_head.rem(part + nth);
+      // The last rows come first: the kernel before has left those in L2.
+      item.of = Rows::head_at(p.batch * p.heads - 1 - nth), item.first_query = part * kRows;
+      item.keys = C::kOneChunk ? KeyRange{0, Rows::keys(item.of)}
+                               : Rows::template band_of<kKeys>(item.of, item.first_query, kRows);
+      if (!C::kRagged || item.first_query < item.of.length) break;
+    }
+    return item;
+  }
+
+  __device__ bool has_rows(const Item& item) const {
+    return item.first_query + warp / 4 * 64 < Rows::queries(item.of);
+  }
+
+  __device__ int used_keys(Head of, int first_key) const {
+    return C::kRagged ? min(ceil_div(of.length - first_key, kKeyStep) * kKeyStep, kKeys) : kKeys;
+  }
+
+  // Keys past the end repeat the last one: the mask gives them no weight.
+  __device__ void fetch_chunk(Head of, int first_key, int stage) {
+    constexpr int kPieces = kDepth / 16, kRowsPerPass = kThreads / kPieces;
+    const int first = threadIdx.x / kPieces, byte = threadIdx.x % kPieces * 16;
+    const int at = kDepth == 64 ? swizzled(first, byte) : first * 128 + (byte ^ (first % 8 * 16));
+    const uint8_t* k = Rows::first_key(of, p.k, p.k_pitch) + byte;
+    const uint8_t* v = Rows::first_key(of, p.v, p.v_pitch) + byte;
+    const int used = used_keys(of, first_key);
+#pragma unroll
+    for (int row = 0; row < kKeys; row += kRowsPerPass) {
+      if ((C::kRagged || kKeys % kRowsPerPass) && first + row >= used) break;
+      const uint64_t key = unsigned(min(first_key + first + row, Rows::keys(of) - 1));
+#pragma unroll
+      for (int panel = 0; panel < kPanels; ++panel) {
+        const int to = at + row * kDepth + panel * kPanelBytes;
+        copy_to_shared<16>(shared.k[stage] + to, k + key * unsigned(p.k_pitch) + panel * kDepth,
+                           true);
+        copy_to_shared<16>(shared.v[stage] + to, v + key * unsigned(p.v_pitch) + panel * kDepth,
+                           true);
+      }
+    }
+    if (threadIdx.x < kKeys)
+      Rows::fetch_key(shared.notes[stage], threadIdx.x, of, first_key + threadIdx.x);
+  }
+
+  __device__ void fetch_item(const Item& item, int stage) {
+    constexpr int kPieces = kRowBytes / 16;
+    fetch_chunk(item.of, item.keys.first, stage);
+    if (!has_rows(item)) return;
+    const uint8_t* q = Rows::first_query(item.of);
+#pragma unroll
+    for (int i = 0; i < kPieces / 2; ++i) {
+      const int row = (32 * i + lane) / kPieces, byte = (32 * i + lane) % kPieces * 16;
+      const uint64_t query =
+          unsigned(min(item.first_query + 16 * warp + row, Rows::queries(item.of) - 1));
+      copy_to_shared<16>(shared.q[warp] + row * kQueryPitch + byte,
+                         q + query * unsigned(p.q_pitch) + byte, true);
+    }
+  }
+
+  // Waits for what was fetched, and for every warp to be done with the other stage.
+  __device__ void await_chunk(int first_key, int stage) {
+    commit_copies();
+    await_own_copies<0>();
+    auto& notes = shared.notes[stage];
+    if (threadIdx.x < kKeys)
+      Rows::settle_key(notes, notes, threadIdx.x, first_key + threadIdx.x < Rows::keys(head));
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+    __syncthreads();
+  }
+
+  __device__ void read_queries(Queries& q) const {
+#pragma unroll
+    for (int i = 0; i < kRowBytes / 32; ++i)
+      load_matrices(q[i], shared.q[warp] + lane % 16 * kQueryPitch + 32 * i + lane / 16 * 16);
+    __syncwarp();
+  }
+
+  template <int kUsed = kKeyStep>
+  __device__ void attend(Outputs& out, Queries& q, float (&maximum)[2], float (&total)[2],
+                         int first_key, int stage) {
+    if constexpr (kUsed < kKeys) {
+      if (head.length - first_key > kUsed)
+        return attend<kUsed + kKeyStep>(out, q, maximum, total, first_key, stage);
+    }
+    float s[kUsed / 8][4], fading[2];
+    const uint64_t k = describe_tile<kDepth>(shared.k[stage]);
+    pin(q), pin_sums(s);
+    cute::warpgroup_arrive();
+#pragma unroll
+    for (int byte = 0; byte < kRowBytes; byte += 32)
+      multiply_halves<kUsed, Major::K>(s, q[byte / 32],
+                                       k + (byte / kDepth * kPanelBytes + byte % kDepth) / 16,
+                                       byte > 0, std::make_index_sequence<kUsed / 2>());
+    cute::warpgroup_commit_batch();
+    cute::warpgroup_wait<0>();
+    pin(q), pin_sums(s);
+
+#pragma unroll
+    for (int j = 0; j < kUsed / 8; ++j) {
+      const int at = 8 * j + lane % 4 * 2;
+      Rows::finish_scores(s[j], s[j], shared.notes[stage], at, first_key + at);
+    }
+    Rows::template absorb<C::kOneChunk>(s, maximum, total, fading);
+    if constexpr (!C::kOneChunk) Rows::scale_rows(out, fading);
+    uint32_t weights[kUsed / 16][4];
+#pragma unroll
+    for (int i = 0; i < kUsed / 16; ++i) Rows::pack_weights(weights[i], s, 2 * i, {1.0f, 1.0f});
+
+    const uint64_t v = describe_tile<kDepth>(shared.v[stage]);
+    pin(weights), pin_sums(out);
+    cute::warpgroup_arrive();
+#pragma unroll
+    for (int i = 0; i < kUsed / 16; ++i)
+#pragma unroll
+      for (int panel = 0; panel < kPanels; ++panel)
+        multiply_halves<kDepth / 2, Major::MN>(
+            out + panel * kDepth / 16, weights[i], v + panel * kPanelBytes / 16 + i * kDepth,
+            i > 0 || !C::kOneChunk, std::make_index_sequence<kDepth / 4>());
+    cute::warpgroup_commit_batch();
+    cute::warpgroup_wait<0>();
+    pin(weights), pin_sums(out);
+  }
+
+  __device__ void run() {
+    await_inputs();
+    Item item = item_from(blockIdx.x);
+    if (item.index < items()) fetch_item(item, 0);
+#pragma unroll 1
+    for (int stage = 0; item.index < items();) {
+      const int row = item.first_query + 16 * warp;
+      head = item.of;
+      Rows::begin_rows(row);
+      Outputs out = {};
+      float maximum[2] = {-FLT_MAX, -FLT_MAX}, total[2] = {};
+      const Item next = item_from(item.index + gridDim.x);
+      int key = item.keys.first;
+#pragma unroll 1
+      do {
+        await_chunk(key, stage);
+        Queries q;
+        read_queries(q);
+        if (!C::kOneChunk && key + kKeys < item.keys.end) {
+          fetch_chunk(head, key + kKeys, stage ^ 1);
+        } else if (next.index < items()) {
+          fetch_item(next, stage ^ 1);
+        }
+        if (has_rows(item)) attend(out, q, maximum, total, key, stage);
+        stage ^= 1, key += kKeys;
+      } while (!C::kOneChunk && key < item.keys.end);
+
+      if (!has_rows(item)) maximum[0] = maximum[1] = FLT_MAX;
+      if (!C::kOneChunk && Rows::needs_all_keys(item.keys, maximum)) {
+        // The next item's copies must land before this one's take their place.
+        commit_copies(), await_own_copies<0>();
+        item.keys = {0, Rows::keys(head)};
+        fetch_item(item, stage);
+        continue;
+      }
+      if (has_rows(item)) {
+        Rows::scale_rows(
+            out, {Rows::share(1.0f, quad_sum(total[0])), Rows::share(1.0f, quad_sum(total[1]))});
+        Rows::store_fragments(out, row);
+      }
+      item = next;
+    }
+  }
+};
+
+template <class C>
+__global__
+__launch_bounds__(HalfAttention<C>::kThreads, C::kOccupancy) void attention_halves_kernel(
+    const __grid_constant__ AttentionOperands p,
+    const __grid_constant__ cutlass::FastDivmod per_head) {
+  using K = HalfAttention<C>;
+  extern __shared__ __align__(1024) uint8_t memory[];
+  K kernel{{p}, *reinterpret_cast<typename K::Shared*>(memory), per_head};
+  kernel.run();
+  if constexpr (C::kRange)
+    kernel.output.template publish<K::kThreads>(p.range, blockIdx.x, gridDim.x,
+                                                kernel.shared.ranges);
+}
+
+template <class C>
+Status attention_halves(const Arguments& arguments, void*, cudaStream_t stream) {
+  using K = HalfAttention<C>;
+  using L = Launch<attention_halves_kernel<C>, K::kThreads, sizeof(typename K::Shared)>;
+  const AttentionOperands p(arguments, 2);
+  if (C::kOneChunk && p.keys > C::kKeys) return kTooManyKeys;
+  int resident;
+  INT8CUDA_TRY(L::prepare(&resident));
+  const int per_head = ceil_div(p.queries, K::kRows);
+  const int64_t items = int64_t(p.batch) * p.heads * per_head;
+  return L::run(std::min<int64_t>({items, resident, block_limit(C::kRange)}), stream, p,
+                cutlass::FastDivmod(per_head));
+}
+
+}  // namespace int8cuda

@@ -1,0 +1,1 @@
+"""Our kernels for images: special convolutions, pools, and quantizing pixels."""

@@ -1,0 +1,55 @@
+"""Fused GEMMs and convolutions, our own kernels on CUTLASS's wgmma, TMA and mma.sync primitives."""
+
+from ..problems import GroupedConv2d, JoinedConv2d, Product
+from ..support.gpu import Gpu
+from .base import Backend, Config, Kernel
+from .conv import direct, resident
+from .gemm import mma, wgmma
+
+
+class Cutlass(Backend[Product, Config]):
+    name = "cutlass"
+    takes = (Product, GroupedConv2d, JoinedConv2d)
+    config_kinds = (direct.Direct, mma.Mma, resident.Resident, wgmma.Wgmma)
+
+    def refusal(self, problem: Product, gpu: Gpu) -> str | None:
+        if not gpu.has_int8_tensor_cores:
+            return f"{gpu.name} has no int8 tensor cores"
+        e = problem.epilogue
+        if e.gate and e.out_scales and not wgmma.configs(problem, gpu, problem):
+            return "only wgmma's tiles are wide enough for a gate and a scale for each group"
+        if isinstance(problem, GroupedConv2d) and e.b_zero:
+            return "the weights of groups cannot have zero points"
+        if isinstance(problem, GroupedConv2d | JoinedConv2d) and not self.configs(
+            problem, gpu, problem
+        ):
+            return "no tile fits its groups or parts"
+        return None
+
+    def configs(self, problem: Product, gpu: Gpu, typical: Product) -> list[Config]:
+        streaming = [*wgmma.configs(problem, gpu, typical), *mma.configs(problem, gpu, typical)]
+        held = resident.configs(problem, gpu, typical)
+        rest = [*held, *streaming] if resident.is_preferred(typical, gpu) else [*streaming, *held]
+        return [*direct.configs(problem, gpu, typical), *rest]
+
+    def config_refusal(
+        self, problem: Product, config: Config, gpu: Gpu, typical: Product
+    ) -> str | None:
+        if isinstance(config, wgmma.Wgmma):
+            return wgmma.refusal(problem, config, gpu)
+        if isinstance(config, direct.Direct):
+            return direct.refusal(problem, config)
+        if isinstance(config, resident.Resident):
+            return resident.refusal(problem, config, gpu)
+        assert isinstance(config, mma.Mma)
+        return mma.refusal(problem, config, gpu)
+
+    def kernel(self, problem: Product, config: Config, gpu: Gpu) -> Kernel:
+        if isinstance(config, wgmma.Wgmma):
+            return wgmma.kernel(problem, config)
+        if isinstance(config, direct.Direct):
+            return direct.kernel(problem, config)
+        if isinstance(config, resident.Resident):
+            return resident.kernel(problem, config)
+        assert isinstance(config, mma.Mma)
+        return mma.kernel(problem, config)

@@ -1,0 +1,1 @@
+"""Our GEMM kernels, which also run convolutions as implicit GEMMs."""

@@ -1,0 +1,153 @@
+// From tensor-core accumulators straight to global memory.
+//
+// The hardware gives each thread two neighbouring columns in every eight. Both GEMMs load the rows
+// of B into shared memory in a shuffled order, so that a thread ends up with kRun neighbours
+// instead. That makes 16-byte stores possible with no trip through shared memory.
+#pragma once
+#include <algorithm>
+
+#include "../include/epilogue.cuh"
+
+namespace int8cuda {
+
+// The column of the output that row `row` of B's tile in shared memory holds.
+template <int kRun>
+__device__ constexpr int shuffled_column(int row) {
+  int within = row % (4 * kRun);
+  return row - within + within / 2 % 4 * kRun + within / 8 * 2 + within % 2;
+}
+
+// A thread's rows, in fragments that lie kStep rows apart.
+template <int kStep>
+struct SpacedRows {
+  int first;
+  __device__ SpacedRows(int warp_row) : first(warp_row + threadIdx.x % 32 / 4) {}
+  __device__ int operator()(int r) const { return first + r / 2 * kStep + r % 2 * 8; }
+};
+
+// For one warp with kTiles fragments of 16 × kWidth, kRowStep rows apart. It stores kVector
+// elements at a time: kRun, or 1 when N is odd.
+template <class E, int kTiles, int kRowStep, int kWidth, int kRun, int kVector,
+          class Rows = SpacedRows<kRowStep>>
+struct FragmentWriter {
+  using Residual = Packed<typename E::Residual, kVector>;
+  static constexpr int kRows = 2 * kTiles, kVectors = kWidth / 4 / kVector;
+  using Values = float[kRows][kVectors][kVector / E::kColumnsPerOutput];
+  // As much of a residual as fits beside the accumulators is fetched while the product runs.
+  static constexpr int kAhead = std::min(kVectors, 32 / (kRows * Residual::kWords));
+  static_assert(kWidth % (4 * kRun) == 0 && kRun % kVector == 0, "a quad stores whole runs");
+
+  const Product& p;
+  Rows row;
+  int entry, first_column, rows;
+  Residual residuals[kRows][kVectors];
+
+  __device__ FragmentWriter(const Product& p, int entry, Rows row, int column)
+      : p(p), row(row), entry(entry), first_column(column), rows(E::rows(p)) {
+    if constexpr (E::kResidual) {
+#pragma unroll
+      for (int v = 0; v < kAhead; ++v) fetch_residuals(v);
+    }
+  }
+
+  __device__ static int column(int v) {
+    return v * kVector / kRun * 4 * kRun + threadIdx.x % 4 * kRun + v * kVector % kRun;
+  }
+  __device__ bool inside(int r, int v) const {
+    return row(r) < rows && first_column + column(v) < p.n;
+  }
+  __device__ int64_t index(int r, int v) const {
+    constexpr int kShift = E::kColumnsPerOutput - 1;
+    return int64_t(entry * p.m + row(r)) * (p.n >> kShift) + ((first_column + column(v)) >> kShift);
+  }
+
+  __device__ int64_t residual_index(int r, int v) const {
+    if constexpr (E::kResidualWidth == 0) return index(r, v);
+    return int64_t(row(r)) * E::kResidualWidth + E::kResidualFirst + first_column + column(v);
+  }
+
+  __device__ void fetch_residuals(int v) {
+#pragma unroll
+    for (int r = 0; r < kRows; ++r)
+      residuals[r][v] =
+          inside(r, v) ? Residual::load(p.residual, residual_index(r, v)) : Residual{};
+  }
+
+  __device__ static void gather(int (&run)[kVector], const uint32_t (&sums)[kTiles][kWidth / 2],
+                                int r, int v) {
+#pragma unroll
+    for (int i = 0; i < kVector; ++i) {
+      int nth = v * kVector + i;
+      run[i] = sums[r / 2][nth / 2 * 4 + r % 2 * 2 + nth % 2];
+    }
+  }
+
+  // This warp's columns start at `shared_first` in `columns`.
+  template <int N, class Visit>
+  __device__ void each_run(const uint32_t (&sums)[kTiles][kWidth / 2], const Columns<N>& columns,
+                           int shared_first, Visit visit) {
+    RowTerms terms[kRows];
+#pragma unroll
+    for (int r = 0; r < kRows; ++r) terms[r] = E::row_terms(p, entry, row(r));
+#pragma unroll
+    for (int v = 0; v < kVectors; ++v) {
+      if constexpr (E::kResidual && !kAhead) fetch_residuals(v);
+      auto mine = columns.template slice<kVector>(shared_first + column(v));
+#pragma unroll
+      for (int r = 0; r < kRows; ++r) {
+        int run[kVector];
+        gather(run, sums, r, v);
+        visit(r, v, run, mine, terms[r], residuals[r][v]);
+      }
+      if (E::kResidual && kAhead && v + kAhead < kVectors) fetch_residuals(v + kAhead);
+    }
+  }
+
+  template <int N>
+  __device__ void compute(Values& values, const E& epilogue,
+                          const uint32_t (&sums)[kTiles][kWidth / 2], const Columns<N>& columns,
+                          int shared_first) {
+    each_run(sums, columns, shared_first, [&](int r, int v, const auto&... operands) {
+      epilogue.compute(values[r][v], operands...);
+    });
+  }
+
+  template <int N>
+  __device__ void write(E& epilogue, const uint32_t (&sums)[kTiles][kWidth / 2],
+                        const Columns<N>& columns, int shared_first) {
+    if constexpr (E::kOutScales) {
+      Values values;
+      compute(values, epilogue, sums, columns, shared_first);
+      write_groups(values);
+    } else {
+      each_run(sums, columns, shared_first, [&](int r, int v, const auto&... operands) {
+        epilogue.finish(p, index(r, v), inside(r, v), operands...);
+      });
+    }
+  }
+
+  // The four lanes of a quad hold a row's group between them.
+  __device__ void write_groups(Values& values) const {
+    constexpr int kPerGroup = kGroup * E::kColumnsPerOutput / 4 / kVector;
+    static_assert(kVectors % kPerGroup == 0, "a warp holds whole groups");
+    const ScaleRule rule(p.rule);
+#pragma unroll
+    for (int r = 0; r < kRows; ++r) {
+#pragma unroll
+      for (int first = 0; first < kVectors; first += kPerGroup) {
+        float largest = 0;
+#pragma unroll
+        for (int v = first; v < first + kPerGroup; ++v)
+          largest = largest_magnitude(values[r][v], largest);
+        const float scale = rule.template scale<4>(largest), reciprocal = __frcp_rn(scale);
+        if (!inside(r, first)) continue;
+        if (threadIdx.x % 4 == 0) p.out_scales[uint64_t(index(r, first)) / kGroup] = scale;
+#pragma unroll
+        for (int v = first; v < first + kPerGroup; ++v)
+          quantized(values[r][v], reciprocal).store(p.out, index(r, v));
+      }
+    }
+  }
+};
+
+}  // namespace int8cuda

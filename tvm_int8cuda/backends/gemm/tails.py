@@ -1,0 +1,133 @@
+"""Configs and guards for gemm_norm.cuh and gemm_heads.cuh, which take those of gemm_wgmma.cuh."""
+
+from abc import abstractmethod
+from dataclasses import replace
+from typing import TypeVar
+
+from ...problems import Gemm, HeadedGemm, NormedGemm
+from ...problems.base import BYTES
+from ...problems.tailed_gemms import BOARD_LINES, TailedGemm
+from ...support import dims
+from ...support.gpu import Gpu
+from ..base import Backend, Kernel
+from ..source import config_struct
+from . import wgmma
+from .shared import shared_budget, store_layout
+from .wgmma import Wgmma
+
+P = TypeVar("P", bound=TailedGemm)
+
+
+class _Tailed(Backend[P, Wgmma]):
+    name = "cutlass"
+    config_kinds = (Wgmma,)
+    column_bytes = 0  # of shared memory, that the tail takes for each column
+
+    @abstractmethod
+    def _as_gemm(self, problem: P) -> Gemm:
+        """The GEMM with the same tiles, and the same runs of columns."""
+
+    @abstractmethod
+    def _tile_refusal(self, problem: P, config: Wgmma) -> str | None: ...
+
+    @abstractmethod
+    def _nanoseconds(self, problem: P, config: Wgmma) -> float:
+        """That the tail adds to a tile. Fitted to encoders' layers on Hopper."""
+
+    def _spare_bytes(self, problem: P, c: Wgmma, gpu: Gpu) -> int:
+        needed = c.shared_bytes(problem.gemm) + c.consumers * c.tile_n * self.column_bytes
+        return shared_budget(gpu, c.occupancy) - needed
+
+    def refusal(self, problem: P, gpu: Gpu) -> str | None:
+        return None if self.configs(problem, gpu, problem) else "no wgmma tile suits it"
+
+    def configs(self, problem: P, gpu: Gpu, typical: P) -> list[Wgmma]:
+        gemm = self._as_gemm(typical)
+        fitted = (
+            replace(c, stages=c.stages - (self._spare_bytes(problem, c, gpu) < 0))
+            for c in wgmma.configs(self._as_gemm(problem), gpu, gemm)
+        )
+        legal = [c for c in fitted if not self.config_refusal(problem, c, gpu, typical)]
+        return sorted(
+            legal, key=lambda c: wgmma.estimate(gemm, c, gpu, self._nanoseconds(typical, c))
+        )
+
+    def config_refusal(self, problem: P, config: Wgmma, gpu: Gpu, typical: P) -> str | None:
+        if reason := wgmma.refusal(self._as_gemm(problem), config, gpu):
+            return reason
+        if config.rows_per_consumer * config.tile_n > 128 * 128:
+            return "a tile's values do not fit the registers"
+        if self._spare_bytes(problem, config, gpu) < 0:
+            return "shared memory is too small"
+        return self._tile_refusal(problem, config)
+
+    def _kernel(self, problem: P, config: Wgmma, traits: str) -> Kernel:
+        definitions = wgmma.kernel(self._as_gemm(problem), config).definitions
+        function = f"{problem.op}<Config, TailTraits>"
+        return Kernel(problem, f"gemm/{problem.op}.cuh", function, f"{definitions}\n{traits}")
+
+
+class CutlassNormed(_Tailed[NormedGemm]):
+    takes = (NormedGemm,)
+    column_bytes = 8
+
+    def _as_gemm(self, problem: NormedGemm) -> Gemm:
+        epilogue = replace(problem.gemm.epilogue, out_dtype=str(problem.norm.quantized_dtype))
+        return replace(problem.gemm, epilogue=epilogue)
+
+    def _tile_refusal(self, problem: NormedGemm, config: Wgmma) -> str | None:
+        parts, rest = divmod(dims.largest(problem.gemm.n), config.tile_n)
+        if rest or parts > BOARD_LINES:
+            return "a row must be whole tiles, and no more than the board has lines"
+        return None
+
+    def _nanoseconds(self, problem: NormedGemm, config: Wgmma) -> float:
+        parts = problem.norm.width / config.tile_n
+        rows = config.tile_m * (0.18 if config.tile_n in (96, 256) else 0.03)
+        return 30 * parts + (rows + 0.05 * config.rows_per_consumer) * config.tile_n
+
+    def kernel(self, problem: NormedGemm, config: Wgmma, gpu: Gpu) -> Kernel:
+        norm = problem.norm
+        values = {
+            "Parts": norm.width // config.tile_n,
+            "Centres": norm.centres,
+            "OutZero": norm.out_zero,
+        }
+        traits = config_struct({}, values, "TailTraits")
+        return replace(self._kernel(problem, config, traits), prepares=problem.opens_board)
+
+
+class CutlassHeaded(_Tailed[HeadedGemm]):
+    takes = (HeadedGemm,)
+
+    def _as_gemm(self, problem: HeadedGemm) -> Gemm:
+        epilogue = replace(problem.gemm.epilogue, out_dtype=problem.heads.out_dtype)
+        return replace(problem.gemm, epilogue=epilogue)
+
+    def _tile_refusal(self, problem: HeadedGemm, config: Wgmma) -> str | None:
+        heads, size = problem.heads, problem.heads.head_size
+        run = store_layout(self._as_gemm(problem), config.tile_n // config.multicast, True)["Run"]
+        if heads.rotary_size not in (0, size) or size not in (32, 64, 128, 256):
+            return "a head must be 32, 64, 128 or 256 columns, and turn whole"
+        if run < 4 or size % (4 * run):
+            return "a head must be whole runs of a quad"
+        if config.tile_n % size or any(count * size % config.tile_n for count in heads.heads):
+            return "a tile must hold whole heads of one part"
+        return None
+
+    def _nanoseconds(self, problem: HeadedGemm, config: Wgmma) -> float:
+        angles = config.rows_per_consumer * max(problem.heads.rotary_size - 64, 0)
+        return 0.02 * config.tile_m * config.tile_n + 0.3 * angles - 300 * config.multicast
+
+    def kernel(self, problem: HeadedGemm, config: Wgmma, gpu: Gpu) -> Kernel:
+        heads = problem.heads
+        values = {
+            "HeadSize": heads.head_size,
+            "Changed": heads.changed,
+            "Normed": heads.norm is not None,
+            "Centred": heads.norm == "layer",
+            "Rotates": heads.rotary_size > 0,
+            "Interleaved": heads.interleaved,
+            "OutZero": heads.out_dtype in BYTES,
+        }
+        return self._kernel(problem, config, config_struct({}, values, "TailTraits"))

@@ -1,0 +1,230 @@
+"""Configs, guards and the choice among them for gemm_wgmma.cuh."""
+
+import dataclasses
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from ...problems import Conv2d, JoinedConv2d, Product
+from ...problems.base import RANGE_SLOTS
+from ...problems.rows import GROUP
+from ...support import dims
+from ...support.gpu import Gpu
+from ..base import Config, Kernel, alignment, ceil_div
+from ..source import product_struct, wgmma_atom
+from .shared import (
+    COLUMN_BYTES,
+    as_convolution,
+    element_bytes,
+    epilogue_instructions,
+    groups_of,
+    part_alignment,
+    parts_type,
+    row_bytes,
+    shared_budget,
+    store_layout,
+)
+
+_WIDTHS = (16, 32, 64, 96, 128, 192, 256)
+_TOO_LARGE_TO_STAY = 10 << 20  # bytes, for all of a tensor to outlast two layers in L2
+
+
+@dataclass(frozen=True)
+class Wgmma(Config):
+    kind = "wgmma"
+
+    tile_m: int
+    tile_n: int
+    stages: int
+    consumers: int = 1  # warpgroups that multiply
+    ping_pong: bool = False  # they take turns on tiles, so one's epilogue hides behind the other
+    multicast: int = 1  # blocks of a cluster, along M, that share their loads of B
+    split: int = 1  # blocks of a cluster that share one tile's K
+    occupancy: int = 1  # blocks on an SM
+
+    @property
+    def rows_per_consumer(self) -> int:
+        return self.tile_m // (1 if self.ping_pong else self.consumers)
+
+    def stage_bytes(self, problem: Product) -> int:
+        return (self.tile_m + self.tile_n) * _depth(problem) + 16
+
+    def shared_bytes(self, problem: Product) -> int:
+        ring = self.stages * self.stage_bytes(problem)
+        partials = (self.split - 1) * self.tile_m * self.tile_n * 4
+        return ring + partials + self.consumers * self.tile_n * COLUMN_BYTES + 128
+
+
+def _runs(problem: Product) -> list[int]:
+    """The bytes of K that each tensor holds, for one tap."""
+    if isinstance(problem, JoinedConv2d):
+        return [part.channels for part in problem.parts]
+    return [dims.largest(row_bytes(problem))]
+
+
+def _depth(problem: Product) -> int:
+    """Bytes of K in a stage."""
+    return 64 if 2 * sum(run <= 64 for run in _runs(problem)) > len(_runs(problem)) else 128
+
+
+def _steps(problem: Product) -> int:
+    conv = as_convolution(problem)
+    per_tap = sum(ceil_div(run, _depth(problem)) for run in _runs(problem))
+    return per_tap * (conv.window.taps if conv else 1)
+
+
+def _tiles(problem: Product, c: Wgmma) -> int:
+    batch, m, n, _ = map(dims.largest, problem.extents)
+    return batch * ceil_div(m, c.tile_m * c.multicast) * c.multicast * ceil_div(n, c.tile_n)
+
+
+def _window_refusal(conv: Conv2d) -> str | None:
+    w = conv.window
+    if not conv.pads_with_zero:
+        return "TMA pads with 0, not with the zero point"
+    if max(w.stride) > 8 or max(*w.padding, w.reach(0), w.reach(1)) > 127:
+        return "the filter's stride, padding or reach is beyond TMA's"
+    return None
+
+
+def refusal(problem: Product, c: Wgmma, gpu: Gpu) -> str | None:
+    conv, k = as_convolution(problem), problem.extents[3]
+    if reason := c.outside(tile_m=(64, 128, 192, 256), consumers=(1, 2, 3), occupancy=(1, 2)):
+        return reason
+    accumulators = c.rows_per_consumer * c.tile_n // 128 * (1 + problem.epilogue.group_scales)
+    if not gpu.has_wgmma:
+        return "wgmma needs sm_90"
+    if problem.a_dtype == "float32":
+        return "wgmma does not multiply fp32"
+    if alignment(row_bytes(problem)) < 16:
+        return "TMA needs rows that are multiples of 16 bytes"
+    if groups_of(problem) > 1:
+        return "it has no groups"
+    if isinstance(problem, JoinedConv2d) and (part_alignment(problem) < 16 or c.split > 1):
+        return "parts must be multiples of 16 bytes, and leave K unsplit"
+    if conv and (reason := _window_refusal(conv)):
+        return reason
+    if c.ping_pong and c.consumers != 2:
+        return "ping-pong needs two consumers"
+    if c.consumers == 3 and (c.tile_m != 192 or c.occupancy > 1 or accumulators > 64):
+        return "three consumers have registers for 64 x 128 sums each"
+    if c.rows_per_consumer not in (64, 128) or c.tile_n not in _WIDTHS:
+        return "wgmma has no such tile"
+    if problem.epilogue.out_scales and c.tile_n % (GROUP * problem.epilogue.columns_per_output):
+        return f"a tile must hold whole groups of {GROUP} columns"
+    if accumulators > (192 if c.occupancy == 1 else 128 if c.consumers == 1 else 32):
+        return "the accumulators do not fit the registers"
+    if c.stages < 2:
+        return "the pipeline needs two stages"
+    if c.shared_bytes(problem) > shared_budget(gpu, c.occupancy):
+        return f"{c.shared_bytes(problem)} bytes of shared memory do not fit"
+    if c.multicast not in (1, 2) or c.split not in (1, 2, 3, 4) or min(c.multicast, c.split) > 1:
+        return "no such cluster shape"
+    if c.multicast > 1 and c.tile_n % 64:
+        return "multicast is for tiles whose halves keep wide stores"
+    if c.split > 1 and (c.consumers > 1 or not isinstance(k, int) or _steps(problem) % c.split):
+        return "split-K needs one consumer and equal shares of K"
+    if c.split > 1 and problem.epilogue.range and _tiles(problem, c) > RANGE_SLOTS:
+        return "split-K has more blocks than the range has slots"
+    return None
+
+
+def _shapes() -> Iterator[Wgmma]:
+    for m, n in ((128, 128), (64, 256), (64, 192), (128, 96), (64, 128), (128, 64), (64, 64)):
+        for multicast in (1, 2):
+            yield Wgmma(m, n, 0, consumers=2, ping_pong=True, multicast=multicast)
+    for m, n in ((128, 256), (128, 192), (128, 128), (128, 96), (128, 64), (256, 96)):
+        for multicast in (1, 2):
+            yield Wgmma(m, n, 0, consumers=2, multicast=multicast)
+    yield Wgmma(128, 64, 0, consumers=2, occupancy=2)
+    yield Wgmma(64, 64, 0, consumers=2, ping_pong=True, occupancy=2)
+    for m, n in ((64, 192), (64, 128), (64, 96), (128, 64)):
+        yield Wgmma(m, n, 0, occupancy=2)
+    for n in (64, 32, 16):
+        for split in (1, 2, 3, 4):
+            yield Wgmma(64, n, 0, split=split, occupancy=2)
+
+
+def _with_stages(c: Wgmma, problem: Product, typical: Product, gpu: Gpu) -> Wgmma:
+    spare = shared_budget(gpu, c.occupancy) - c.shared_bytes(problem)
+    fit = spare // c.stage_bytes(problem)
+    # Stages that would stay empty leave room for the next kernel to start early.
+    rounds = ceil_div(_tiles(typical, c), gpu.sm_count * c.occupancy)
+    useful = _steps(typical) // c.split * rounds
+    return dataclasses.replace(
+        c, stages=min(fit, 10, 3 if useful <= 3 else 6 if useful <= 6 else 10)
+    )
+
+
+def estimate(problem: Product, c: Wgmma, gpu: Gpu, tail: float = 0) -> float:
+    """Nanoseconds, less a constant. The factors are fitted to BERT's GEMMs on Hopper.
+
+    `tail` is the time that a tile takes after its epilogue.
+    """
+    blocks, steps = _tiles(problem, c) * c.split, _steps(problem) / c.split
+    rounds = ceil_div(blocks, gpu.sm_count)
+    multiply = 0.53 * c.tile_m / 64 * max(2 * c.tile_n, 64 + c.tile_n)
+    load = (c.tile_m + c.tile_n) * (0.6 + 0.4 * min(blocks / gpu.sm_count, 1))
+    if problem.epilogue.group_scales:  # a consumer stops to scale its sums; another may go on
+        scaling = 60 + 0.9 * c.rows_per_consumer / 64 * c.tile_n
+        shares = c.consumers == 2 and not c.ping_pong
+        multiply = max(multiply, multiply / 2 + scaling) if shares else multiply + scaling
+    narrow = 14 * (c.rows_per_consumer == 64) + 34 * (c.tile_n == 16)
+    main = steps * (max(multiply, load) + narrow) + 190 * max(steps / c.stages - 1, 0)
+    vector = store_layout(problem, c.tile_n // c.multicast, whole_groups=True)["Vector"]
+    finish = (
+        165 + c.tile_m * c.tile_n * (30 + 4 * epilogue_instructions(problem) + 55 / vector) / 1000
+    )
+    finish += tail
+    if c.ping_pong or c.occupancy > 1:
+        total = main + finish + (rounds - 1) * max(main, finish)
+    else:
+        total = rounds * (main + 1.25 * finish)
+    reduce = (c.split > 1) * (200 + 4 * (c.split - 1) * c.tile_n) * rounds
+    saving = 0.06 if c.ping_pong and steps >= 6 and not tail else 0.02
+    return total + reduce + (c.multicast > 1) * (190 - saving * total)
+
+
+def configs(problem: Product, gpu: Gpu, typical: Product) -> list[Wgmma]:
+    sized = (_with_stages(shape, problem, typical, gpu) for shape in _shapes())
+    usual = (c for c in sized if c.multicast == 1 or not as_convolution(problem))
+    legal = [c for c in usual if refusal(problem, c, gpu) is None]
+    return sorted(legal, key=lambda c: estimate(typical, c, gpu))
+
+
+def _runs_backwards(problem: Product) -> bool:
+    """From the last tile, where the cache still holds a large residual that was just read."""
+    residual = problem.inputs.get("residual") if isinstance(problem, Conv2d) else None
+    return residual is not None and residual.largest_bytes >= _TOO_LARGE_TO_STAY
+
+
+def kernel(problem: Product, c: Wgmma) -> Kernel:
+    conv = as_convolution(problem)
+    types = {
+        "Atom": wgmma_atom(c.tile_n, problem.a_dtype, problem.b_dtype),
+    }
+    parts = problem.parts if isinstance(problem, JoinedConv2d) else ()
+    if conv and parts:
+        types["Parts"] = parts_type(conv)
+    values = {
+        "Parts": len(parts),
+        "TileM": c.tile_m,
+        "TileN": c.tile_n,
+        "Stages": c.stages,
+        "Consumers": c.consumers,
+        "PingPong": c.ping_pong,
+        "Multicast": c.multicast,
+        "Split": c.split,
+        "Occupancy": c.occupancy,
+        "Convolution": conv is not None,
+        "Backwards": _runs_backwards(problem),
+        "ConstantB": problem.constant_b,
+        "Depth": _depth(problem),
+        "ElementBytes": element_bytes(problem),
+        **store_layout(problem, c.tile_n // c.multicast, whole_groups=True),
+    }
+    return Kernel(
+        problem,
+        "gemm/gemm_wgmma.cuh",
+        "gemm_wgmma<Config>",
+        product_struct(problem.epilogue, types, values, problem.is_float),
+    )

@@ -1,0 +1,116 @@
+// Finding a padded batch's real tokens, and moving their rows: see problems/row_moves.py.
+#pragma once
+#include <algorithm>
+
+#include "../../toolchain/cuda/launch.cuh"
+#include "../include/packed.cuh"
+
+namespace int8cuda {
+
+constexpr int kPlaceWarps = 32;
+
+// A warp's view of one sequence's mask, whose entries have the size of Bits.
+template <class Bits, bool kFloat, int kLeading>
+struct Sequence {
+  const Bits* mask;
+  int length, count = 0;
+  bool whole = false;
+
+  __device__ bool is_real(int at) const {
+    return at < length && Bits(mask[at] << kFloat) != 0;  // -0.0 is padding too
+  }
+  __device__ bool is_kept(int at) const {
+    return at < length && (whole || at < kLeading || is_real(at));
+  }
+
+  __device__ Sequence(const Bits* masks, int nth, int length)
+      : mask(masks + int64_t(nth) * length), length(length) {
+    int real = 0;
+#pragma unroll 4
+    for (int first = 0; first < length; first += 32) {
+      const int at = first + threadIdx.x % 32;
+      real += __popc(__ballot_sync(~0u, is_real(at)));
+      count += __popc(__ballot_sync(~0u, is_kept(at)));
+    }
+    if (kLeading && !real) whole = true, count = length;
+  }
+};
+
+// A block places a run of sequences. It counts all the others too, so no block waits for another.
+template <class Bits, bool kFloat, int kLeading>
+__global__ __launch_bounds__(32 * kPlaceWarps) void place_tokens_kernel(const Bits* masks,
+                                                                        int* starts, int* places,
+                                                                        int* live, int batch,
+                                                                        int length) {
+  using S = Sequence<Bits, kFloat, kLeading>;
+  __shared__ int before[kPlaceWarps], all[kPlaceWarps], counts[kPlaceWarps];
+  const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
+  const int rounds = ceil_div<int>(batch, gridDim.x * kPlaceWarps);
+  const int first = blockIdx.x * rounds * kPlaceWarps;
+  auto sum = [&](const int* values, int end) {
+    int total = lane < end ? values[lane] : 0;
+    for (int step = 16; step; step /= 2) total += __shfl_xor_sync(~0u, total, step);
+    return total;
+  };
+  await_inputs();
+  int earlier = 0, total = 0;
+  for (int nth = warp; nth < batch; nth += kPlaceWarps) {
+    const int count = S(masks, nth, length).count;
+    total += count, earlier += nth < first ? count : 0;
+  }
+  if (lane == 0) before[warp] = earlier, all[warp] = total;
+  __syncthreads();
+  earlier = sum(before, kPlaceWarps), total = sum(all, kPlaceWarps);
+  if (blockIdx.x == 0 && threadIdx.x == 0) *live = starts[batch] = total;
+
+  for (int round = 0; round < rounds; ++round) {
+    const int nth = first + round * kPlaceWarps + warp;
+    const S sequence(masks, nth, nth < batch ? length : 0);
+    if (round) __syncthreads();
+    if (lane == 0) counts[warp] = sequence.count;
+    __syncthreads();
+    int kept = earlier + sum(counts, warp);
+    earlier += sum(counts, kPlaceWarps);
+    if (lane == 0 && nth < batch) starts[nth] = kept;
+    for (int at = lane; at - lane < sequence.length; at += 32) {
+      const unsigned flags = __ballot_sync(~0u, sequence.is_kept(at));
+      const int row = nth * length + at, rank = kept + __popc(flags & ((1u << lane) - 1));
+      if (at < length) places[flags >> lane & 1 ? rank : total + row - rank] = row;
+      kept += __popc(flags);
+    }
+  }
+}
+
+template <class Bits, bool kFloat, int kLeading, class A>
+Status place_tokens(const A& a, void*, cudaStream_t stream) {
+  return Launch<place_tokens_kernel<Bits, kFloat, kLeading>, 32 * kPlaceWarps>::run(
+      std::min<int64_t>(ceil_div<int64_t>(a.batch, kPlaceWarps), 16), stream, (const Bits*)a.mask,
+      (int*)a.starts, (int*)a.places, (int*)a.live, int(a.batch), int(a.length));
+}
+
+// A warp takes a row, kPiece bytes a lane at a time.
+template <int kPiece, int kWarps, bool kUnpacks>
+__global__ __launch_bounds__(32 * kWarps) void move_rows_kernel(const void* x, void* out,
+                                                                const int* places, const int* live,
+                                                                int rows, int row_bytes) {
+  using Piece = Packed<uint8_t, kPiece>;
+  await_inputs();
+  const int64_t row = int64_t(blockIdx.x) * kWarps + threadIdx.x / 32;
+  const bool is_live = row < *live;
+  if (row >= rows || !(is_live || kUnpacks)) return;
+  const int64_t packed = row * row_bytes, placed = int64_t(places[row]) * row_bytes;
+#pragma unroll 4
+  for (int at = threadIdx.x % 32 * kPiece; at < row_bytes; at += 32 * kPiece) {
+    const Piece piece = is_live ? Piece::load(x, (kUnpacks ? packed : placed) + at) : Piece{};
+    piece.store(out, (kUnpacks ? placed : packed) + at);
+  }
+}
+
+template <int kPiece, int kWarps, bool kUnpacks, class A>
+Status move_rows(const A& a, void*, cudaStream_t stream) {
+  return Launch<move_rows_kernel<kPiece, kWarps, kUnpacks>, 32 * kWarps>::run(
+      ceil_div<int64_t>(a.rows, kWarps), stream, (const void*)a.x, a.out, (const int*)a.places,
+      (const int*)a.live, int(a.rows), int(a.row_bytes));
+}
+
+}  // namespace int8cuda

@@ -1,0 +1,58 @@
+"""Configs and guards for quantize_rows.cuh and pack_tokens.cuh."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ...problems import MoveRows, PlaceTokens, QuantizeRows
+from ...support.gpu import Gpu
+from ..base import Backend, Config, Kernel, alignment, ceil_div
+from ..source import C_TYPES, config_struct
+
+RowProblem = QuantizeRows | PlaceTokens | MoveRows
+
+
+@dataclass(frozen=True)
+class RowWarps(Config):
+    kind = "row_warps"
+
+    warps: int = 4  # in a block
+
+
+def _quantize_rows(problem: QuantizeRows, config: RowWarps) -> Kernel:
+    vector = alignment(problem.group, 8)
+    vectors = problem.group // vector
+    values = {
+        "Group": problem.group,
+        "Vector": vector,
+        "Lanes": min(32, 1 << (ceil_div(vectors, 2) - 1).bit_length()),
+        "Warps": config.warps,
+        "Smoothed": problem.smoothed,
+    }
+    definitions = config_struct({"In": C_TYPES[problem.dtype]}, values)
+    return Kernel(problem, "rows/quantize_rows.cuh", "quantize_rows<Config>", definitions)
+
+
+class RowMoves(Backend[RowProblem, RowWarps]):
+    name = "cuda"
+    takes = (QuantizeRows, PlaceTokens, MoveRows)
+    config_kinds = (RowWarps,)
+
+    def refusal(self, problem: RowProblem, gpu: Gpu) -> str | None:
+        if not gpu.has_int8_tensor_cores:
+            return f"the kernels on rows need sm_75 or later, not {gpu.name}"
+        return None
+
+    def configs(self, problem: RowProblem, gpu: Gpu, typical: RowProblem) -> list[RowWarps]:
+        return [RowWarps(n) for n in ((4,) if isinstance(problem, PlaceTokens) else (4, 8, 2))]
+
+    def kernel(self, problem: RowProblem, config: RowWarps, gpu: Gpu) -> Kernel:
+        if isinstance(problem, QuantizeRows):
+            return _quantize_rows(problem, config)
+        bits, is_float = 8 * np.dtype(problem.dtype).itemsize, problem.dtype.startswith("float")
+        if isinstance(problem, PlaceTokens):
+            function = f"place_tokens<uint{bits}_t, {int(is_float)}, {problem.leading}>"
+        else:
+            piece = alignment(problem.sizes["row_bytes"])
+            function = f"move_rows<{piece}, {config.warps}, {int(problem.unpacks)}>"
+        return Kernel(problem, "rows/pack_tokens.cuh", function)

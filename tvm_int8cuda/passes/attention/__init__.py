@@ -1,0 +1,1 @@
+"""Fuses attention, with its masks, rotary positions and projections."""

@@ -1,0 +1,1 @@
+"""Rewrites every dialect and exporter's spelling into one form, so each fusion is written once."""

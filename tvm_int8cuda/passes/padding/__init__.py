@@ -1,0 +1,1 @@
+"""Computes only the real tokens of a padded batch."""

@@ -1,0 +1,1 @@
+"""Decides which tensors are stored in fp16, and shortens roundings."""

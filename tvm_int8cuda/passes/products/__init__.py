@@ -1,0 +1,1 @@
+"""Fuses each product or convolution with what follows it."""

@@ -1,0 +1,1 @@
+"""Fuses norms and quantizers, which work on a row at a time."""
