@@ -60,9 +60,14 @@ class Kernel:
 
     problem: Problem = dataclasses.field(compare=False)  # only the names of its arguments count
     header: str
-    function: str  # C++: Status (const Arguments&, void* workspace, cudaStream_t)
+    function: str  # C++: Status (const Arguments&, void* workspace, Stream)
     definitions: str = ""
     workspace: int = 0  # bytes
+    # The most dynamic shared memory that any of its launches needs. `function` has it as
+    # kSharedBytes, and Launch in launch.cuh checks it.
+    shared_bytes: int = 0
+    # Whether all of its work goes through Launch. If not, `function` gets a cudaStream_t.
+    recordable: bool = True
     generated: str = ""  # device code from TVM
     libraries: tuple[str, ...] = ()
     prepares: bool = False  # a launch before it shifts or pads the operands
@@ -90,7 +95,10 @@ class Kernel:
 
     @property
     def instantiation(self) -> str:
-        return f"{self.definitions}\nINT8CUDA_LAUNCHER({self.name}, {self.function})"
+        return (
+            f"constexpr int kSharedBytes = {self.shared_bytes};\n{self.definitions}\n"
+            f"INT8CUDA_LAUNCHER({self.name}, {self.function})"
+        )
 
     def unit(self, gpu: Gpu) -> Unit:
         source = f"{self.prelude}namespace int8cuda {{\n{self.instantiation}\n}}\n"

@@ -8,7 +8,7 @@ from ..support.errors import Int8CudaError
 from .base import Backend
 
 # Of those that take the same kind of problem, the earlier is preferred.
-_ALL: list[Backend] = [
+ALL_BACKENDS: list[Backend] = [
     resolve_name(f"{__package__}.{name}")()
     for name in (
         "cutlass:Cutlass",
@@ -31,12 +31,14 @@ _ALL: list[Backend] = [
     )
 ]
 # Those that --backends chooses among.
-BACKENDS = {backend.name: backend for backend in _ALL if Product in backend.takes}
+BACKENDS = {backend.name: backend for backend in ALL_BACKENDS if Product in backend.takes}
 
 
 def backends_for(problem: Problem) -> dict[str, Backend]:
     """Those for its most special kind: one that takes any convolution knows nothing of groups."""
-    by_kind = ({b.name: b for b in _ALL if kind in b.takes} for kind in type(problem).__mro__)
+    by_kind = (
+        {b.name: b for b in ALL_BACKENDS if kind in b.takes} for kind in type(problem).__mro__
+    )
     return next(filter(None, by_kind), {})
 
 

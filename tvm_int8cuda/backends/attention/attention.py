@@ -58,6 +58,10 @@ class Warpgroup(Config):
     keys: int  # the most that it takes
     occupancy: int
 
+    def shared_bytes(self, problem: Attention) -> int:
+        key_terms = 4 * self.keys if problem.zero_points else 16
+        return 256 * self.keys + 2 * _note_bytes(problem, self.keys) + key_terms + 32
+
 
 @dataclass(frozen=True)
 class Halves(Config):
@@ -267,5 +271,9 @@ class FusedAttention(Backend[Attention, AnyConfig]):
                 "OneChunk": config.one_chunk,
             }
         return Kernel(
-            problem, f"attention/{name}.cuh", f"{name}<Config>", config_struct(types, values)
+            problem,
+            f"attention/{name}.cuh",
+            f"{name}<Config, kSharedBytes>",
+            config_struct(types, values),
+            shared_bytes=config.shared_bytes(problem),
         )

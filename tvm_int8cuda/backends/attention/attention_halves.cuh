@@ -256,10 +256,11 @@ __launch_bounds__(HalfAttention<C>::kThreads, C::kOccupancy) void attention_halv
                                                 kernel.shared.ranges);
 }
 
-template <class C>
-Status attention_halves(const Arguments& arguments, void*, cudaStream_t stream) {
+template <class C, int kSharedBytes>
+Status attention_halves(const Arguments& arguments, void*, Stream stream) {
   using K = HalfAttention<C>;
-  using L = Launch<attention_halves_kernel<C>, K::kThreads, sizeof(typename K::Shared)>;
+  using L =
+      Launch<attention_halves_kernel<C>, K::kThreads, sizeof(typename K::Shared), kSharedBytes>;
   const AttentionOperands p(arguments, 2);
   if (C::kOneChunk && p.keys > C::kKeys) return kTooManyKeys;
   int resident;

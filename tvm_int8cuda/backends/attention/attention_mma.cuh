@@ -343,10 +343,10 @@ __global__ __launch_bounds__(MmaAttention<C>::kThreads, C::kOccupancy) void atte
                                                 kernel.shared.ranges);
 }
 
-template <class C>
-Status attention_mma(const Arguments& arguments, void*, cudaStream_t stream) {
+template <class C, int kSharedBytes>
+Status attention_mma(const Arguments& arguments, void*, Stream stream) {
   using K = MmaAttention<C>;
-  using L = Launch<attention_mma_kernel<C>, K::kThreads, sizeof(typename K::Shared)>;
+  using L = Launch<attention_mma_kernel<C>, K::kThreads, sizeof(typename K::Shared), kSharedBytes>;
   const AttentionOperands p(arguments, sizeof(typename C::T));
   if (C::kOneChunk && p.keys > K::kChunk) return kTooManyKeys;
   int resident;

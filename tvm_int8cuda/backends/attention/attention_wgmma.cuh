@@ -333,10 +333,11 @@ __global__ __launch_bounds__(
                                                 kernel.shared.ranges);
 }
 
-template <class C>
-Status attention_wgmma(const Arguments& arguments, void*, cudaStream_t stream) {
+template <class C, int kSharedBytes>
+Status attention_wgmma(const Arguments& arguments, void*, Stream stream) {
   using K = WgmmaAttention<C>;
-  using L = Launch<attention_wgmma_kernel<C>, K::kThreads, sizeof(typename K::Shared)>;
+  using L =
+      Launch<attention_wgmma_kernel<C>, K::kThreads, sizeof(typename K::Shared), kSharedBytes>;
   const AttentionOperands p(arguments, 1);
   if (p.keys > C::kKeys) return kTooManyKeys;
   int resident;

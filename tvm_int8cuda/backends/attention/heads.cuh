@@ -126,7 +126,7 @@ __global__ __launch_bounds__(kHeadsThreads) void prepare_heads_kernel(
 }
 
 template <class C>
-Status prepare_heads(const Arguments& a, void*, cudaStream_t stream) {
+Status prepare_heads(const Arguments& a, void*, Stream stream) {
   using T = typename C::T;
   const int ends[] = {int(a.heads0), int(a.heads0 + a.heads1), int(a.heads0 + a.heads1 + a.heads2)};
   const int teams = ceil_div(ends[2], kHeadsPerThread);

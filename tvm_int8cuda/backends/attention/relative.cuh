@@ -140,7 +140,7 @@ __global__ __launch_bounds__(RelativeTile<C>::kThreads, 4) void relative_scores_
 }
 
 template <class C>
-Status relative_scores(const Arguments& a, void*, cudaStream_t stream) {
+Status relative_scores(const Arguments& a, void*, Stream stream) {
   using K = RelativeTile<C>;
   using T = typename C::T;
   const int tiles = ceil_div(int(a.length), K::kSide);

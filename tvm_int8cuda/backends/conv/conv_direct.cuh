@@ -121,7 +121,7 @@ __global__ __launch_bounds__(Direct<C>::kThreads, C::kOccupancy) void conv_direc
 }
 
 template <class C>
-Status conv_direct(const Arguments& arguments, void* workspace, cudaStream_t stream) {
+Status conv_direct(const Arguments& arguments, void* workspace, Stream stream) {
   using K = Direct<C>;
   using L = Launch<conv_direct_kernel<C>, K::kThreads>;
   const Product p = Product::of<true>(arguments);

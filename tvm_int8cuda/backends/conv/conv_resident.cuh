@@ -218,10 +218,10 @@ __global__ __launch_bounds__(Resident<C>::kThreads, C::kOccupancy) void conv_res
     epilogue.output.template publish<K::kThreads>(p.range, blockIdx.x, gridDim.x, shared.ranges);
 }
 
-template <class C>
-Status conv_resident(const Arguments& arguments, void*, cudaStream_t stream) {
+template <class C, int kSharedBytes>
+Status conv_resident(const Arguments& arguments, void*, Stream stream) {
   using K = Resident<C>;
-  using L = Launch<conv_resident_kernel<C>, K::kThreads, sizeof(typename K::Shared)>;
+  using L = Launch<conv_resident_kernel<C>, K::kThreads, sizeof(typename K::Shared), kSharedBytes>;
   const Product p = Product::of<true>(arguments);
   const Window& w = p.window;
   int resident;

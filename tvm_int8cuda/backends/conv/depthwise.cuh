@@ -163,7 +163,7 @@ __global__ __launch_bounds__(Depthwise<C>::kThreads, C::kOccupancy) void depthwi
 }
 
 template <class C>
-Status depthwise(const Arguments& arguments, void*, cudaStream_t stream) {
+Status depthwise(const Arguments& arguments, void*, Stream stream) {
   using K = Depthwise<C>;
   const Product p = Product::of<true>(arguments);
   typename K::Grid grid;

@@ -45,7 +45,7 @@ __global__ __launch_bounds__(kPixelThreads) void quantize_pixels_kernel(const fl
 }
 
 template <class T, int kChannels, int kBatch>
-Status quantize_pixels(const Arguments& arguments, void*, cudaStream_t stream) {
+Status quantize_pixels(const Arguments& arguments, void*, Stream stream) {
   static_assert(sizeof(T) == 1 && kChannels <= 4, "a pixel is one word");
   const Window w = Window::of(arguments);
   return Launch<quantize_pixels_kernel<T, kChannels, kBatch>, kPixelThreads>::run(

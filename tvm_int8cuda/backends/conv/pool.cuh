@@ -42,7 +42,7 @@ __global__ __launch_bounds__(kPoolThreads) void max_pool_kernel(const void* x, v
 }
 
 template <class T, int kVector, int kRows, int kColumns>
-Status max_pool(const Arguments& arguments, void*, cudaStream_t stream) {
+Status max_pool(const Arguments& arguments, void*, Stream stream) {
   static_assert(sizeof(T) == 1 && kVector % 4 == 0, "it compares whole words of bytes");
   const Window p = Window::of(arguments);
   const int64_t items = int64_t(p.images) * p.out_height * p.out_width * (p.channels / kVector);

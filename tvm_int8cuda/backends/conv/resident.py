@@ -169,6 +169,7 @@ def kernel(problem: Product, c: Resident) -> Kernel:
     return Kernel(
         problem,
         "conv/conv_resident.cuh",
-        "conv_resident<Config>",
+        "conv_resident<Config, kSharedBytes>",
         product_struct(problem.epilogue, types, values),
+        shared_bytes=shared_bytes(problem, c),
     )

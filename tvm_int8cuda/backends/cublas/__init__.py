@@ -75,6 +75,7 @@ class Cublas(Backend[Gemm, Algorithm]):
             product_struct(problem.epilogue, {}, values),
             workspace_bytes(pieces),
             libraries=("cublas",),
+            recordable=False,
             prepares=shift_a or shift_b,
             finishes=needs_pass,
         )

@@ -135,6 +135,7 @@ class Cudnn(Backend[Conv2d, Engine]):
             product_struct(problem.epilogue, {}, values),
             workspace_bytes(pieces),
             libraries=("cudnn",),
+            recordable=False,
             prepares=stage,
             finishes=needs_pass,
             pack=_pack if shift or widen else None,

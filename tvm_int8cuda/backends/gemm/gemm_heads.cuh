@@ -142,17 +142,17 @@ struct HeadsTail {
   }
 };
 
-template <class C, class T>
-Status gemm_heads(const Arguments& a, void*, cudaStream_t stream) {
-  return launch_wgmma<C, HeadsTail<C, T>>(a,
-                                          {(float*)a.affine,
-                                           (float*)a.cos,
-                                           (float*)a.sin,
-                                           (float4*)a.head_scalars,
-                                           (int*)a.places,
-                                           {int(a.start1), int(a.start2)},
-                                           cutlass::FastDivmod(a.table_rows)},
-                                          stream);
+template <class C, class T, int kSharedBytes>
+Status gemm_heads(const Arguments& a, void*, Stream stream) {
+  return launch_wgmma<C, HeadsTail<C, T>, kSharedBytes>(a,
+                                                        {(float*)a.affine,
+                                                         (float*)a.cos,
+                                                         (float*)a.sin,
+                                                         (float4*)a.head_scalars,
+                                                         (int*)a.places,
+                                                         {int(a.start1), int(a.start2)},
+                                                         cutlass::FastDivmod(a.table_rows)},
+                                                        stream);
 }
 
 }  // namespace int8cuda

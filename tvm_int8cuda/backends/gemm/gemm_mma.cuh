@@ -276,8 +276,8 @@ __global__ __launch_bounds__(Mma<C>::kThreads,
     epilogue.output.template publish<K::kThreads>(p.range, blockIdx.x, gridDim.x, shared.ranges);
 }
 
-template <class C>
-Status gemm_mma(const Arguments& arguments, void* workspace, cudaStream_t stream) {
+template <class C, int kSharedBytes>
+Status gemm_mma(const Arguments& arguments, void* workspace, Stream stream) {
   using K = Mma<C>;
   Product p = Product::of<C::kConvolution, sizeof(typename C::A)>(arguments);
   if constexpr (C::kPaddedChannels > 0) {
@@ -297,7 +297,7 @@ Status gemm_mma(const Arguments& arguments, void* workspace, cudaStream_t stream
     grid.by_channels = cutlass::FastDivmod(p.window.channels / C::kGroups);
     grid.by_filter_columns = cutlass::FastDivmod(p.window.columns);
   }
-  return Launch<gemm_mma_kernel<C>, K::kThreads, sizeof(typename K::Shared)>::run(
+  return Launch<gemm_mma_kernel<C>, K::kThreads, sizeof(typename K::Shared), kSharedBytes>::run(
       std::min<int64_t>(grid.tiles, block_limit(C::Epilogue::kRange)), stream, p, grid);
 }
 

@@ -172,8 +172,8 @@ __global__ __launch_bounds__(kThreads) void wipe_board_kernel(Board::Post* posts
     posts[i] = {};
 }
 
-template <class C, class T>
-Status gemm_norm(const Arguments& a, void*, cudaStream_t stream) {
+template <class C, class T, int kSharedBytes>
+Status gemm_norm(const Arguments& a, void*, Stream stream) {
   const auto board = static_cast<Board::Post*>(a.board);
   if (a.opens_board) {
     constexpr int kThreads = 256;
@@ -181,7 +181,7 @@ Status gemm_norm(const Arguments& a, void*, cudaStream_t stream) {
     INT8CUDA_TRY((Launch<wipe_board_kernel<kThreads>, kThreads>::run(
         std::min<int64_t>(ceil_div<int64_t>(count, kThreads), 512), stream, board, count)));
   }
-  return launch_wgmma<C, NormTail<C, T>>(
+  return launch_wgmma<C, NormTail<C, T>, kSharedBytes>(
       a, {(float*)a.gamma, (float*)a.beta, (float*)a.norm_scalars, a.quantized, board, (int*)a.tag},
       stream);
 }

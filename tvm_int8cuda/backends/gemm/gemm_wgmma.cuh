@@ -441,12 +441,12 @@ __global__ __launch_bounds__(Wgmma<C, Tail>::kThreads, C::kOccupancy) void gemm_
   }
 }
 
-template <class C, class Tail>
+template <class C, class Tail, int kSharedBytes>
 Status launch_wgmma(const Arguments& arguments, const typename Tail::Operands& more,
-                    cudaStream_t stream) {
+                    Stream stream) {
   using K = Wgmma<C, Tail>;
-  using L =
-      Launch<gemm_wgmma_kernel<C, Tail>, K::kThreads, sizeof(typename K::Shared), K::kCluster>;
+  using L = Launch<gemm_wgmma_kernel<C, Tail>, K::kThreads, sizeof(typename K::Shared),
+                   kSharedBytes, K::kCluster>;
   const Product p = Product::of<C::kConvolution, C::kElementBytes>(arguments);
   int resident;
   INT8CUDA_TRY(L::prepare(&resident));
@@ -497,9 +497,9 @@ Status launch_wgmma(const Arguments& arguments, const typename Tail::Operands& m
   return L::run(clusters * K::kCluster, stream, maps_a, map_b, p, grid, more);
 }
 
-template <class C>
-Status gemm_wgmma(const Arguments& arguments, void*, cudaStream_t stream) {
-  return launch_wgmma<C, StoreTile>(arguments, {}, stream);
+template <class C, int kSharedBytes>
+Status gemm_wgmma(const Arguments& arguments, void*, Stream stream) {
+  return launch_wgmma<C, StoreTile, kSharedBytes>(arguments, {}, stream);
 }
 
 }  // namespace int8cuda

@@ -193,8 +193,9 @@ def kernel(problem: Product, c: Mma) -> Kernel:
     return Kernel(
         problem,
         "gemm/gemm_mma.cuh",
-        "gemm_mma<Config>",
+        "gemm_mma<Config, kSharedBytes>",
         product_struct(problem.epilogue, element_types(problem), values, problem.is_float),
         workspace,
+        shared_bytes=c.shared_bytes(problem),
         prepares=bool(workspace),
     )

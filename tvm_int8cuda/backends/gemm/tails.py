@@ -34,9 +34,11 @@ class _Tailed(Backend[P, Wgmma]):
     def _nanoseconds(self, problem: P, config: Wgmma) -> float:
         """That the tail adds to a tile. Fitted to encoders' layers on Hopper."""
 
-    def _spare_bytes(self, problem: P, c: Wgmma, gpu: Gpu) -> int:
-        needed = c.shared_bytes(problem.gemm) + c.consumers * c.tile_n * self.column_bytes
-        return shared_budget(gpu, c.occupancy) - needed
+    def _shared_bytes(self, problem: P, c: Wgmma) -> int:
+        return c.shared_bytes(problem.gemm) + c.consumers * c.tile_n * self.column_bytes
+
+    def _fits(self, problem: P, c: Wgmma, gpu: Gpu) -> bool:
+        return self._shared_bytes(problem, c) <= shared_budget(gpu, c.occupancy)
 
     def refusal(self, problem: P, gpu: Gpu) -> str | None:
         return None if self.configs(problem, gpu, problem) else "no wgmma tile suits it"
@@ -44,7 +46,7 @@ class _Tailed(Backend[P, Wgmma]):
     def configs(self, problem: P, gpu: Gpu, typical: P) -> list[Wgmma]:
         gemm = self._as_gemm(typical)
         fitted = (
-            replace(c, stages=c.stages - (self._spare_bytes(problem, c, gpu) < 0))
+            c if self._fits(problem, c, gpu) else replace(c, stages=c.stages - 1)
             for c in wgmma.configs(self._as_gemm(problem), gpu, gemm)
         )
         legal = [c for c in fitted if not self.config_refusal(problem, c, gpu, typical)]
@@ -57,14 +59,19 @@ class _Tailed(Backend[P, Wgmma]):
             return reason
         if config.rows_per_consumer * config.tile_n > 128 * 128:
             return "a tile's values do not fit the registers"
-        if self._spare_bytes(problem, config, gpu) < 0:
+        if not self._fits(problem, config, gpu):
             return "shared memory is too small"
         return self._tile_refusal(problem, config)
 
     def _kernel(self, problem: P, config: Wgmma, traits: str) -> Kernel:
         definitions = wgmma.kernel(self._as_gemm(problem), config).definitions
-        function = f"{problem.op}<Config, TailTraits>"
-        return Kernel(problem, f"gemm/{problem.op}.cuh", function, f"{definitions}\n{traits}")
+        return Kernel(
+            problem,
+            f"gemm/{problem.op}.cuh",
+            f"{problem.op}<Config, TailTraits, kSharedBytes>",
+            f"{definitions}\n{traits}",
+            shared_bytes=self._shared_bytes(problem, config),
+        )
 
 
 class CutlassNormed(_Tailed[NormedGemm]):

@@ -225,6 +225,7 @@ def kernel(problem: Product, c: Wgmma) -> Kernel:
     return Kernel(
         problem,
         "gemm/gemm_wgmma.cuh",
-        "gemm_wgmma<Config>",
+        "gemm_wgmma<Config, kSharedBytes>",
         product_struct(problem.epilogue, types, values, problem.is_float),
+        shared_bytes=c.shared_bytes(problem),
     )

@@ -58,8 +58,7 @@ __global__ __launch_bounds__(kPassThreads) void epilogue_pass_kernel(
 
 // Rows of `raw` are `pitch` elements apart. kVector divides both that and N.
 template <class E, int kVector>
-Status epilogue_pass(const Product& p, const int* raw, int pitch, Unshift unshift,
-                     cudaStream_t stream) {
+Status epilogue_pass(const Product& p, const int* raw, int pitch, Unshift unshift, Stream stream) {
   const int64_t items = int64_t(p.batch) * ceil_div(p.m, kPassRows) * (p.n / kVector);
   const int64_t blocks = std::min(ceil_div<int64_t>(items, kPassThreads), block_limit(E::kRange));
   return Launch<epilogue_pass_kernel<E, kVector>, kPassThreads>::run(blocks, stream, p, raw, pitch,

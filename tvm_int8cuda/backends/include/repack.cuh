@@ -45,7 +45,7 @@ __global__ void widen_rows_kernel(Rows first, Rows second, int width) {
 }
 
 template <int kWidth>
-Status widen_rows(Rows first, Rows second, int width, cudaStream_t stream) {
+Status widen_rows(Rows first, Rows second, int width, Stream stream) {
   int64_t blocks = ceil_div<int64_t>((first.count + second.count) * (kWidth / 4), 256);
   return Launch<widen_rows_kernel<kWidth / 4>, 256>::run(blocks, stream, first, second, width);
 }

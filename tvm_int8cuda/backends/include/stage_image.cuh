@@ -47,7 +47,7 @@ __global__ __launch_bounds__(32 *
 
 // kShift turns uint8 into int8, less 128.
 template <int kChannels, bool kShift>
-Status stage_image(const Product& p, uint32_t* staged, cudaStream_t stream) {
+Status stage_image(const Product& p, uint32_t* staged, Stream stream) {
   const int64_t lines = int64_t(p.window.images) * staged_window(p.window, kChannels).height;
   return Launch<stage_image_kernel<kChannels / 4, kShift>, 32 * kStageWarps>::run(
       ceil_div<int64_t>(lines, kStageWarps), stream, p, staged);

@@ -197,7 +197,7 @@ __global__ __launch_bounds__(32 *
 }
 
 template <class C, class... Terms>
-Status norm(const Arguments& arguments, void*, cudaStream_t stream) {
+Status norm(const Arguments& arguments, void*, Stream stream) {
   using L = Launch<norm_kernel<C, Terms...>, 32 * C::kWarps>;
   static_assert(sizeof...(Terms) <= kMaxTerms);
   static_assert(!C::kUnpacks || (C::kRagged && std::is_void_v<typename C::Quantized> &&

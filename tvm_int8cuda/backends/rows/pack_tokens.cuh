@@ -82,7 +82,7 @@ __global__ __launch_bounds__(32 * kPlaceWarps) void place_tokens_kernel(const Bi
 }
 
 template <class Bits, bool kFloat, int kLeading, class A>
-Status place_tokens(const A& a, void*, cudaStream_t stream) {
+Status place_tokens(const A& a, void*, Stream stream) {
   return Launch<place_tokens_kernel<Bits, kFloat, kLeading>, 32 * kPlaceWarps>::run(
       std::min<int64_t>(ceil_div<int64_t>(a.batch, kPlaceWarps), 16), stream, (const Bits*)a.mask,
       (int*)a.starts, (int*)a.places, (int*)a.live, int(a.batch), int(a.length));
@@ -107,7 +107,7 @@ __global__ __launch_bounds__(32 * kWarps) void move_rows_kernel(const void* x, v
 }
 
 template <int kPiece, int kWarps, bool kUnpacks, class A>
-Status move_rows(const A& a, void*, cudaStream_t stream) {
+Status move_rows(const A& a, void*, Stream stream) {
   return Launch<move_rows_kernel<kPiece, kWarps, kUnpacks>, 32 * kWarps>::run(
       ceil_div<int64_t>(a.rows, kWarps), stream, (const void*)a.x, a.out, (const int*)a.places,
       (const int*)a.live, int(a.rows), int(a.row_bytes));

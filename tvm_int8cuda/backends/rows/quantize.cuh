@@ -65,7 +65,7 @@ __global__ __launch_bounds__(kQuantizeThreads) void dynamic_quantize_kernel(
 }
 
 template <class T, int kVector>
-Status dynamic_quantize(const Arguments& arguments, void*, cudaStream_t stream) {
+Status dynamic_quantize(const Arguments& arguments, void*, Stream stream) {
   using L = Launch<dynamic_quantize_kernel<T, kVector, 4>, kQuantizeThreads>;
   const VectorCount vectors(arguments, kVector);
   int resident;
@@ -96,7 +96,7 @@ __global__ __launch_bounds__(kQuantizeThreads) void find_range_kernel(const void
 }
 
 template <class T, int kVector>
-Status find_range(const Arguments& arguments, void*, cudaStream_t stream) {
+Status find_range(const Arguments& arguments, void*, Stream stream) {
   const VectorCount vectors(arguments, kVector);
   return Launch<find_range_kernel<T, kVector>, kQuantizeThreads>::run(
       std::min<int64_t>(ceil_div<int64_t>(vectors.most, kQuantizeThreads), kRangeSlots), stream,

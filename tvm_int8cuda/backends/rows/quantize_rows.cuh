@@ -56,7 +56,7 @@ __global__ __launch_bounds__(32 * C::kWarps) void quantize_rows_kernel(const Row
 }
 
 template <class C>
-Status quantize_rows(const Arguments& a, void*, cudaStream_t stream) {
+Status quantize_rows(const Arguments& a, void*, Stream stream) {
   const RowOperands p{a.x,   (float*)a.factors, (float*)a.rule, (int*)a.live,
                       a.out, (float*)a.scales,  int(a.rows),    int(a.groups)};
   return Launch<quantize_rows_kernel<C>, 32 * C::kWarps>::run(

@@ -31,15 +31,14 @@ def as_kernel(function: Any, problem: Gemm, gpu: Gpu) -> Kernel:
     launch = {key: int(extent) for key, extent in found.extents.items()}
     name = f"generated_{digest(source)}"
     keys = ("blockIdx.x", "threadIdx.x", "threadIdx.y")
-    numbers: list[int | str] = [
-        *(launch.get(key, 1) for key in keys),
-        launch.get("tirx.use_dyn_shared_memory", 0),
-    ]
-    numbers += [f"&Arguments::{buffer}" for buffer in buffers]
+    extents = ", ".join(str(launch.get(key, 1)) for key in keys)
+    members = ", ".join(f"&Arguments::{buffer}" for buffer in buffers)
     return Kernel(
         problem,
         "tir/launch_generated.cuh",
-        f"launch_generated<{name}, {', '.join(map(str, numbers))}>",
+        f"launch_generated<{name}, {extents}, kSharedBytes, {members}>",
+        shared_bytes=launch.get("tirx.use_dyn_shared_memory", 0),
+        recordable=False,
         generated=with_private_helpers(with_mixed_dp4a(source.replace("main_kernel", name))),
         pack=_column_sums if "packed" in buffers else None,
     )

@@ -8,9 +8,9 @@ namespace int8cuda {
 template <auto Kernel, int kBlocks, int kThreadsX, int kThreadsY, int kSharedBytes,
           auto... kTensors>
 Status launch_generated(Arguments given, void*, cudaStream_t stream) {
-  static_assert(kThreadsX * kThreadsY <= 1024, "a block has at most 1024 threads");
   int resident;
-  INT8CUDA_TRY((Launch<Kernel, kThreadsX * kThreadsY, kSharedBytes>::prepare(&resident)));
+  INT8CUDA_TRY(
+      (Launch<Kernel, kThreadsX * kThreadsY, kSharedBytes, kSharedBytes>::prepare(&resident)));
   void* arguments[] = {&(given.*kTensors)...};
   return to_status(cudaLaunchKernel(reinterpret_cast<const void*>(Kernel), dim3(kBlocks),
                                     dim3(kThreadsX, kThreadsY), arguments, kSharedBytes, stream));

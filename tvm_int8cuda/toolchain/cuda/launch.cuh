@@ -55,6 +55,13 @@ __device__ inline void sync_group(int barrier, int threads) {
 
 constexpr int kMaxDevices = 64;
 
+// All that a recordable kernel's launcher gets. No call of CUDA or of a library takes it, so the
+// launcher compiles only if all of its work goes through Launch.
+struct Stream {
+  Stream(cudaStream_t raw) : raw(raw) {}
+  cudaStream_t raw;
+};
+
 // While a thread has one, its launches go there and not to the GPU: see runtime/replay.cuh.
 struct Recorder {
   // The size of each argument is in `bytes`, which ends with a zero.
@@ -86,8 +93,11 @@ void note_shared_bytes() {
 
 namespace {
 
-template <auto Kernel, int kThreads, int kSharedBytes = 0, int kCluster = 1>
+// kDeclaredBytes is Kernel.shared_bytes in backends/base.py, which allows a little for padding.
+template <auto Kernel, int kThreads, int kSharedBytes = 0, int kDeclaredBytes = 0, int kCluster = 1>
 struct Launch {
+  static_assert(kSharedBytes <= kDeclaredBytes && kDeclaredBytes <= kSharedBytes + 256,
+                "Kernel.shared_bytes is not what this kernel needs");
   static_assert(kThreads % 32 == 0 && kThreads <= 1024, "a block is up to 32 whole warps");
   static_assert(kSharedBytes <= INT8CUDA_SHARED_BYTES, "this GPU has too little shared memory");
   static_assert(kCluster == 1 || INT8CUDA_ARCH >= 90, "clusters need sm_90");
@@ -115,11 +125,12 @@ struct Launch {
   }
 
   template <class... Parameters>
-  static Status run(int64_t blocks, cudaStream_t stream, const Parameters&... arguments) {
+  static Status run(int64_t blocks, Stream stream, const Parameters&... arguments) {
     int resident;
     INT8CUDA_TRY(prepare(&resident));
     cudaLaunchAttribute attributes[2] = {};
-    cudaLaunchConfig_t config = {dim3(blocks), dim3(kThreads), kSharedBytes, stream, attributes, 0};
+    cudaLaunchConfig_t config = {dim3(blocks), dim3(kThreads), kSharedBytes,
+                                 stream.raw,   attributes,     0};
 #if INT8CUDA_ARCH >= 90
     attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attributes[0].val.programmaticStreamSerializationAllowed = 1;
