@@ -1,24 +1,18 @@
-"""What users stored with a release opens in every later one. Never make these files again.
-
-Commit d8dc721 wrote them. In the compiled one, only the build folder's name was changed.
-"""
+"""The files that stored.py describes."""
 
 import json
-import lzma
-from pathlib import Path
 
-import numpy as np
 import pytest
 
 import tvm_int8cuda
-from tvm_int8cuda.driver.verify import cosine
+from python_tests.released import stored
 from tvm_int8cuda.problems import serial
 from tvm_int8cuda.strategy.selection import Strategy
 from tvm_int8cuda.support.gpu import Gpu, devices
 
-HERE = Path(__file__).parent
-RECORDS = HERE / "records_format_1.jsonl"
+RECORDS = stored.FOLDER / "records_format_1.jsonl"
 STORED = [json.loads(line) for line in RECORDS.read_text().splitlines()]
+OFFLOADED = {"compiled_format_1": 8, "encoder_relax": 6, "encoder_relay": 6}
 
 
 @pytest.mark.filterwarnings("ignore:.*another GPU")
@@ -32,23 +26,30 @@ def test_a_record_of_each_problem_and_config_kind_applies(record):
     assert record["config"].items() <= variant.config.to_json().items()
 
 
-@pytest.fixture
-def model(tmp_path):
-    path = tmp_path / "m.so"
-    path.write_bytes(lzma.decompress((HERE / "compiled_format_1.so.xz").read_bytes()))
-    return tvm_int8cuda.load(path)
-
-
-def test_a_compiled_file_loads(model):
-    assert (model.inspect()["arch"], model.inspect()["int8_ops_offloaded"]) == ("sm_90", 8)
+@pytest.mark.parametrize("name", ["compiled_format_1", "encoder_relax", "encoder_relay"])
+def test_a_compiled_file_loads(name, tmp_path):
+    report = stored.load(name, tmp_path).inspect()
+    assert (report["arch"], report["int8_ops_offloaded"]) == ("sm_90", OFFLOADED[name])
 
 
 @pytest.mark.gpu
-def test_a_compiled_file_runs(model):
+@pytest.mark.parametrize(
+    ("name", "samples"),
+    [("compiled_format_1", "compiled_format_1"), ("encoder_relax", "quantized_encoder")],
+)
+def test_a_compiled_file_runs(name, samples, tmp_path):
     if devices()[0].gpu != Gpu(90):
         pytest.skip("needs sm_90")
-    inputs = dict(np.load(HERE / "compiled_format_1.npz"))
-    expected = inputs.pop("expected")
-    for _ in range(3):  # without a CUDA graph, capturing it, and replaying it
-        (got,) = model(inputs).values()
-        assert cosine(got, expected) > 0.999
+    stored.check_runs(stored.load(name, tmp_path), samples)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("name", ["quantized_encoder", "quantized_resnet"])
+def test_a_quantized_file_runs(name, device):
+    path = stored.FOLDER / f"{name}.onnx"
+    report = tvm_int8cuda.inspect(
+        path, max_shapes="batch=2,seq=16" if "encoder" in name else "batch=2"
+    )
+    assert report["int8_ops_offloaded"] == report["int8_ops"] > 0
+    session = tvm_int8cuda.InferenceSession(path, device=device)
+    assert stored.agreement(lambda inputs: session.run(None, inputs), name) > 0.999
