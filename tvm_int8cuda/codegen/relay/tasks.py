@@ -39,7 +39,7 @@ def candidates(problem: Problem, backend: str, gpu: Gpu) -> list[Choice]:
     """What a tuner may pick. The first is what is built with no log."""
     usual = Strategy(gpu, backend if backend in BACKENDS else None).choose(problem)
     chosen = backends_for(problem)[backend]
-    configs = [usual.variants[0].config] * (usual.backend is chosen)
+    configs = [usual.variants[0].config] if usual.backend is chosen else []
     configs += chosen.configs(problem, gpu, problem)
     usual = dataclasses.replace(usual, backend=chosen)
     every = [_with_config(usual, config) for config in dict.fromkeys(configs)]
@@ -165,7 +165,7 @@ def _op_of(problem: Problem) -> str:
 def workload(choice: Choice) -> tuple[str, str]:
     op, backend = _op_of(choice.problem), choice.backend.name
     template(op, backend)
-    # This form needs nothing from the kernels before it, so it can be timed alone.
+    # A typical size needs nothing from earlier kernels, so it can be timed alone.
     _, ladder = choice.problem.typical_sizes()
     return f"{op}_{backend}.{NAME}", serial.dumps(ladder[-1][1])
 
