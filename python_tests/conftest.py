@@ -24,9 +24,3 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu") and not devices():
             item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
-
-
-@pytest.fixture
-def leftovers_on_tvm(monkeypatch):
-    """Generates no kernels: what no pattern matches stays in the graph, and goes to TVM."""
-    monkeypatch.setattr("tvm_int8cuda.passes.generate_kernels", lambda graph, strategy: None)

@@ -1,4 +1,4 @@
-"""Holds a text model on the GPU against onnxruntime, a sentence at a time.
+"""Compares a text model on the GPU with onnxruntime, a sentence at a time.
 
 SENTENCES has lines of "sentence<TAB>label". A classifier is scored on its accuracy, and an encoder on
 the cosine of its pooled embeddings over the first 100 sentences.

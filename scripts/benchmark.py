@@ -35,7 +35,7 @@ class Case(NamedTuple):
     shape: tuple[int, ...]
     padding: str = "keep"
     ragged: bool = False
-    older_arch: str | None = None  # whose kernels and configs run on this GPU
+    older_arch: str | None = None  # run that architecture's kernels and configs on this GPU
 
     @property
     def peer(self) -> "Case":
@@ -43,7 +43,7 @@ class Case(NamedTuple):
 
     @property
     def lengths(self) -> np.ndarray:
-        """Spread evenly from a tenth of the longest to the longest, if it is ragged."""
+        """In a ragged batch, lengths are spread evenly from a tenth of the longest to the longest."""
         batch, longest = self.shape
         return np.linspace(longest // 10 if self.ragged else longest, longest, batch).round()
 
@@ -70,7 +70,7 @@ CASES = [
     Case("bert-random.qdq", (128, 128), "skip"),
     *(Case(f"bert-random.{r}", (128, 128), "skip", True) for r in ("qdq", "token", "dynamic")),
 ]
-CHECKED = [0, -1]  # the entries of a batch that are held against onnxruntime
+CHECKED = [0, -1]  # the entries of a batch that are compared with onnxruntime
 
 
 @functools.cache
@@ -103,7 +103,7 @@ def on_hopper(older_arch: str | None) -> Iterator[None]:
 
 
 def prepare(models: Path, folder: Path, case: Case) -> np.ndarray:
-    """Compiles our model, and gives the right answer."""
+    """Compiles our model, and computes the outputs to expect."""
     path, library = models / f"{case.model}.onnx", case.library(folder)
     if not library.exists():
         shapes = {"pixel_values" if "resnet" in case.model else "input_ids": case.shape}

@@ -88,7 +88,8 @@ def main() -> None:
         if args.trials:
             tune(args, log)
         print(devices()[0].name, "\n\n| Way | µs | Cosine to onnxruntime |\n| --- | --- | --- |")
-        for i, way in enumerate([STOCK, PLAIN, PARTITIONED, *[POOR, TUNED] * log.exists()]):
+        tuned = [POOR, TUNED] if log.exists() else []
+        for i, way in enumerate([STOCK, PLAIN, PARTITIONED, *tuned]):
             build(way, args, log, library := Path(folder, f"{i}.so"))
             microseconds, output = measure(library, inputs)
             print(f"| {way} | {microseconds:.0f} | {cosine(output, expected):.4f} |", flush=True)

@@ -41,7 +41,7 @@ EVERY_ROW = """
     gpt2.qdq-inputs:32 xlmr.qdq:32 dinov2.qdq-inputs:32 clip-text.qdq:32 e5.optimum:32
     e5.dynamic:32 vit.qdq-inputs:32 bert.qdq:32 resnet18.qdq-all:32
 """
-LEAST_COSINE = 0.9  # to the float model: quantizing costs less than that, and a fault more
+LEAST_COSINE = 0.9  # to the float model; quantizing stays above it, and a fault falls below
 COLUMNS = ("Model and recipe", "Batch", "Ours, µs", "fp16, µs", "Times as fast", "Launches")
 
 
@@ -147,7 +147,9 @@ def line_for(row: Row, ours: dict[str, Any], peer: dict[str, Any]) -> str:
 def faults_of(ours: dict[str, Any], peer: dict[str, Any]) -> list[str]:
     sides = {"ours": ours, "fp16": peer}
     faults = [f"{name}: {side['error']}" for name, side in sides.items() if "error" in side]
-    return faults + ["far from the float model"] * (not ours.get("cosine", 1) >= LEAST_COSINE)
+    if not ours.get("cosine", 1) >= LEAST_COSINE:  # written so that NaN fails too
+        faults.append("far from the float model")
+    return faults
 
 
 def main() -> int:

@@ -54,7 +54,7 @@ class EncoderLayer(nn.Module):
 def _stack(
     kind: type[EncoderLayer], hidden: int, depth: int, tokens: tuple[int, ...], mask: Any
 ) -> list[Callable[[], Any]]:
-    """Compiled and not, as either can be the faster."""
+    """With and without torch.compile, as either can be the faster."""
     torch._dynamo.config.cache_size_limit = 64
     with torch.device("cuda"):
         layers = [kind(hidden).half() for _ in range(depth)]

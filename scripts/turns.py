@@ -56,7 +56,7 @@ class _Worker:
         ours, theirs = multiprocessing.Pipe()
         process: Any = multiprocessing.get_context("fork").Process(target=_work, args=(job, theirs))
         process.start()
-        os.setpgid(process.pid, process.pid)  # whichever comes first
+        os.setpgid(process.pid, process.pid)  # the child does this too, as either may run first
         theirs.close()
         return _Worker(key, process, ours)
 

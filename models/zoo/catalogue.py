@@ -8,7 +8,7 @@ import numpy as np
 import torch
 import transformers as tf
 from torch import Tensor, nn
-from transformers import PreTrainedModel  # now, as its lazy import fails while a model is traced
+from transformers import PreTrainedModel  # its lazy import would fail while a model is traced
 
 from models.zoo.networks import Nomic, UNet, Yolo, mobilenetv3
 
@@ -19,7 +19,7 @@ TYPED_TEXT, IMAGE = (*TEXT, "token_type_ids"), ("pixel_values",)
 
 @dataclass(frozen=True)
 class Entry:
-    build: Callable[[int], nn.Module]  # from the most layers that it may have
+    build: Callable[[int], nn.Module]  # takes a limit on the number of layers
     inputs: tuple[str, ...] = IMAGE
     shape: tuple[int, ...] = (3, 224, 224)  # of each input, less the batch
     pooling: str = ""  # "mean" or "last", then L2 normalization
@@ -132,7 +132,7 @@ class _OneOutput(nn.Module):
 
 
 def sample(name: str, batch: int, seed: int = 0) -> dict[str, np.ndarray]:
-    """Seed 0 has no padding. Others have, as real calibration does."""
+    """Seed 0 gives full rows. Other seeds give padded ones, like real calibration data."""
     entry, rng = MODELS[name], np.random.default_rng(seed)
     shape = (batch, *entry.shape)
     if "input_ids" not in entry.inputs:

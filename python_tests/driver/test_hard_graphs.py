@@ -1,4 +1,4 @@
-"""A seeded part of what scripts/generated_graphs.py runs, and graphs that have gone wrong before."""
+"""Graphs that are very deep, or whose shapes are unusual."""
 
 import sys
 
@@ -7,48 +7,9 @@ import pytest
 from onnx.reference import ReferenceEvaluator
 
 import tvm_int8cuda
-from python_tests.generator import MODES, Case, faults, side_by_side
-from python_tests.generator.known import KNOWN, a_length_made_of_quotients
 from python_tests.onnx_builder import Builder
 from tvm_int8cuda.codegen.plan import Options, make_plan
 from tvm_int8cuda.support.gpu import Gpu
-
-FP32, FP16 = 2, 4  # the modes with free sizes
-
-
-def known_cases(mode):
-    return [Case(mode + i * len(MODES), kind) for i, kind in enumerate(KNOWN)]
-
-
-def drawn_cases(mode, count):
-    return [Case(mode + i * len(MODES)) for i in range(count)]
-
-
-@pytest.mark.parametrize(
-    "case",
-    [*map(Case, range(220)), *known_cases(FP32), *known_cases(FP16)],
-    ids=lambda case: f"{case.kind.__name__ if case.kind else 'seed'}-{case.seed}",
-)
-def test_on_the_reference(case):
-    model, options = side_by_side([case])
-    assert not faults([case], make_plan(model, Gpu(90), Options(**options)).run_reference)
-
-
-def test_a_sample_compiles_for_the_smallest_gpu():
-    model, options = side_by_side(
-        [*drawn_cases(FP16, 3), Case(FP16 + 600, a_length_made_of_quotients)]
-    )
-    report = tvm_int8cuda.compile(model, arch="sm_75", **options).inspect()
-    assert report["arch"] == "sm_75"
-    assert report["int8_ops_offloaded"] > 0
-    assert any("plain schedule" in note for note in report["notes"])
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("cases", [known_cases(FP16), drawn_cases(FP32, 8)], ids=["known", "drawn"])
-def test_on_the_gpu(cases):
-    model, options = side_by_side(cases)
-    assert not faults(cases, tvm_int8cuda.compile(model, **options))
 
 
 def agrees(b, y):

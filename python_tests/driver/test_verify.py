@@ -53,11 +53,11 @@ def tall_product(out):
 
 
 def running_sums():
-    """CumSum is left to TVM, and its result is quantized for a product."""
+    """The second CumSum is in float64, which is left to TVM. Its result is quantized for a product."""
     b = Builder()
     x = b.dense(b.fake_quantize(b.input(b.normal(16, 32)), 0.03), 32, 32)
     y = b.QuantizeLinear(b.CumSum(x, np.array(0)), 0.1, np.int8(0))
-    steps = b.Cast(b.CumSum(b.Cast(y, to=TensorProto.INT32), np.array(1)), to=TensorProto.FLOAT)
+    steps = b.Cast(b.CumSum(b.Cast(y, to=TensorProto.DOUBLE), np.array(1)), to=TensorProto.FLOAT)
     return b.model(b.dense(b.fake_quantize(steps, 8.0), 32, 32))
 
 
@@ -142,12 +142,12 @@ def off_by_one(monkeypatch):
     right = interpreter.compute
 
     def wrong(node, *rest):
-        return right(node, *rest) + (node.op == "cumsum" and node.dtype == "int32")
+        result = right(node, *rest)
+        return result + 1 if (node.op, node.dtype) == ("cumsum", "float64") else result
 
     monkeypatch.setattr(interpreter, "compute", wrong)
 
 
-@pytest.mark.usefixtures("leftovers_on_tvm")
 def test_an_off_by_one_in_an_operator_that_tvm_runs(monkeypatch, verify):
     assert verify(running_sums())[0] == 0
     off_by_one(monkeypatch)
@@ -159,7 +159,7 @@ def test_an_off_by_one_in_an_operator_that_tvm_runs(monkeypatch, verify):
 @pytest.mark.parametrize(
     ("model", "options", "fault", "culprit"),
     [
-        (running_sums(), Options(), off_by_one, "tvm|generated"),
+        (running_sums(), Options(), off_by_one, "tvm"),
         (
             encoder()[0],
             Options(max_shapes="batch=4,seq=24", padding="skip"),
@@ -169,7 +169,6 @@ def test_an_off_by_one_in_an_operator_that_tvm_runs(monkeypatch, verify):
     ],
     ids=["in TVM's code", "in a packed kernel"],
 )
-@pytest.mark.usefixtures("leftovers_on_tvm")
 def test_a_fault_that_only_the_compiled_model_has(model, options, fault, culprit, monkeypatch):
     def run_with_fault(plan, inputs):
         with pytest.MonkeyPatch.context() as patch:
@@ -187,7 +186,6 @@ def test_a_fault_that_only_the_compiled_model_has(model, options, fault, culprit
 
 
 @pytest.mark.gpu
-@pytest.mark.usefixtures("leftovers_on_tvm")
 def test_operators_that_tvm_runs_are_checked_on_the_gpu(verify):
     status, text = verify(running_sums(), device="cuda")
     assert status == 0, text

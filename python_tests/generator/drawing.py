@@ -1,5 +1,7 @@
 """A builder for graphs that can be fed at any size, and the quantizers that all kinds share."""
 
+import zlib
+
 import numpy as np
 from onnx import TensorProto, helper
 
@@ -11,13 +13,15 @@ LAST = 2**63 - 1
 
 
 class Drawing(Builder):
-    """`steps` names what was drawn. Few widths and types are drawn, so that kernels are shared."""
+    """A graph that is being drawn. `choices` names what was picked, for a failure's message."""
 
     def __init__(self, seed):
         super().__init__(seed, opset=23)
-        self.draws, self.steps = {}, []
+        self.seed, self.draws, self.choices = seed, {}, []
+        self.near_misses = {}  # for each one that this graph could have: whether it has it
         self.is_exact = False  # nothing in it is rounded on the way
-        self.is_coarse = False  # the file itself computes in 16 bits
+        self.is_one_layer = False  # so its outputs can be compared element by element
+        self.computes_in_fp16 = False  # the file itself does
 
     def free_input(self, shape, draw=None):
         """Names in `shape` are free. "length/2" is another name for "length"."""
@@ -37,15 +41,35 @@ class Drawing(Builder):
 
     def choose(self, *functions):
         chosen = self.pick(*functions)
-        self.steps.append(chosen.__name__)
+        self.choices.append(chosen.__name__)
         return chosen
 
     def option(self, *names):
-        self.steps.append(name := self.pick(*names))
+        self.choices.append(name := self.pick(*names))
         return name
 
     def chance(self, share):
         return self.rng.random() < share
+
+    def sometimes(self, share, value):
+        """A list that holds the value with that chance, and is empty otherwise."""
+        return [value] if self.chance(share) else []
+
+    def in_either_order(self, values):
+        return self.pick(values, values[::-1])
+
+    def near_miss(self, name, usual, *misses):
+        """Mostly `usual`, which completes a pattern. Otherwise one of `misses`, which only look alike.
+
+        It has random numbers of its own, so adding one leaves the rest of each graph as it was.
+        The tests fail if none of their seeds takes it.
+        """
+        rng = np.random.default_rng([self.seed, zlib.crc32(name.encode())])
+        self.near_misses[name] = rng.random() < 0.25
+        if not self.near_misses[name]:
+            return usual
+        self.choices.append(f"near miss: {name}")
+        return misses[rng.integers(len(misses))]
 
     def stored(self, x, scale=None):
         """Behind Q and DQ. No two scales have a simple ratio, which would put values on ties."""
@@ -54,7 +78,8 @@ class Drawing(Builder):
 
     def scales(self, count, depth, gain=1.0):
         scales = self.rng.uniform(0.5, 1.5, count) * gain / 74 / depth**0.5
-        scales[0] *= self.pick(1, 1, 1, 0, -1) if count > 1 else 1  # pruned, or folded with a norm
+        if count > 1:  # pruning leaves a scale of 0, and folding in a norm a negative one
+            scales[0] *= self.pick(1, 1, 1, 0, -1)
         return scales.astype("float32")
 
     def dequantized(self, shape, axis, dtype="float32"):

@@ -13,8 +13,10 @@ def _real_tokens(b):
     kind = b.option("padded right", "padded right", "padded left", "holes", "empty rows")
 
     def draw(rng, shape):
-        lengths = rng.integers(kind != "empty rows", shape[1] + 1, (shape[0], 1))
-        lengths[0] *= kind != "empty rows"
+        shortest = 0 if kind == "empty rows" else 1
+        lengths = rng.integers(shortest, shape[1] + 1, (shape[0], 1))
+        if kind == "empty rows":
+            lengths[0] = 0
         real = np.arange(shape[1]) < lengths
         real = rng.permuted(real, axis=1) if kind == "holes" else real
         return (real[:, ::-1] if kind == "padded left" else real).astype("int64")
@@ -28,19 +30,18 @@ def _positions(b, x):
 
 def _masked(b, scores, real, positions, heads):
     keys, offsets = b.Unsqueeze(real, [1, 2]), b.Sub(positions, b.Unsqueeze(positions, [1]))
-    hidden = [b.Equal(keys, 0)] * b.chance(0.85)
+    hidden = b.sometimes(0.85, b.Equal(keys, 0))
     shape = b.option("all keys", "all keys", "causal", "band", "bias")
     if shape == "bias":
         rows = b.Add(b.Clip(offsets, -4, 4), 4)
         scores = b.Add(scores, b.Transpose(b.Gather(b.normal(9, heads), rows), perm=[2, 0, 1]))
-    elif shape != "all keys":
-        hidden.append(
-            b.Greater(offsets if shape == "causal" else b.Abs(offsets), 3 * (shape == "band"))
-        )
+    elif shape == "causal":
+        hidden.append(b.Greater(offsets, 0))
+    elif shape == "band":
+        hidden.append(b.Greater(b.Abs(offsets), 3))
     way = b.option("added", "filled", "one mask")
-    for each in (
-        [b.Or(*hidden)] if way == "one mask" and len(hidden) == 2 else hidden[:: b.pick(1, -1)]
-    ):
+    are_joined = way == "one mask" and len(hidden) == 2
+    for each in [b.Or(*hidden)] if are_joined else b.in_either_order(hidden):
         if way == "filled":
             scores = b.Where(each, b.pick(LOWEST, LOWEST, -1e9, -1e4), scores)
         else:  # two of the lowest floats would add up to -inf, and a whole row of that to NaN
@@ -67,7 +68,7 @@ def _attention(b, x, real):
     groups, is_int8 = b.pick(2, 2, 1), b.recipe is tokens.static and b.chance(0.7)
     widths = [WIDTH, groups * size, groups * size]
     if b.chance(0.25):
-        b.steps.append("packed")
+        b.choices.append("packed")
         parts = b.Split(tokens.linear(b, x, WIDTH, sum(widths)), widths, axis=-1, outputs=3)
     else:
         parts = [tokens.linear(b, x, WIDTH, width) for width in widths]
@@ -78,7 +79,7 @@ def _attention(b, x, real):
         interleaved = b.option("rotary", "rotary", "interleaved") == "interleaved"
         q, k = (_rotated(b, y, positions, size, interleaved) for y in (q, k))
     if groups < heads and b.chance(0.7):  # otherwise the products broadcast them
-        b.steps.append("grouped")
+        b.choices.append("grouped")
         repeated = (b.Expand(b.Unsqueeze(y, [2]), [1, 1, heads, 1, 1]) for y in (k, v))
         k, v = (b.Reshape(y, [0, heads, -1, size]) for y in repeated)
     k = b.Transpose(k, perm=[0, 1, 3, 2])

@@ -9,13 +9,14 @@ def _weights(b, x, shape, axis):
     """The input and weights of a convolution, which is mostly a quantized one."""
     if b.chance(0.85):
         return b.stored(x), b.dequantized(shape, axis)
-    b.steps.append("float")
+    b.choices.append("float")
     return x, b.normal(*shape, size=(np.prod(shape) / shape[axis]) ** -0.5)
 
 
 def _convolved(b, x, channels, size, groups=1, **window):
     operands = _weights(b, x, (channels, channels // groups, *size), 0)
-    y = b.Conv(*operands, *[b.normal(channels, size=0.2)] * b.chance(0.8), group=groups, **window)
+    bias = b.sometimes(0.8, b.normal(channels, size=0.2))
+    y = b.Conv(*operands, *bias, group=groups, **window)
     if b.chance(0.15):
         spread = 1 + np.abs(b.normal(channels))
         y = b.BatchNormalization(y, b.normal(channels), *b.normal(2, channels, size=0.2), spread)
@@ -23,7 +24,7 @@ def _convolved(b, x, channels, size, groups=1, **window):
 
 
 def _window(b, size):
-    """It fits any image."""
+    """Padded enough to fit an image of one pixel."""
     gap = b.pick(1, 1, 1, 2)
     how = {"strides": b.pick([1, 1], [1, 1], [2, 2], [1, 2])}
     if gap == 1 and b.chance(0.2):
@@ -58,10 +59,10 @@ def excitation(b, x, channels):
     return b.Mul(x, b.pick(b.Sigmoid, b.HardSigmoid)(_convolved(b, squeezed, channels, (1, 1))))
 
 
-def halves(b, x, channels):
+def split_channels(b, x, channels):
     kept, other = b.Split(x, axis=1, num_outputs=2, outputs=2)
     other = _convolved(b, other, channels // 2, (1, 1))
-    return b.Concat(*[b.pick(kept, b.stored(kept)), b.stored(other)][:: b.pick(1, -1)], axis=1)
+    return b.Concat(*b.in_either_order([b.pick(kept, b.stored(kept)), b.stored(other)]), axis=1)
 
 
 def pool(b, x, channels):
@@ -71,7 +72,8 @@ def pool(b, x, channels):
     x = b.pick(x, b.stored(x))
     if b.option("MaxPool", "AveragePool") == "MaxPool":
         return b.MaxPool(x, **how)
-    return b.AveragePool(x, count_include_pad=b.pick(0, 1) * (size < 9), **how)
+    counts_padding = b.pick(False, True) and size < 9
+    return b.AveragePool(x, count_include_pad=int(counts_padding), **how)
 
 
 def channel_norm(b, x, channels):
@@ -91,7 +93,7 @@ def image(b):
     x = b.stored(b.free_input(["batch", channels, *size]))
     kinds = convolution, convolution, depthwise, depthwise, padded_first, shortcut, excitation
     for _ in range(b.rng.integers(1, 4)):
-        x = b.choose(*kinds, halves, pool, channel_norm, flipped)(b, x, channels)
+        x = b.choose(*kinds, split_channels, pool, channel_norm, flipped)(b, x, channels)
     return [
         b.pick(x, x, b.QuantizeLinear(x, 0.0413, np.int8(0)), b.Flatten(b.GlobalAveragePool(x)))
     ]

@@ -3,11 +3,15 @@
 import numpy as np
 from onnx import TensorProto, helper
 
+from python_tests.generator import quantized
+from python_tests.generator.case import FREE_FP32, Case
 from python_tests.generator.drawing import FLOAT, LAST, LOWEST
 from python_tests.generator.tokens import static
 
 MICROSOFT = {"domain": "com.microsoft"}
 KNOWN = []
+# TVM's own pass for CUDA graphs lets a later call overwrite their outputs.
+OUTPUTS_BEHIND_A_VIEW = [Case(seed, quantized.norm, FREE_FP32) for seed in (9, 14, 27)]
 
 
 def known(function):

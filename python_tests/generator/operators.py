@@ -16,8 +16,9 @@ def _operand(b, dtype, shape=SHAPE, edges=(), nonzero=False):
     """Small multiples of a half, so that sums are exact and ties are common."""
 
     def draw(rng, sizes):
-        values = rng.integers(0 if dtype[0] in "ub" else -9, 2 if dtype == "bool" else 10, sizes)
-        values = np.where(values == 0, nonzero, values) / (2 if dtype in FLOATS else 1)
+        low, high = {"bool": (0, 2), "uint8": (0, 10), "uint16": (0, 10)}.get(dtype, (-9, 10))
+        values = rng.integers(low, high, sizes)
+        values = np.where(values == 0, 1 if nonzero else 0, values) / (2 if dtype in FLOATS else 1)
         if edges and dtype in FLOATS:
             values = np.where(rng.random(sizes) < 0.2, rng.choice(edges, sizes), values)
         return values.astype(dtype)
@@ -38,7 +39,7 @@ def unary(b):
 
 def binary(b):
     op = b.option("Add", "Sub", "Mul", "Div", "Max", "Min", "Less", "GreaterOrEqual", "Equal")
-    dtype = b.option(*NUMBERS, *["bool"] * (op == "Equal"))
+    dtype = b.option(*NUMBERS, "bool") if op == "Equal" else b.option(*NUMBERS)
     other = _operand(b, dtype, b.pick(SHAPE, [3], ["length", 1]), (np.inf,), nonzero=op == "Div")
     return getattr(b, op)(_operand(b, dtype), other)
 
@@ -64,8 +65,8 @@ def cast(b):
 def reduction(b):
     op = b.option("ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin", "ReduceL2", "ArgMax")
     compares = op in ("ReduceMax", "ReduceMin", "ArgMax")
-    dtype = b.option(*SUMMED, *["int8", "uint8"] * compares)
-    x, keep = _operand(b, dtype, edges=(-np.inf,) * compares), b.pick(0, 1)
+    dtype = b.option(*SUMMED, "int8", "uint8") if compares else b.option(*SUMMED)
+    x, keep = _operand(b, dtype, edges=(-np.inf,) if compares else ()), b.pick(0, 1)
     if op == "ArgMax":
         return b.ArgMax(x, axis=b.pick(0, 1, 2), keepdims=keep)
     if op == "ReduceSum" or (compares and dtype in FLOATS):
@@ -105,7 +106,7 @@ def integer_product(b):
     a = b.free_input(["batch", rows, k], lambda rng, s: rng.integers(0, 256, s).astype(left))
     a_zero = b.bytes(b.pick((), (rows, 1), (1, rows, 1), (rows, k), (1, k)), left)
     b_zero = b.bytes(b.pick((), (n,), (1, n), (k, n)), right)
-    b.steps.append(f"{a_zero.shape} {b_zero.shape}")
+    b.choices.append(f"{a_zero.shape} {b_zero.shape}")
     return b.MatMulInteger(a, b.bytes((k, n), right), a_zero, b_zero)
 
 

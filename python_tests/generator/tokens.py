@@ -84,11 +84,10 @@ def gated(b, x, width):
     if b.chance(0.5):
         gate, up = (linear(b, x, width, 2 * width) for _ in range(2))
     else:
-        gate, up = b.Split(linear(b, x, width, 4 * width), axis=-1, num_outputs=2, outputs=2)[
-            :: b.pick(1, -1)
-        ]
+        both = linear(b, x, width, 4 * width)
+        gate, up = b.in_either_order(b.Split(both, axis=-1, num_outputs=2, outputs=2))
     factors = b.pick(silu, activation)(b, gate), up
-    return linear(b, b.Mul(*factors[:: b.pick(1, -1)]), 2 * width, width)
+    return linear(b, b.Mul(*b.in_either_order(factors)), 2 * width, width)
 
 
 def out_of_half_range(b, x, width):
@@ -104,7 +103,7 @@ def out_of_half_range(b, x, width):
 
 def in_another_type(b, x, width):
     dtype = b.option("float16", "float16", "float64")
-    b.is_coarse |= dtype == "float16"
+    b.computes_in_fp16 |= dtype == "float16"
     x = b.Cast(x, to=helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
     if dtype == "float16" and b.chance(0.7):
         x = b.MatMul(
@@ -125,8 +124,8 @@ def diamonds(b, x, width):
     return x
 
 
-def decided_early(b, x, width):
-    """What only looks as if the run decided it."""
+def known_when_compiling(b, x, width):
+    """Operators that seem to depend on the run, but whose effect is known when compiling."""
 
     def branch(op):
         name = f"{op}_in_{len(b.nodes)}"
@@ -147,12 +146,15 @@ def sliced(b, x, width):
         *((1, LAST, 1), (1, -1, 1), (0, -1, 1), (0, 3, 1), (-3, LAST, 1), (2, 7, 1), (-9, 4, 1)),
         *((0, LAST, 2), (1, -2, 3), (-1, -LAST, -1), (-2, 0, -2), (6, 1, -1), (-99, -LAST, -1)),
     )
-    b.steps.append(f"[{start}:{end}:{step}]")
+    b.choices.append(f"[{start}:{end}:{step}]")
     return b.Slice(x, [start], [end], [1], [step])
 
 
 def padded(b, x, width):
-    kind = b.option("fixed", "to a multiple", *["cropping"] * ("sliced" not in b.steps))
+    kinds = ["fixed", "to a multiple"]
+    if "sliced" not in b.choices:  # a slice may have left nothing to crop
+        kinds.append("cropping")
+    kind = b.option(*kinds)
     if kind == "to a multiple":
         more = b.Mod(b.Sub([8], b.Mod(b.Shape(x, start=1, end=2), [8])), [8])
         return b.Pad(x, b.Concat([0] * 4, more, [0], axis=0))
@@ -163,7 +165,7 @@ def padded(b, x, width):
 def joined(b, x, width):
     token = b.Expand(b.normal(1, 1, width), b.Concat(b.Shape(x, end=1), [1, 1], axis=0))
     other = b.pick(token, token, b.Neg(x), b.Slice(x, [0], [0], [1]))
-    return b.Concat(*[other, x][:: b.pick(1, -1)], axis=1)
+    return b.Concat(*b.in_either_order([other, x]), axis=1)
 
 
 def along_the_length(b, x, width):
@@ -211,18 +213,18 @@ def _layers(b, kinds, most):
     width, b.recipe = b.pick(64, 64, 64, 20), b.choose(static, static, dynamic, per_token)
     x = b.free_input(["batch", "length", width])
     if b.chance(0.2):
-        b.steps.append("own names")
+        b.choices.append("own names")
         x = b.Mul(x, b.Unsqueeze(b.free_input(["batch/2", "length/2"]), [2]))
     x, seen = linear(b, x, width, width) if b.chance(0.6) else b.stored(x), []
     for _ in range(b.rng.integers(1, most + 1)):
-        seen += [x] * b.chance(0.1)
+        seen += b.sometimes(0.1, x)
         x = b.choose(*kinds)(b, x, width)
     return [*seen, outputs_of(b, x, width)]
 
 
 def blocks(b):
     kinds = projection, feed_forward, gated, norm, out_of_half_range, in_another_type
-    return _layers(b, (*kinds, diamonds, decided_early), 2)
+    return _layers(b, (*kinds, diamonds, known_when_compiling), 2)
 
 
 def lengths(b):

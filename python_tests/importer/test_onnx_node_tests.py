@@ -2,6 +2,7 @@
 
 import re
 import warnings
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -130,6 +131,26 @@ def test_other_quantization_is_refused_by_name(case):
         make_plan(case.model, Gpu(90), Options())
 
 
+# The cases that we refuse, as patterns of their names, and what each refusal must say.
+REFUSED = {
+    r"_uint(32|64)$": r"type uint(32|64)",
+    r"_equal_string": "type string",
+    r"_argmax_.*select_last_index": "select_last_index=1",
+    r"_attention_.*(with_past|padded_kv|nonpad|ext_cache)": "key-value cache",
+    r"_(averagepool|maxpool|convtranspose)_3d": "three-dimensional",
+    r"_batchnorm_.*training_mode": "training_mode=1",
+    r"_training_dropout": "training mode",
+    r"_maxpool_with_argmax": "optional outputs",
+}
+# The cases that we must never refuse. One in neither list comes from another version of onnx.
+ACCEPTED = {
+    f"test_{name}"
+    for line in (Path(__file__).parent / "accepted_node_cases.txt").read_text().splitlines()
+    if not line.startswith("#")
+    for name in line.split()
+}
+
+
 def single_operator_cases():
     for case in CASES:
         nodes = case.model.graph.node
@@ -147,34 +168,65 @@ def op_of(case):
 
 
 def imported(case):
-    """With all inputs but the first as constants, as shapes and axes must be. None if refused."""
+    """With all inputs but the first as constants, as shapes and axes must be."""
     model, given = onnx.ModelProto(), feeds(case)
     model.CopyFrom(case.model)
-    for name in list(given)[op_of(case) not in ("Range", "ConstantOfShape") :]:
+    first_constant = 0 if op_of(case) in ("Range", "ConstantOfShape") else 1
+    for name in list(given)[first_constant:]:
         model.graph.initializer.append(onnx.numpy_helper.from_array(given.pop(name), name))
-    try:
-        return import_onnx(model), given
-    except Int8CudaError as error:
-        if not isinstance(error.__cause__, GraphError | None):
-            raise  # the converter crashed, where it should have refused
+    return import_onnx(model), given
+
+
+def pinned_reason(case):
+    if case.name in ACCEPTED:
         return None
+    return next((why for names, why in REFUSED.items() if re.search(names, case.name)), None)
 
 
 def check_loosely(case, outputs):
     check(case, outputs, 2e-2 if "bf16" in case.name else 5e-3 if "16" in case.name else 1e-4)
 
 
-OPERATORS = sorted(set(map(op_of, single_operator_cases())))
+SINGLE = list(single_operator_cases())
+OPERATORS = sorted({op_of(case) for case in SINGLE if case.name in ACCEPTED})
 
 
 def taken_cases(op):
-    for case in single_operator_cases():
-        if op_of(case) == op and (found := imported(case)):
-            yield case, *found
+    for case in SINGLE:
+        if op_of(case) == op and case.name in ACCEPTED:
+            yield case, *imported(case)
+
+
+def test_no_accepted_case_is_left_out():
+    """As it would be if its operator lost its converter."""
+    known = ACCEPTED & {case.name for case in CASES}
+    assert len(known) > len(ACCEPTED) / 2
+    assert known <= {case.name for case in SINGLE}
+
+
+@pytest.mark.parametrize("case", list(filter(pinned_reason, SINGLE)), ids=lambda case: case.name)
+def test_a_refusal_gives_its_reason(case):
+    with pytest.raises(Int8CudaError, match=pinned_reason(case)):
+        imported(case)
+
+
+def test_a_case_in_neither_list_is_right_or_is_refused():
+    for case in SINGLE:
+        if case.name in ACCEPTED or pinned_reason(case):
+            continue
+        try:
+            graph, given = imported(case)
+        except Int8CudaError as error:
+            if not isinstance(error.__cause__, GraphError | None):
+                raise  # the converter crashed, where it should have refused
+            warnings.warn(f"add {case.name} to REFUSED, or support it: {error}", stacklevel=1)
+        else:
+            check_loosely(case, interpret(plan_of(graph).graph, given, {}).values())
+            warnings.warn(f"add {case.name} to accepted_node_cases.txt", stacklevel=1)
 
 
 @pytest.mark.parametrize("op", OPERATORS)
-def test_every_other_operator_is_right_or_is_refused(op):
+def test_every_other_operator_is_right(op):
     cases = [(case, plan_of(graph), given) for case, graph, given in taken_cases(op)]
     for case, plan, given in cases:
         check_loosely(case, interpret(plan.graph, given, {}).values())
@@ -182,19 +234,6 @@ def test_every_other_operator_is_right_or_is_refused(op):
     for case, plan, given in (cases[0], *(c for c in cases[1:] if "bool" in c[0].name)):
         if given:
             check_loosely(case, run_on_llvm(to_module(plan.graph, plan.strategy), *given.values()))
-
-
-IMAGE_OPERATORS = (
-    *("Resize", "Upsample", "ConvTranspose", "InstanceNormalization", "GroupNormalization"),
-    *("SpaceToDepth", "DepthToSpace", "Pad"),
-)
-
-
-@pytest.mark.parametrize("op", IMAGE_OPERATORS)
-def test_no_case_of_an_image_operator_is_refused(op):
-    cases = [c for c in single_operator_cases() if op_of(c) == op and "3d" not in c.name]
-    assert cases
-    assert [case.name for case in cases if not imported(case)] == []
 
 
 @pytest.mark.parametrize("run", RUNS)

@@ -25,7 +25,7 @@ def check(have, model, feeds, error=0.01):
 
 
 def planned(b, output, **options):
-    """The plan, once it has been found right, with every convolution in a kernel."""
+    """Returns the plan, after checking its results and that every convolution is in a kernel."""
     model = b.model(output)
     plan = make_plan(model, Gpu(90), Options(**options))
     check(plan.run_reference(b.feeds), model, b.feeds)

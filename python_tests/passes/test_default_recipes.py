@@ -120,24 +120,22 @@ def test_images_after_a_relu_are_padded_with_zero_as_wgmma_needs(on_gpu, tmp_pat
     assert disagreements(model, plan, feeds, on_gpu) == []
 
 
-@pytest.mark.usefixtures("leftovers_on_tvm")
 def test_an_image_that_is_also_an_output_keeps_its_type():
     b, zero = Builder(), np.int8(-128)
     image = b.QuantizeLinear(b.input(b.normal(1, 16, 5, 5)), 0.02, zero)
     y = b.ConvInteger(image, b.bytes((16, 16, 3, 3), "int8"), zero, pads=[1] * 4)
     for outputs, dtype in (([y], "uint8"), ([y, image], "int8")):
         plan = make_plan(b.model(*outputs), Gpu(90), Options())
-        assert plan.choices[0].problem.a_dtype == dtype
+        assert [c.problem.a_dtype for c in plan.choices if c.problem.op == "conv2d"] == [dtype]
         expected = ReferenceEvaluator(b.model(*outputs)).run(None, b.feeds)
         np.testing.assert_equal(list(plan.run_reference(b.feeds).values()), expected)
 
 
-@pytest.mark.usefixtures("leftovers_on_tvm")
 def test_a_value_that_is_read_elsewhere_stays_out_of_a_table():
     b = Builder()
     x = b.fake_quantize(b.dense(b.fake_quantize(b.input(b.normal(4, 32)), 0.03), 32, 16), 0.04)
     gate = b.fake_quantize(b.Sigmoid(x), 0.01)
     product = b.QuantizeLinear(b.Mul(x, gate), 0.03, np.int8(0))
     for outputs, tabulated in (([product], True), ([product, gate], False)):
-        (choice,) = make_plan(b.model(*outputs), Gpu(90), Options()).choices
-        assert choice.problem.epilogue.table == tabulated
+        choices = make_plan(b.model(*outputs), Gpu(90), Options()).choices
+        assert [c.problem.epilogue.table for c in choices if c.problem.op == "gemm"] == [tabulated]

@@ -43,14 +43,14 @@ def check(run, model, feeds):
     ],
     ids=str,
 )
-def test_what_may_not_suit_fp16_stays_wide(how):
+def test_what_may_not_suit_fp16_stays_in_fp32(how):
     model, feeds = feed_forward(**how)
     plan = make_plan(model, Gpu(90), Options())
     assert stored_types(plan) == {"float32"}
     check(plan.run_reference, model, feeds)
 
 
-def test_a_usual_encoder_is_narrow_up_to_its_output():
+def test_a_usual_encoder_is_in_fp16_up_to_its_output():
     plan = make_plan(encoder(dynamic=True)[0], Gpu(90), Options(shapes="batch=2,seq=9"))
     wide = [
         n for n in plan.graph.find("output") if n.dtype == "float32" and n.attrs["name"] == "out"
@@ -58,7 +58,7 @@ def test_a_usual_encoder_is_narrow_up_to_its_output():
     assert len(wide) == 1
 
 
-def test_an_overflow_that_no_weight_foretells_is_an_error():
+def test_an_overflow_that_the_weights_do_not_predict_is_an_error():
     model, feeds = feed_forward(inputs=1e6)
     with pytest.raises(Int8CudaError, match="--float fp32"):
         make_plan(model, Gpu(90), Options()).run_reference(feeds)
@@ -86,9 +86,9 @@ def test_a_product_that_gathers_no_range_reports_an_overflow(sign):
 @pytest.mark.parametrize("sign", [1, -1])
 def test_the_gpu_reports_one_overflow_and_then_goes_on(sign):
     model, feeds = feed_forward()
-    compiled, loud = tvm_int8cuda.compile(model), feeds["input0"].copy()
-    loud[5, 7] = sign * 1e6
+    compiled, huge = tvm_int8cuda.compile(model), feeds["input0"].copy()
+    huge[5, 7] = sign * 1e6
     for _ in range(3):  # without a CUDA graph, and with one
         check(compiled, model, feeds)
         with pytest.raises(Int8CudaError, match="--float fp32"):
-            compiled(input0=loud)
+            compiled(input0=huge)

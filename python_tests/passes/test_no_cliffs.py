@@ -1,4 +1,4 @@
-"""Graphs that are a node away from our patterns still fuse, and what does not is said."""
+"""Graphs that differ from our patterns by a node still fuse, and a note names what does not."""
 
 import numpy as np
 import onnx
@@ -59,9 +59,9 @@ def test_attention_with_dynamic_quantizers_is_as_near_to_float_as_the_file(float
     )
     plan = make_plan(model, Gpu(90), Options(float=floats))
     (ours,) = plan.run_reference(feeds).values()
-    is_said = any("runs in fp16" in note for note in plan.graph.notes)
-    assert is_said == (floats == "fp16")
-    if is_said:
+    is_noted = any("runs in fp16" in note for note in plan.graph.notes)
+    assert is_noted == (floats == "fp16")
+    if is_noted:
         assert distance(ours, exact) < distance(theirs, exact)
     else:
         assert distance(ours, theirs) < distance(theirs, exact) / 4
@@ -96,7 +96,7 @@ def test_a_large_launch_on_tvm_has_a_note_with_node_cause_and_cure(rows, is_note
     report = tvm_int8cuda.inspect(b.model(y), arch="sm_90")
     assert report["kernels"][-1]["backend"] == "tvm"
     notes = [note for note in report["notes"] if repr(b.nodes[-1].name) in note]
-    assert len(notes) == is_noted
+    assert len(notes) == (1 if is_noted else 0)
     assert all("float64. Export it in float32" in note for note in notes)
 
 

@@ -12,7 +12,7 @@ from tvm_int8cuda.support.gpu import Gpu
 
 
 def products(b, output, error=2e-3, **options):
-    """The plan's products, once its result has been found right."""
+    """Returns the plan's products, after checking its result."""
     model = b.model(output)
     plan = make_plan(model, Gpu(90), Options(**options))
     (have,) = plan.run_reference(b.feeds).values()

@@ -84,8 +84,8 @@ def with_four_bits(b, x, k, n):
 def planned(build, batch=2, length=5, **options):
     """The problems of a plan that agrees with ONNX's reference, and its other operators."""
     b = Builder()
-    loudness = 10 ** b.rng.uniform(-1, 1, (batch, length, 1)).astype("float32")
-    model = b.model(build(b, b.input(b.normal(batch, length, 256) * loudness)))
+    row_scales = 10 ** b.rng.uniform(-1, 1, (batch, length, 1)).astype("float32")
+    model = b.model(build(b, b.input(b.normal(batch, length, 256) * row_scales)))
     plan = make_plan(model, Gpu(90), Options(**options))
     (got,), (want,) = (
         plan.run_reference(b.feeds).values(),

@@ -1,12 +1,14 @@
 """The table of epilogue steps. kernel_cases.py runs each entry on the GPU."""
 
+import math
+import statistics
+
 import numpy as np
 import pytest
 from onnx.reference import ReferenceEvaluator
 
 from python_tests.onnx_builder import Builder
 from tvm_int8cuda.codegen.plan import Options, make_plan
-from tvm_int8cuda.graph.reference import ELEMENTWISE
 from tvm_int8cuda.problems import Epilogue
 from tvm_int8cuda.problems.steps import NUMPY, STEPS, Factor
 from tvm_int8cuda.support.gpu import Gpu
@@ -19,11 +21,53 @@ def test_an_unknown_step_is_an_error():
         Epilogue("int8", steps=("rellu",))
 
 
-@pytest.mark.parametrize("name", [name for name, step in STEPS.items() if step.operator])
-def test_a_step_computes_its_operator(name):
-    step = STEPS[name]
-    expected = ELEMENTWISE[step.operator](VALUES)
-    np.testing.assert_allclose(step.formula(NUMPY, VALUES, 1, 0, None), expected, atol=1e-12)
+def gelu_tanh(v):
+    """As v times a sigmoid, since 1 + tanh(u) is 2 sigmoid(2u)."""
+    return v * sigmoid(math.sqrt(8 / math.pi) * v * (1 + 0.044715 * v**2))
+
+
+def sigmoid(v):
+    return (1 + math.tanh(v / 2)) / 2
+
+
+def clamp(v, low, high):
+    return sorted((low, v, high))[1]
+
+
+# Each step on one number, written without the package. Python's round() takes ties to even.
+DEFINITIONS = {
+    "scale": lambda v, x, y, operand: x * v,
+    "relu": lambda v, x, y, operand: v if v > 0 else 0,
+    "clip": lambda v, x, y, operand: clamp(v, x, y),
+    "round": lambda v, x, y, operand: round(v),
+    "as_int8": lambda v, x, y, operand: x * clamp(round(v), -128, 127),
+    "as_uint8": lambda v, x, y, operand: x * clamp(round(v), 0, 255),
+    "gelu": lambda v, x, y, operand: x * v * statistics.NormalDist().cdf(v),
+    "gelu_tanh": lambda v, x, y, operand: x * gelu_tanh(v),
+    "tanh": lambda v, x, y, operand: x * math.tanh(v),
+    "swish": lambda v, x, y, operand: x * v * sigmoid(y * v),
+    "sigmoid": lambda v, x, y, operand: x * sigmoid(y * v),
+    "hard_swish": lambda v, x, y, operand: x * v * clamp(y * v + 0.5, 0, 1),
+    "hard_sigmoid": lambda v, x, y, operand: x * clamp(y * v + 0.5, 0, 1),
+    "leaky_relu": lambda v, x, y, operand: x * (v if v > 0 else y * v),
+    "prelu": lambda v, x, y, operand: x * (v if v > 0 else operand * v),
+    "lookup": lambda v, x, y, operand: x * operand,
+    "bias": lambda v, x, y, operand: v + operand,
+    "gain": lambda v, x, y, operand: x * operand * v,
+    "residual": lambda v, x, y, operand: v + x * operand,
+}
+TIES_AND_LIMITS = [-300, -128.5, -127.5, -1.5, -0.5, 0, 0.5, 1.5, 2.5, 127.5, 254.5, 255.5, 300]
+
+
+@pytest.mark.parametrize("name", STEPS)
+@pytest.mark.parametrize(("x", "y"), [(-0.7, 0.2), (1.3, 1.702)])
+def test_a_step_computes_its_definition(name, x, y):
+    values = np.append(VALUES, TIES_AND_LIMITS)
+    operands = np.resize(OPERAND, values.shape)
+    pairs = zip(values.tolist(), operands.tolist(), strict=True)
+    expected = [DEFINITIONS[name](v, x, y, operand) for v, operand in pairs]
+    computed = STEPS[name].formula(NUMPY, values, x, y, operands)
+    np.testing.assert_allclose(computed, expected, 1e-12, 1e-12)
 
 
 @pytest.mark.parametrize("name", [n for n, s in STEPS.items() if s.factor is not Factor.STAYS])
@@ -39,6 +83,10 @@ def test_a_factor_commutes_as_the_table_says(name):
 
 
 SPELLINGS = [
+    ("relu", lambda b, x: b.Relu(x)),
+    ("tanh", lambda b, x: b.Tanh(x)),
+    ("gelu", lambda b, x: b.Gelu(x)),
+    ("gelu_tanh", lambda b, x: b.Gelu(x, approximate="tanh")),
     ("swish", lambda b, x: b.Mul(x, b.Sigmoid(x))),
     ("swish", lambda b, x: b.Mul(b.Sigmoid(b.Mul(1.702, x)), x)),
     ("swish", lambda b, x: b.Div(x, b.Add(b.Exp(b.Neg(x)), 1.0))),
@@ -68,11 +116,3 @@ def test_an_activation_joins_the_epilogue_however_it_is_spelled(name, spell):
         ReferenceEvaluator(model).run(None, b.feeds),
     )
     np.testing.assert_allclose(have, want, 1e-4, 1e-5)
-
-
-@pytest.mark.usefixtures("leftovers_on_tvm")
-def test_tanh_joins_the_epilogue():
-    b = Builder()
-    x, w = (b.fake_quantize(t, 0.05) for t in (b.input(b.normal(4, 16)), b.normal(16, 8)))
-    (choice,) = make_plan(b.model(b.Tanh(b.MatMul(x, w))), Gpu(90), Options()).choices
-    assert choice.problem.epilogue.steps == ("tanh",)

@@ -9,7 +9,8 @@ import time
 import pytest
 
 import tvm_int8cuda
-from python_tests.graph_generator import generate
+from python_tests.generator import quantized
+from python_tests.generator.case import Case
 from tvm_int8cuda import Int8CudaError
 from tvm_int8cuda.backends.base import Kernel
 from tvm_int8cuda.codegen.plan import Options, make_plan
@@ -126,8 +127,8 @@ class Scripted:
 
 def session_for(path, times, monkeypatch):
     monkeypatch.setattr(Session, "build", lambda self, candidate: (None, None))
-    case = generate(8)
-    plan = make_plan(case.model, Gpu(90), Options(**case.options(8), backends="cutlass,dp4a"))
+    case = Case(8, quantized.ties)
+    plan = make_plan(case.model, Gpu(90), Options(**case.options, backends="cutlass,dp4a"))
     (task,) = tasks_of(plan)
     return Session(path, Device("card", Gpu(90)), [Scripted(times)], remote=False), task
 
@@ -169,14 +170,14 @@ def test_tuning_on_the_gpu(remote, request, tmp_path, monkeypatch):
     # A count ends the search, and not the budget, which a busy machine spends before it measures.
     pending = Session.pending
     monkeypatch.setattr(Session, "pending", lambda *given: itertools.islice(pending(*given), 3))
-    case, records = generate(8), tmp_path / "records.jsonl"
+    case, records = Case(8, quantized.ties), tmp_path / "records.jsonl"
     where = request.getfixturevalue("tracker") if remote else None
     rpc = {"rpc": f"{where.host}:{where.port}", "rpc_key": "gpu"} if where else {}
     result = tvm_int8cuda.tune(
-        case.model, records, **case.options(8), backends="dp4a", budget=600, **rpc
+        case.model, records, **case.options, backends="dp4a", budget=600, **rpc
     )
     assert set(result["measured"]) == {"ok"}
     assert result["problems"][0]["after"] <= result["problems"][0]["before"]
-    model = tvm_int8cuda.compile(case.model, **case.options(8), records=records)
+    model = tvm_int8cuda.compile(case.model, **case.options, records=records)
     assert "tuning records" in [kernel.get("config_from") for kernel in model.inspect()["kernels"]]
     case.check(model(case.feeds))

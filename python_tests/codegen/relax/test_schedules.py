@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from onnx import TensorProto
 from tvm.s_tir import dlight
 
 from python_tests.onnx_builder import Builder
@@ -44,13 +45,14 @@ def test_one_of_our_kernels_with_too_much_shared_memory_does_not_compile():
 
 
 @pytest.fixture
-def without_rules(monkeypatch, leftovers_on_tvm):
-    """A graph of reductions, planned while every one of TVM's rules crashes."""
+def without_rules(monkeypatch):
+    """Reductions in float64, which is left to TVM, while every one of TVM's rules crashes."""
     for rule in ("Matmul", "GEMV", "Reduction", "GeneralReduction", "Fallback"):
         monkeypatch.setattr(getattr(dlight.gpu, rule), "apply", lambda *_: 1 / 0)
     b = Builder()
     x = b.fake_quantize(b.input(b.normal(3, 5, 7), free=("batch",)), 0.03)
-    y = b.Softmax(b.MatMul(x, b.input(b.normal(7, 4))), axis=1)
+    x = b.Cast(x, to=TensorProto.DOUBLE)
+    y = b.Softmax(b.MatMul(x, b.input(b.normal(7, 4).astype("float64"))), axis=1)
     model = b.model(y, b.ReduceMax(y), b.ArgMax(x, axis=2), b.CumSum(x, np.int64(0)))
     return make_plan(model, Gpu(90), Options(max_shapes="batch=4", float="fp32")), b.feeds
 

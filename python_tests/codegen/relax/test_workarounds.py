@@ -8,7 +8,9 @@ import tvm
 from tvm import relax
 from tvm.backend.cuda import export_cuda_host
 
-from python_tests.graph_generator import generate
+from python_tests.generator import LAYERS, draw
+from python_tests.generator.case import FREE_FP32
+from python_tests.generator.known import OUTPUTS_BEHIND_A_VIEW
 from tvm_int8cuda.backends.tir import Dp4a, TensorCore
 from tvm_int8cuda.backends.tir.configs import Wmma
 from tvm_int8cuda.codegen.plan import Options, make_plan
@@ -69,10 +71,10 @@ def test_the_host_source_defines_what_an_export_adds_again():
         assert symbol not in ours
 
 
-def outputs_are_the_callers_own(seed):
+def outputs_are_the_callers_own(case):
     """Whether a generated graph, built for free sizes, returns only what each call allocates."""
-    case, target = generate(seed), make_target(Gpu(90))
-    plan = make_plan(case.model, Gpu(90), Options(**case.options(seed)))
+    target = make_target(Gpu(90))
+    plan = make_plan(case.model, Gpu(90), Options(**case.options))
     module = pipeline.build(
         *pipeline.schedule(to_module(plan.graph, plan.strategy), target), target
     )
@@ -84,9 +86,10 @@ def outputs_are_the_callers_own(seed):
 
 def test_cuda_graphs_keep_the_storage_of_outputs_behind_a_view(monkeypatch):
     monkeypatch.setattr(codegen, "external_modules", lambda *_: [])  # nothing here needs nvcc
-    assert all(map(outputs_are_the_callers_own, range(1, 72, 2)))
+    drawn = [draw(seed, LAYERS, [FREE_FP32]) for seed in range(18)]
+    assert all(map(outputs_are_the_callers_own, drawn + OUTPUTS_BEHIND_A_VIEW))
     monkeypatch.setattr(pipeline, "rewrite_cuda_graph", relax.transform.RewriteCUDAGraph())
-    assert not any(map(outputs_are_the_callers_own, [15, 51, 69]))
+    assert not any(map(outputs_are_the_callers_own, OUTPUTS_BEHIND_A_VIEW))
 
 
 def test_tvm_compiles_cuda_with_fast_math():

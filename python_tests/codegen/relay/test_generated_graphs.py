@@ -6,7 +6,9 @@ from tvm import relay
 
 import tvm_int8cuda
 from python_tests.codegen.relay.cases import ARCH, exported, kinds_in, run
-from python_tests.generator import MODES, Case, faults, side_by_side
+from python_tests.generator import NETWORKS, draw
+from python_tests.generator.case import FIXED_FP32
+from python_tests.generator.together import faults, side_by_side
 from python_tests.image_builder import ImageBuilder, mobile_block, unet
 from python_tests.importer.test_attention_operators import grouped
 from python_tests.onnx_builder import encoder
@@ -19,14 +21,10 @@ from tvm_int8cuda.strategy.selection import Strategy
 from tvm_int8cuda.support.gpu import Gpu
 
 TARGET = tvm_int8cuda.target(ARCH)
-FP32 = 1  # a mode with fixed sizes
+DRAWN = [draw(seed, NETWORKS, [FIXED_FP32]) for seed in range(1, 139, 6)]
 
 
-def drawn(i):
-    return Case(FP32 + i * len(MODES))
-
-
-@pytest.mark.parametrize("case", map(drawn, range(23)), ids=lambda case: str(case.seed))
+@pytest.mark.parametrize("case", DRAWN, ids=lambda case: str(case.seed))
 def test_a_graph_that_is_written_as_relay_and_read_again_means_the_same(case):
     model, options = side_by_side([case])
     module = tvm_int8cuda.relay_from_onnx(model, options["shapes"])

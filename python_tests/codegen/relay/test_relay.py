@@ -27,7 +27,8 @@ from python_tests.codegen.relay.cases import (
     run,
     tasks_of,
 )
-from python_tests.graph_generator import generate
+from python_tests.generator import LAYERS, draw, quantized
+from python_tests.generator.case import FIXED_FP32
 from python_tests.onnx_builder import Builder, encoder
 from tvm_int8cuda.cli import main
 from tvm_int8cuda.driver.verify import cosine
@@ -175,9 +176,11 @@ def test_qnn_chains_become_one_kernel_that_means_the_same(kind, tmp_path):
     assert difference.mean() < 0.01
 
 
-@pytest.mark.parametrize("seed", [s for s in range(18) if not generate(s).exact])
+@pytest.mark.parametrize(
+    "seed", [s for s in range(18) if draw(s, LAYERS).kind is not quantized.ties]
+)
 def test_onnx_graphs_mean_the_same_in_relay(seed, tmp_path):
-    case = generate(seed)
+    case = draw(seed, LAYERS, [FIXED_FP32])
     module = tvm_int8cuda.relay_from_onnx(
         case.model, {"batch": len(next(iter(case.feeds.values())))}
     )
@@ -319,7 +322,7 @@ def test_any_tensorcore_config_is_exact(make, seed, tmp_path):
 
 @pytest.mark.gpu
 def test_the_command_line_tunes_and_runs(tmp_path, capsys):
-    case = generate(8)
+    case = draw(8, [quantized.ties], [FIXED_FP32])
     onnx.save(case.model, tmp_path / "m.onnx")
     np.savez(tmp_path / "in.npz", **case.feeds)
     common = [

@@ -1,8 +1,8 @@
 """The long run of the graph generator. Run it from the repository's root.
 
-    python -m scripts.generated_graphs reference --count 2000
-    python -m scripts.generated_graphs compile --count 100 --arch sm_75 sm_86 sm_90
-    python -m scripts.generated_graphs gpu --count 100
+    python -m python_tests.generator.long_run reference --count 2000
+    python -m python_tests.generator.long_run compile --count 100 --arch sm_75 sm_86 sm_90
+    python -m python_tests.generator.long_run gpu --count 100
 
 `reference` runs each plan with NumPy for its kernels, and `llvm` runs what is written for TVM on the
 CPU. `compile` needs no GPU. The last three put many graphs side by side in one model; where that
@@ -17,7 +17,9 @@ from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
-from python_tests.generator import MODES, Case, faults, side_by_side
+from python_tests.generator import draw
+from python_tests.generator.case import MODES
+from python_tests.generator.together import faults, side_by_side
 from tvm_int8cuda.codegen.plan import Options, Plan, make_plan
 from tvm_int8cuda.driver.compile import compile_plan
 from tvm_int8cuda.support.gpu import Gpu
@@ -36,7 +38,7 @@ def _on_llvm(plan: Plan) -> Any:
 def check(job: tuple[str, str, list[int]]) -> list[str]:
     """A line for each graph that fails."""
     way, arch, seeds = job
-    cases = [Case(seed) for seed in seeds]
+    cases = [draw(seed) for seed in seeds]
     try:
         model, options = side_by_side(cases)
         plan = make_plan(model, Gpu.named(arch), Options(**options))
@@ -54,8 +56,8 @@ def check(job: tuple[str, str, list[int]]) -> list[str]:
 
 
 def groups(seeds: list[int], most: int) -> Iterator[list[int]]:
-    for mode in range(len(MODES)):
-        alike = [seed for seed in seeds if seed % len(MODES) == mode]
+    for mode in MODES:
+        alike = [seed for seed in seeds if draw(seed).mode is mode]
         yield from (alike[at : at + most] for at in range(0, len(alike), most))
 
 
@@ -78,8 +80,10 @@ def main() -> int:
     with ProcessPoolExecutor(args.processes, multiprocessing.get_context("spawn")) as pool:
         for (_, arch, group), lines in zip(jobs, pool.map(check, jobs), strict=True):
             failed += len(lines)
-            for line in lines or [f"{len(group)} pass for {arch}"] * (most > 1):
-                print(line, flush=True)
+            if lines:
+                print(*lines, sep="\n", flush=True)
+            elif most > 1:
+                print(f"{len(group)} pass for {arch}", flush=True)
     print(f"{args.way}: {len(seeds)} graphs for {', '.join(args.arch)}, and {failed} failures")
     return int(failed > 0)
 
