@@ -11,14 +11,13 @@ from .codegen.targets import backends_of, gpu_of, make_target
 from .driver.compile import compile_plan, registered_tvm, report_on
 from .importer.outputs import OutputNames
 from .importer.shapes import Shapes
-from .quantizer import quantize_model
-from .quantizer.samples import Samples
 from .runtime.model import Model
 from .runtime.report import Report
 from .strategy.selection import Strategy
 from .support.errors import Int8CudaError
 from .support.files import PathLike
 from .support.gpu import choose_gpu
+from .support.npz import Samples
 from .support.tvm_version import is_relay_generation
 
 Source = PathLike | onnx.ModelProto
@@ -35,6 +34,8 @@ def quantize(
     min_cosine: float | None = None,
 ) -> onnx.ModelProto:
     """A standard int8 model for a float one. Its `doc_string` says what was done and measured."""
+    from .quantizer import quantize_model
+
     return quantize_model(model, samples, text, tokenizer, scales, min_cosine)[0]
 
 

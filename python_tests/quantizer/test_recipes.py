@@ -1,5 +1,7 @@
 """What `quantize` writes: standard ONNX that is close to the float model, and that fuses."""
 
+import subprocess
+import sys
 import tracemalloc
 
 import numpy as np
@@ -87,7 +89,7 @@ def test_folded_smoothing_changes_no_result(floats, feeds):
     net = read_float_model(floats)
     builder = Builder(net, find_sites(net))
     builder.calibrate([feeds])
-    smoothed = builder.build({}).to_model()
+    smoothed = builder.build({}).to_proto()
     assert any("smoothed" in node.output[0] for node in smoothed.graph.node)
     np.testing.assert_allclose(output_of(smoothed, feeds), output_of(floats, feeds), 1e-3, 1e-3)
 
@@ -174,3 +176,28 @@ def test_memory_does_not_grow_with_the_samples(tmp_path):
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[2] - peaks[1] < images(1200)["image"].nbytes / 4
+
+
+def test_the_model_given_is_not_changed():
+    floats = residual_network()
+    quantize(floats, images(4))
+    assert floats == residual_network()
+
+
+@pytest.mark.parametrize(("name", "phrase"), [("nowhere", "nothing computes"), (None, "cycle")])
+def test_a_damaged_graph(name, phrase):
+    model = residual_network()
+    model.graph.node[0].input[0] = name or model.graph.output[0].name
+    with pytest.raises(Int8CudaError, match=f"damaged.*{phrase}"):
+        quantize(model, images(4))
+
+
+def test_only_quantizing_needs_onnx_ir():
+    program = """
+import sys
+sys.modules["onnx_ir"] = None
+import tvm_int8cuda.api, tvm_int8cuda.cli
+sys.exit(tvm_int8cuda.cli.main(["quantize", "float.onnx", "-o", "int8.onnx"]))
+"""
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert result.stderr == "error: this needs onnx-ir. Run: pip install onnx-ir\n"

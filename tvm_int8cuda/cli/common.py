@@ -25,7 +25,8 @@ _FILES_READ = ("model", "records", "inputs", "samples", "text", "tokenizer")
 
 
 def add_model(parser: argparse.ArgumentParser, or_compiled: bool = False) -> None:
-    parser.add_argument("model", help="an int8 ONNX file" + ", or a compiled one" * or_compiled)
+    kinds = "an int8 ONNX file, or a compiled one" if or_compiled else "an int8 ONNX file"
+    parser.add_argument("model", help=kinds)
     add = parser.add_argument_group("compile options").add_argument
     add(
         "--shapes",
@@ -40,10 +41,7 @@ def add_model(parser: argparse.ArgumentParser, or_compiled: bool = False) -> Non
         help="likewise: the model then takes every shape up to these",
     )
     add("--arch", help="such as sm_90 (default: this machine's GPU)")
-    add(
-        "--backends",
-        help=f"those allowed, in order of preference: {','.join(BACKENDS)}",
-    )
+    add("--backends", help=f"those allowed, in order of preference: {','.join(BACKENDS)}")
     add("--records", metavar="FILE", help="tuning records")
     add(
         "--float", choices=("fp16", "fp32"), help="of float tensors between kernels (default: fp16)"
@@ -62,12 +60,12 @@ def add_model(parser: argparse.ArgumentParser, or_compiled: bool = False) -> Non
     add("--dump", metavar="DIR", help="write each pass's graph, the TVM module and the CUDA here")
 
 
-def _names_library(path: str) -> bool:
+def is_compiled_file(path: str) -> bool:
     return is_library(path) or path.endswith(".so")
 
 
 def is_compiled(args: argparse.Namespace) -> bool:
-    compiled = _names_library(args.model)
+    compiled = is_compiled_file(args.model)
     if compiled and (given := [name for name in _COMPILE_OPTIONS if getattr(args, name)]):
         raise Int8CudaError(
             f"{args.model} is compiled already, so --{given[0].replace('_', '-')} cannot apply. "
@@ -78,12 +76,8 @@ def is_compiled(args: argparse.Namespace) -> bool:
 
 def options_of(args: argparse.Namespace, inputs: Arrays | None = None) -> Options:
     """Shapes that are not given are those of `inputs`."""
-    shapes, limits = (
-        " ".join(words) if words else None for words in (args.shapes, args.max_shapes)
-    )
-    from_inputs = (
-        {name: array.shape for name, array in inputs.items()} if inputs and not limits else None
-    )
+    shapes, limits = (" ".join(each) if each else None for each in (args.shapes, args.max_shapes))
+    from_inputs = {name: x.shape for name, x in inputs.items()} if inputs and not limits else None
     return Options(
         shapes or from_inputs,
         limits,
@@ -121,19 +115,19 @@ def read_inputs(args: argparse.Namespace) -> Arrays:
         print(
             f"note: ignored {', '.join(extra)}, which the model has no input for", file=sys.stderr
         )
-    return {name: npz.read_array(args.inputs, name) for name in stored if name in known}
+    return npz.read_arrays(args.inputs, [name for name in stored if name in known])
 
 
 def check_output(path: str, args: argparse.Namespace) -> None:
     """It must be writable, and none of the files that the command reads."""
     check_writable(path, [getattr(args, name, None) for name in _FILES_READ])
-    # Naming the model's data files means parsing all of it, and a compiled file is none of them.
-    if Path(path).is_file() and not is_library(path) and not _names_library(args.model):
+    # Finding the model's data files parses all of it, so do that only if the output could be one.
+    if Path(path).is_file() and not is_library(path) and not is_compiled_file(args.model):
         check_writable(path, data_files(args.model))
 
 
-def beside(output: str) -> TextIO:
-    """Where to print, so that it does not end up in the output."""
+def message_stream(output: str) -> TextIO:
+    """Where to print, so that messages do not end up in the output."""
     return sys.stderr if is_same_file(output, "/dev/stdout") else sys.stdout
 
 
@@ -142,7 +136,7 @@ def _cell(value: object) -> str:
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Numbers are set to the right, and None is left blank."""
+    """Numbers are aligned right, and None is left blank."""
     rows = list(rows)
     cells = [list(map(_cell, row)) for row in (header, *rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]

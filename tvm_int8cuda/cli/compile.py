@@ -21,4 +21,4 @@ def main(args: argparse.Namespace) -> None:
     model = compile_plan(plan)
     model.save(args.output)
     text = summary(model.inspect(), args.verbose)
-    print(text, f"wrote {args.output}", sep="\n", file=common.beside(args.output))
+    print(text, f"wrote {args.output}", sep="\n", file=common.message_stream(args.output))

@@ -3,9 +3,8 @@
 import argparse
 import json
 
-from ..quantizer import SCALES, describe, quantize_model
 from ..support.files import atomic_path
-from .common import beside, check_output
+from .common import check_output, message_stream
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -17,7 +16,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--tokenizer", metavar="tokenizer.json", help="for --text")
     add(
         "--scales",
-        choices=SCALES,
+        choices=("token", "static"),
         help="default: token for transformers, and static for convolutional networks",
     )
     add(
@@ -30,6 +29,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> None:
+    from ..quantizer import describe, quantize_model
+
     check_output(args.output, args)
     model, report = quantize_model(
         args.model, args.samples, args.text, args.tokenizer, args.scales, args.min_cosine
@@ -37,4 +38,4 @@ def main(args: argparse.Namespace) -> None:
     with atomic_path(args.output) as temporary:
         temporary.write_bytes(model.SerializeToString())
     text = json.dumps(report, indent=2) if args.json else f"{describe(report)}\nwrote {args.output}"
-    print(text, file=beside(args.output))
+    print(text, file=message_stream(args.output))

@@ -38,5 +38,5 @@ def main(args: argparse.Namespace) -> None:
     where = "the NumPy reference on the CPU" if on_cpu else require_device("").name
     print(
         f"ran on {where}; wrote {', '.join(outputs)} to {args.outputs}",
-        file=common.beside(args.outputs),
+        file=common.message_stream(args.outputs),
     )

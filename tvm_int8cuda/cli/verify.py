@@ -3,20 +3,21 @@
 import argparse
 from collections import Counter
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from ..codegen.plan import Plan, make_plan
-from ..driver.verify import Verifier, twin_of
+from ..driver.verify import Verifier, fixed_shape_plan
 from ..driver.verify.cases import cases_for, shapes_of
 from ..driver.verify.closeness import Comparison
 from ..driver.verify.outputs import WHOLE_MODEL
 from ..importer.loading import load_onnx
 from ..importer.outputs import keep_only
-from ..quantizer import check_cosine
-from ..quantizer.cost import Cost, FloatModel
-from ..runtime.container import is_library
 from ..support.errors import Int8CudaError
 from ..support.gpu import choose_gpu, devices, require_device
 from . import common
+
+if TYPE_CHECKING:
+    from ..quantizer.cost import Cost
 
 MIN_COSINE, LAYERS_SHOWN = 0.98, 5
 
@@ -61,7 +62,7 @@ def _advice(wrong: Comparison, plan: Plan) -> str:
     return "The model may amplify rounding: try --float fp32, or real --inputs. Else report it."
 
 
-def _show_cost(cost: Cost, least: float, has_real_inputs: bool) -> None:
+def _show_cost(cost: "Cost", least: float, has_real_inputs: bool) -> None:
     rows = [(f"{c.mean:.4f}", f"{c.least:.4f}", name) for name, c in cost.outputs.items()]
     print("\nwhat quantization cost" + ("" if has_real_inputs else ", on random inputs") + ":")
     common.print_table(("mean cosine to float", "least", "output"), rows)
@@ -80,13 +81,17 @@ def _show_cost(cost: Cost, least: float, has_real_inputs: bool) -> None:
 
 
 def main(args: argparse.Namespace) -> None:
-    if is_library(args.model) or args.model.endswith(".so"):
+    if common.is_compiled_file(args.model):
         raise Int8CudaError(
             f"{args.model} is compiled, and verify needs the ONNX file, for onnxruntime to run. "
             "Give that file, with the options that you compiled it with."
         )
-    check_cosine(args.min_cosine)
-    if args.min_cosine is not None and not args.against:
+    if args.against:
+        from ..quantizer import check_cosine
+        from ..quantizer.cost import FloatModel
+
+        check_cosine(args.min_cosine)
+    elif args.min_cosine is not None:
         raise Int8CudaError("--min-cosine needs the float model. Give --against FLOAT.onnx.")
     whole, given = load_onnx(args.model), common.read_inputs(args) if args.inputs else None
     on_gpu = args.device == "cuda" or (args.device is None and bool(devices()))
@@ -98,10 +103,10 @@ def main(args: argparse.Namespace) -> None:
 
     verifier, count = Verifier(model, plan, on_gpu), 0
     for inputs in cases:
-        is_first = inputs is cases[0]
         sizes = (f"{name}:{'x'.join(map(str, shape))}" for name, shape in shapes_of(inputs).items())
         print(f"at {', '.join(sizes)}", flush=True)
-        found = verifier.check(inputs, twin_of(whole, plan, options, inputs) if is_first else None)
+        fixed = fixed_shape_plan(whole, plan, options, inputs) if inputs is cases[0] else None
+        found = verifier.check(inputs, fixed)
         _show(found, args.verbose)
         if wrong := next((c for c in found if not c.agrees), None):
             raise Int8CudaError(

@@ -1,4 +1,4 @@
-"""What this machine has of all that compiling and running use."""
+"""Which of the tools and libraries for compiling and running this machine has."""
 
 import importlib.util
 from collections.abc import Callable
@@ -56,7 +56,7 @@ def _cache() -> str:
 
 
 def survey() -> tuple[dict[str, str], list[str]]:
-    """What was found of each part, and which of those that all work needs are lacking."""
+    """What was found of each part, and the required parts that are missing."""
     probes: dict[str, Callable[[], object]] = {
         "tvm-int8cuda": lambda: __version__,
         "TVM": lambda: (
@@ -72,11 +72,10 @@ def survey() -> tuple[dict[str, str], list[str]]:
         "onnxruntime": _onnxruntime,
         "kernel cache": _cache,
     }
-    found, lacking = {}, []
+    found = {}
     for name, probe in probes.items():
         try:
             found[name] = str(probe())
         except Int8CudaError as error:
             found[name] = f"missing: {error}"
-            lacking += [name] * (name in _NEEDED)
-    return found, lacking
+    return found, [name for name in _NEEDED if found[name].startswith("missing: ")]

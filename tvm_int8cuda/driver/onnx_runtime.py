@@ -1,7 +1,6 @@
 """Running ONNX models in onnxruntime on the CPU, with exact integer arithmetic."""
 
 import contextlib
-import copy
 from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
@@ -10,6 +9,7 @@ import onnx
 
 from ..problems import Arrays
 from ..support.errors import Int8CudaError
+from ..support.tvm_version import package_folder
 
 
 def import_onnxruntime() -> ModuleType:
@@ -30,27 +30,24 @@ def explained(consequence: str) -> Iterator[None]:
         raise Int8CudaError(f"onnxruntime cannot run {consequence}: {error}") from error
 
 
-def _with_whole_angles(model: onnx.ModelProto) -> onnx.ModelProto:
+def _with_angles_per_sample(model: onnx.ModelProto) -> onnx.ModelProto:
     """PyTorch gives RotaryEmbedding one set of angles for a whole batch. onnxruntime refuses that."""
-
-    def lacks_positions(node: onnx.NodeProto) -> bool:
-        return node.op_type == "RotaryEmbedding" and not any([node.domain, *node.input[3:]])
-
-    if not any(map(lacks_positions, model.graph.node)):
+    rotations = (n for n in model.graph.node if n.op_type == "RotaryEmbedding" and not n.domain)
+    if all(any(node.input[3:]) for node in rotations):  # with positions, it looks the angles up
         return model
-    model, make = copy.deepcopy(model), onnx.helper.make_node
-    for node in list(filter(lacks_positions, model.graph.node)):
-        batch, ones, shape, cos, sin = (f"{node.output[0]}/whole angles {i}" for i in range(5))
-        expansion = [
-            make("Shape", node.input[:1], [batch], end=1),
-            make("Constant", [], [ones], value_ints=[1, 1]),
-            make("Concat", [batch, ones], [shape], axis=0),
-            make("Expand", [node.input[1], shape], [cos]),
-            make("Expand", [node.input[2], shape], [sin]),
-        ]
-        model.graph.node.extend(expansion)
-        node.input[1:3] = cos, sin
-    return model
+    package_folder("onnx_ir", "onnx-ir")
+    import onnx_ir as ir
+    from onnx_ir.passes.common import NameFixPass
+
+    edited = ir.from_proto(model)
+    add = ir.tape.Tape(edited.graph).op
+    for node in edited.graph:
+        if node.op_type == "RotaryEmbedding" and not any([node.domain, *node.inputs[3:]]):
+            batch = add("Shape", node.inputs[:1], {"end": 1})
+            shape = add("Concat", [batch, add("Constant", [], {"value_ints": [1, 1]})], {"axis": 0})
+            for place in 1, 2:  # the cosines and the sines
+                node.replace_input_with(place, add("Expand", [node.inputs[place], shape]))
+    return ir.to_proto(NameFixPass()(edited).model)
 
 
 def onnxruntime_session(model: onnx.ModelProto, external: dict[str, Any] | None = None) -> Any:
@@ -61,13 +58,13 @@ def onnxruntime_session(model: onnx.ModelProto, external: dict[str, Any] | None 
     # On AVX2 its uint8 x int8 products saturate, unless this setting can take effect.
     options.add_session_config_entry("session.x64quantprecision", "1")
     options.add_session_config_entry("session.disable_quant_qdq", "1")
-    # NumPy works between the runs, and needs the cores.
+    # Spinning threads would take the cores from NumPy, which works between the runs.
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
     if external:
         options.add_external_initializers(list(external), list(external.values()))
-    serialized = _with_whole_angles(model).SerializeToString()
-    # It runs twice, under two names, and mixes up the axes of a quantized ConvNeXt.
+    serialized = _with_angles_per_sample(model).SerializeToString()
+    # This optimizer, which has two names, mixes up the axes of a quantized ConvNeXt.
     faulty = ["TransposeOptimizer", "TransposeOptimizer_CPUExecutionProvider"]
     return ort.InferenceSession(
         serialized, options, ["CPUExecutionProvider"], disabled_optimizers=faulty

@@ -21,12 +21,12 @@ def _wrapped(first: str, text: str) -> str:
 
 
 def summary(report: Report, verbose: bool = False) -> str:
-    """The notes, then the counts. Notes that differ in numbers alone are those of repeated layers."""
+    """The notes, then the counts. Notes that differ only in their numbers are shown once."""
     alike = defaultdict(list)
     for note in report["notes"]:
         alike[note if verbose else re.sub(r"\d+", "", note)].append(note)
     lines = [
-        _wrapped("note: ", first + f" (and {len(rest)} like it)" * bool(rest))
+        _wrapped("note: ", f"{first} (and {len(rest)} like it)" if rest else first)
         for first, *rest in alike.values()
     ]
     if len(lines) > MOST_NOTES and not verbose:

@@ -1,32 +1,39 @@
 """Turning a float ONNX model into a standard int8 one."""
 
+import importlib.util
 from collections.abc import Iterable, Iterator
 from typing import TypedDict
 
+from ..support.errors import Int8CudaError
+
+# Only `quantize` and `verify --against` import this package, so nothing else needs onnx-ir.
+if not importlib.util.find_spec("onnx_ir"):
+    raise Int8CudaError("this needs onnx-ir. Run: pip install onnx-ir")
+
 import onnx
+import onnx_ir as ir
 
 from ..importer.loading import MOST_FILE_BYTES
 from ..problems import Arrays
-from ..support.errors import Int8CudaError
 from ..support.files import PathLike
 from ..support.names import __version__
-from .accuracy import Yardstick
+from ..support.npz import Samples
+from .accuracy import Evaluator
 from .layers import Site, find_sites
-from .network import Network
+from .network import Network, is_constant
 from .prepare import read_float_model
 from .progress import progress
 from .recipe import Builder, Precision
-from .samples import Feeder, Samples
-from .search import reach
+from .samples import Feeder
+from .search import raise_precision
 
-SCALES = ("token", "static")
-HELD_OUT_EVERY, MOST_HELD_OUT, MOST_PROBES = 4, 32, 8
+HELD_OUT_EVERY, MOST_HELD_OUT, MOST_FOR_RANKING = 4, 32, 8
 
 
 class Report(TypedDict):
     scales: str
     layers: dict[str, int]  # how many have each precision
-    made_precise: dict[str, str]  # for the sake of min_cosine
+    made_precise: dict[str, str]  # to reach min_cosine
     calibrated_on: int
     measured_on: int
     cosine: float | None  # the mean, for the worst output
@@ -38,7 +45,7 @@ class _Split:
 
     def __init__(self) -> None:
         self.held_out: list[Arrays] = []
-        self.probes: list[Arrays] = []
+        self.for_ranking: list[Arrays] = []
         self.calibrated = 0
 
     def __call__(self, feeds: Iterable[Arrays]) -> Iterator[Arrays]:
@@ -46,8 +53,8 @@ class _Split:
             if number % HELD_OUT_EVERY == 1 and len(self.held_out) < MOST_HELD_OUT:
                 self.held_out.append(feed)
                 continue
-            if len(self.probes) < MOST_PROBES:
-                self.probes.append(feed)
+            if len(self.for_ranking) < MOST_FOR_RANKING:
+                self.for_ranking.append(feed)
             self.calibrated += 1
             yield feed
 
@@ -55,8 +62,8 @@ class _Split:
 def _default_scales(net: Network, sites: list[Site]) -> str:
     attends = any(
         "Attention" in node.op_type
-        or (node.op_type in ("MatMul", "Einsum") and net.constants.keys().isdisjoint(node.input))
-        for node in net.nodes
+        or (node.op_type in ("MatMul", "Einsum") and not any(map(is_constant, node.inputs)))
+        for node in net.graph
     )
     images = sum(site.is_image for site in sites)
     is_transformer = attends and 2 * images < len(sites)
@@ -76,7 +83,7 @@ def quantize_model(
     scales: str | None = None,
     min_cosine: float | None = None,
 ) -> tuple[onnx.ModelProto, Report]:
-    if scales not in (None, *SCALES):
+    if scales not in (None, "token", "static"):
         raise Int8CudaError(f"unknown scales {scales!r}. Choose token or static.")
     check_cosine(min_cosine)
     net = read_float_model(source)
@@ -94,36 +101,37 @@ def quantize_model(
         raise Int8CudaError("convolutions cannot have a scale for each token. Use --scales static.")
 
     builder, split = Builder(net, quantized), _Split()
-    if (feeds := Feeder(net.inputs).read(samples, text, tokenizer)) is not None:
+    feeder = Feeder([ir.to_proto(value) for value in net.graph.inputs])
+    if (feeds := feeder.read(samples, text, tokenizer)) is not None:
         builder.calibrate(split(feeds))
     elif scales == "static" or min_cosine is not None:
-        needy = "static scales need" if scales == "static" else "--min-cosine needs"
+        what = "static scales need" if scales == "static" else "--min-cosine needs"
         raise Int8CudaError(
-            f"{needy} samples. Give --samples IN.npz, or --text LINES.txt --tokenizer tokenizer.json."
+            f"{what} samples. Give --samples IN.npz, or --text LINES.txt --tokenizer tokenizer.json."
         )
     precisions, cosine = start, None
     if min_cosine is not None:
         if not split.held_out:
             raise Int8CudaError("--min-cosine needs more than one sample. Give a few dozen.")
-        yardsticks = (Yardstick(net, each) for each in (split.probes, split.held_out))
-        precisions, cosine = reach(min_cosine, builder, start, *yardsticks)
+        evaluators = (Evaluator(net, each) for each in (split.for_ranking, split.held_out))
+        precisions, cosine = raise_precision(min_cosine, builder, start, *evaluators)
     int8 = builder.build(precisions)
     if split.held_out and not cosine:
-        cosine = Yardstick(net, split.held_out).worst(int8)
+        cosine = Evaluator(net, split.held_out).worst(int8)
 
     kinds = [precision for site, precision in precisions.items() for _ in site.layers]
     report = Report(
         scales=scales,
-        layers={kind: kinds.count(kind) for kind in dict.fromkeys(sorted(kinds, reverse=True))},
+        layers={kind: kinds.count(kind) for kind in sorted(set(kinds), reverse=True)},
         made_precise={s.label: precisions[s] for s in sites if precisions[s] != start[s]},
         calibrated_on=split.calibrated,
         measured_on=len(split.held_out),
         cosine=cosine.mean if cosine else None,
         least_cosine=cosine.least if cosine else None,
     )
-    if sum(array.nbytes for array in int8.constants.values()) > 0.99 * MOST_FILE_BYTES:
+    if sum(x.const_value.nbytes for x in int8.graph.initializers.values()) > 0.99 * MOST_FILE_BYTES:
         raise Int8CudaError("the int8 model would be over ONNX's limit of 2 GiB. Split the model.")
-    model = int8.to_model()
+    model = int8.to_proto()
     model.producer_name, model.producer_version = "tvm-int8cuda", __version__
     model.doc_string = describe(report)
     return model, report

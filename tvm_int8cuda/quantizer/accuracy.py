@@ -10,19 +10,19 @@ from ..support.errors import Int8CudaError
 from .network import Network
 from .running import Padding, Runner, without_padding
 
-_FEW = 16  # a sample with fewer values, such as a score, has no direction of its own to compare
+_MIN_VALUES = 16  # samples with fewer, such as scores, are joined and compared as one vector
 
 
 @dataclass(frozen=True)
 class Cosine:
-    """Over the samples."""
+    """Cosine similarity, summarized over the samples."""
 
     mean: float
     least: float
     uncertainty: float  # two standard errors of the mean
 
 
-def moments(have: np.ndarray, want: np.ndarray, real: np.ndarray | None) -> list[float]:
+def dot_products(have: np.ndarray, want: np.ndarray, real: np.ndarray | None) -> list[float]:
     """All that a cosine needs: the three dot products, and the number of values."""
     if have.shape != want.shape:  # such as detections, of which there are now more or fewer
         return [0, 1, 1, want.size]
@@ -35,7 +35,7 @@ def moments(have: np.ndarray, want: np.ndarray, real: np.ndarray | None) -> list
 
 def cosine_of(samples: Sequence[Sequence[float]]) -> Cosine:
     table = np.array(samples)
-    if table[:, 3].max() < _FEW:
+    if table[:, 3].max() < _MIN_VALUES:
         table = table.sum(0, keepdims=True)
     both, mine, theirs, _ = table.T
     cosines = np.where(mine + theirs == 0, 1, both / np.maximum(np.sqrt(mine * theirs), 1e-300))
@@ -51,24 +51,19 @@ def float_outputs(values: Arrays) -> Arrays:
     return {name: x for name, x in arrays.items() if x.dtype.kind == "f"} or arrays
 
 
-class Yardstick:
-    """A few samples, with the float model's outputs for them."""
+class Evaluator:
+    """Compares networks with the float one, on a few samples."""
 
     def __init__(self, net: Network, feeds: Iterable[Arrays]) -> None:
         run, padding = Runner(net), Padding(net)
         self._cases = [(f, padding.real_positions(f), float_outputs(run(f))) for f in feeds]
 
-    def __len__(self) -> int:
-        return len(self._cases)
-
-    def measure(self, net: Network) -> dict[str, Cosine]:
+    def worst(self, net: Network) -> Cosine:
+        """The cosine of the output that is furthest off."""
         run = Runner(net)
         found: dict[str, list[list[float]]] = {}
         for feed, real, expected in self._cases:
             outputs = run(feed)
             for name, want in expected.items():
-                found.setdefault(name, []).append(moments(outputs[name], want, real))
-        return {name: cosine_of(samples) for name, samples in found.items()}
-
-    def worst(self, net: Network) -> Cosine:
-        return min(self.measure(net).values(), key=lambda cosine: cosine.mean)
+                found.setdefault(name, []).append(dot_products(outputs[name], want, real))
+        return min(map(cosine_of, found.values()), key=lambda cosine: cosine.mean)

@@ -3,19 +3,19 @@
 from dataclasses import dataclass
 
 import numpy as np
-import onnx
+import onnx_ir as ir
 
 from ..support.errors import Int8CudaError
-from .network import Network, attribute, reads
+from .network import Network, array_of, bias_of, is_constant, producer_op, with_subgraphs
 
 CONVOLUTIONS = ("Conv", "ConvTranspose")
 
 
 @dataclass(frozen=True)
 class Site:
-    """An activation, and the layers that read it. They share one quantizer.
+    """Where one quantizer goes: an activation, and the layers that read it.
 
-    Layers are named by their outputs, which stay the same in every copy of a network.
+    It holds names, which are the same in every copy of a network. A layer's is that of its output.
     """
 
     activation: str
@@ -25,86 +25,91 @@ class Site:
 
     @property
     def key(self) -> tuple[str, bool]:
-        """Of its statistics."""
+        """The key of its statistics."""
         return self.activation, self.is_image
 
+    def nodes(self, net: Network) -> list[ir.Node]:
+        return [net.values[layer].producer() for layer in self.layers]
 
-def _gemm_as_matmul(net: Network, node: onnx.NodeProto) -> None:
-    weights, stem = net.constants[node.input[1]], node.name or node.output[0]
-    weights = weights.T if attribute(node, "transB", 0) else weights
-    alpha, beta = (np.float32(attribute(node, name, 1)) for name in ("alpha", "beta"))
-    node.input[1] = net.constant(weights if alpha == 1 else alpha * weights, node.input[1])
-    if bias := "".join(node.input[2:]):
-        if beta != 1:
-            bias = net.add("Mul", [bias, beta], stem)
-        output = node.output[0]
-        net.add("Add", [net.detach(output), bias], stem, output)
+
+def label_of(node: ir.Node) -> str:
+    return node.name or node.outputs[0].name
+
+
+def _gemm_as_matmul(net: Network, node: ir.Node) -> None:
+    weights, stem, output = array_of(node.inputs[1]), label_of(node), node.outputs[0]
+    weights = weights.T if node.attributes.get_int("transB") else weights
+    alpha, beta = (np.float32(node.attributes.get_float(name, 1)) for name in ("alpha", "beta"))
+    weights = weights if alpha == 1 else alpha * weights
+    node.replace_input_with(1, net.constant(weights, node.inputs[1].name))
+    if bias := bias_of(node):
+        bias = bias if beta == 1 else net.add("Mul", [bias, beta], stem)
+        net.add("Add", [output, bias], stem, net.replace(output))
     node.op_type = "MatMul"
-    del node.input[2:], node.attribute[:]
+    node.resize_inputs(2)
+    node.attributes.clear()
 
 
-def _fold_batch_norm(net: Network, norm: onnx.NodeProto) -> None:
-    conv = net.producer.get(norm.input[0])
-    if not conv or conv.op_type != "Conv" or len(net.readers[conv.output[0]]) > 1:
+def _fold_batch_norm(net: Network, norm: ir.Node) -> None:
+    conv = (x := norm.inputs[0]).producer()
+    constants = [*norm.inputs[1:], *filter(None, conv.inputs[1:])]
+    if len(x.uses()) > 1 or x.is_graph_output() or not all(map(is_constant, constants)):
         return
-    names = [*norm.input[1:], *filter(None, conv.input[1:])]
-    if net.is_output(conv.output[0]) or any(name not in net.constants for name in names):
-        return
-    gain, shift, mean, variance, weights, *bias = (net.constants[name] for name in names)
-    gain = gain / np.sqrt(variance + np.float32(attribute(norm, "epsilon", 1e-5)))
-    folded = (weights.T * gain).T, (sum(bias) - mean) * gain + shift
-    conv.input[1:] = [net.constant(each, conv.input[1]) for each in folded]
-    conv.output[0], norm.output[0] = norm.output[0], conv.output[0]
+    gain, shift, mean, variance, weights, *bias = map(array_of, constants)
+    gain = gain / np.sqrt(variance + np.float32(norm.attributes.get_float("epsilon", 1e-5)))
+    stem = conv.inputs[1].name
+    conv.resize_inputs(3)
+    conv.replace_input_with(1, net.constant((weights.T * gain).T, stem))
+    conv.replace_input_with(2, net.constant((sum(bias) - mean) * gain + shift, stem))
+    net.replace(norm.outputs[0], x)
 
 
-def _has_weights(net: Network, node: onnx.NodeProto) -> bool:
-    if node.op_type not in ("MatMul", "Gemm", *CONVOLUTIONS) or node.domain not in ("", "ai.onnx"):
+def _has_weights(node: ir.Node) -> bool:
+    if node.op_type not in ("MatMul", "Gemm", *CONVOLUTIONS) or node.domain:
         return False
-    weights = net.constants.get(node.input[1])
+    weights = array_of(node.inputs[1])
     if weights is None or weights.dtype != "float32" or not weights.size:
         return False
     if node.op_type == "ConvTranspose":
-        return attribute(node, "group", 1) == 1
-    return node.op_type == "Conv" or (weights.ndim == 2 and not attribute(node, "transA", 0))
+        return node.attributes.get_int("group", 1) == 1
+    return node.op_type == "Conv" or (weights.ndim == 2 and not node.attributes.get_int("transA"))
 
 
 def find_sites(net: Network) -> list[Site]:
     """In the model's order. First rewrites Gemm as MatMul, and folds batch norms."""
-    for node in list(net.nodes):
-        if node.op_type == "Gemm" and _has_weights(net, node):
-            _gemm_as_matmul(net, node)
-        elif node.op_type == "BatchNormalization":
+    for node in reversed(net.graph):
+        if node.op_type == "BatchNormalization" and producer_op(node.inputs[0]) == "Conv":
             _fold_batch_norm(net, node)
-    net.tidy()
+    for node in net.graph:
+        if node.op_type == "Gemm" and _has_weights(node):
+            _gemm_as_matmul(net, node)
+    net.clean_up()
 
-    varying = {value.name for value in net.inputs}
-    found: dict[tuple[str, bool], list[onnx.NodeProto]] = {}
-    for node in net.nodes:
-        if node.op_type in ("Shape", "Size") or varying.isdisjoint(reads(node)):
+    varying = set(net.graph.inputs)
+    found: dict[tuple[str, bool], list[ir.Node]] = {}
+    for node in net.graph:
+        inputs = (value for each in with_subgraphs(node) for value in each.inputs)
+        if node.op_type in ("Shape", "Size") or varying.isdisjoint(inputs):
             continue
-        varying.update(node.output)
-        # Weights on probabilities make an expectation, such as a box's edge, which needs its digits.
-        if _has_weights(net, node) and net.op_behind(node.input[0]) != "Softmax":
-            if not np.isfinite(net.constants[node.input[1]]).all():
+        varying.update(node.outputs)
+        # A layer after a softmax computes a weighted mean, such as a box's edge. Int8 is too coarse.
+        if _has_weights(node) and producer_op(node.inputs[0]) != "Softmax":
+            x, weights = node.inputs[:2]
+            if not np.isfinite(array_of(weights)).all():
                 raise Int8CudaError(
-                    f"the weights {node.input[1]!r} hold NaN or infinity. Export the model again."
+                    f"the weights {weights.name!r} hold NaN or infinity. Export the model again."
                 )
-            found.setdefault((node.input[0], node.op_type in CONVOLUTIONS), []).append(node)
+            found.setdefault((x.name, node.op_type in CONVOLUTIONS), []).append(node)
     return [
-        Site(
-            activation,
-            tuple(node.output[0] for node in nodes),
-            ", ".join(node.name or node.output[0] for node in nodes),
-            is_image,
-        )
-        for (activation, is_image), nodes in found.items()
+        Site(x, tuple(n.outputs[0].name for n in nodes), ", ".join(map(label_of, nodes)), is_image)
+        for (x, is_image), nodes in found.items()
     ]
 
 
 def quantized_weights(
     weights: np.ndarray, axis: int, least_scale: np.ndarray | float = 0
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Symmetric bytes, and a scale for each index of `axis`."""
+    """Symmetric int8 values, and a scale for each index of `axis`."""
     others = tuple(i for i in range(weights.ndim) if i != axis)
     scales = np.maximum(np.abs(weights).max(others) / 127, least_scale).astype("float32")
     scales[scales < np.finfo("float32").tiny] = 1

@@ -1,146 +1,118 @@
-"""An ONNX model in a form that is cheap to copy and to edit: its nodes, and its constants as arrays."""
+"""An ONNX model in onnx-ir, and the few edits that the recipes are made of."""
 
 import copy
-import graphlib
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 import onnx
-from onnx import TensorProto, helper, numpy_helper
+import onnx_ir as ir
 
-from ..support.errors import Int8CudaError
-
-Operand = str | np.ndarray | np.generic
+Operand: TypeAlias = ir.Value | np.ndarray | np.generic
 
 
-def attribute(node: onnx.NodeProto, name: str, default: Any = None) -> Any:
-    return next((helper.get_attribute_value(a) for a in node.attribute if a.name == name), default)
+def array_of(value: ir.Value | None) -> Any:
+    """A constant's array, or None for any other value."""
+    return None if value is None or value.const_value is None else value.const_value.numpy()
 
 
-def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
-    return (a.g for a in node.attribute if a.type == onnx.AttributeProto.GRAPH)
+def is_constant(value: ir.Value | None) -> bool:
+    return value is not None and value.is_initializer()
 
 
-def reads(node: onnx.NodeProto) -> list[str]:
-    """Its inputs, and all that the nodes in its branches read."""
-    inner = [name for graph in subgraphs(node) for each in graph.node for name in reads(each)]
-    return [name for name in (*node.input, *inner) if name]
+def bias_of(node: ir.Node) -> ir.Value | None:
+    """The optional third input of a Gemm, a convolution or a norm."""
+    return node.inputs[2] if len(node.inputs) > 2 else None
+
+
+def producer_op(value: ir.Value) -> str | None:
+    return None if (node := value.producer()) is None else node.op_type
+
+
+def readers(value: ir.Value, but: Collection[str] = ()) -> list[ir.Node]:
+    """A node for each use of its elements, without the nodes whose output is named in `but`."""
+    nodes = (node for node, _ in value.uses())
+    return [n for n in nodes if n.op_type != "Shape" and n.outputs[0].name not in but]
+
+
+def with_subgraphs(node: ir.Node) -> Iterator[ir.Node]:
+    """The node, and all that its branches hold."""
+    yield node
+    for attribute in node.attributes.values():
+        if attribute.type == ir.AttributeType.GRAPH:
+            yield from attribute.value.all_nodes()
 
 
 class Network:
-    """Constants are never changed in place, so copies share them."""
+    """Arrays are never changed in place, so copies share them."""
 
-    def __init__(self, model: onnx.ModelProto) -> None:
-        graph = model.graph
-        self.constants = {t.name: numpy_helper.to_array(t) for t in graph.initializer}
-        self.nodes = [copy.deepcopy(node) for node in graph.node]
-        self.inputs = [copy.deepcopy(v) for v in graph.input if v.name not in self.constants]
-        self.outputs = [copy.deepcopy(v) for v in graph.output]
-        self.opset = next(o.version for o in model.opset_import if o.domain in ("", "ai.onnx"))
-        self._header = helper.make_model(
-            onnx.GraphProto(name=graph.name or "model"),
-            opset_imports=model.opset_import,
-            ir_version=max(model.ir_version, 7),  # from 4 on, weights need not be inputs
-        )
-        self._header.metadata_props.extend(model.metadata_props)
-        self._names = {*self.constants, *(value.name for value in self.inputs)}
-        self._names |= {name for n in self.nodes for name in (n.name, *n.output, *reads(n))}
-        self.tidy()
+    def __init__(self, model: ir.Model) -> None:
+        self.model, self.graph = model, model.graph
+        self.opset = model.opset_imports.get("") or model.opset_imports["ai.onnx"]
+        self._names = {node.name for node in self.graph.all_nodes()}
+        self._names.update(ir.convenience.create_value_mapping(self.graph))
+        self.clean_up()
 
     def copy(self) -> "Network":
         other = copy.copy(self)
-        other.nodes = [copy.deepcopy(node) for node in self.nodes]
-        other.constants, other._names = dict(self.constants), set(self._names)
-        other.tidy()
+        other.model, other._names = self.model.clone(), set(self._names)
+        other.graph = other.model.graph
+        other.values = ir.convenience.create_value_mapping(other.graph)
         return other
 
-    def tidy(self) -> None:
-        """Sorts the nodes, drops what no output needs, and renews `producer` and `readers`."""
-        places = {name: i for i, node in enumerate(self.nodes) for name in node.output}
-        needs: dict[int, list[int]] = {}
-        stack = [places[value.name] for value in self.outputs if value.name in places]
-        while stack:
-            if (i := stack.pop()) not in needs:
-                needs[i] = [places[name] for name in reads(self.nodes[i]) if name in places]
-                stack += needs[i]
-        order = sorted(needs)
-        if any(before >= i for i in order for before in needs[i]):
-            try:
-                order = list(graphlib.TopologicalSorter(needs).static_order())
-            except graphlib.CycleError as error:
-                raise Int8CudaError(
-                    "the model is damaged: its nodes form a circle. Export it again."
-                ) from error
-        self.nodes = [self.nodes[i] for i in order]
-        self.producer = {name: node for node in self.nodes for name in node.output}
-        self.readers: dict[str, list[onnx.NodeProto]] = defaultdict(list)
-        for node in self.nodes:
-            for name in reads(node):
-                self.readers[name].append(node)
-        self.constants = {
-            name: array
-            for name, array in self.constants.items()
-            if name in self.readers or self.is_output(name)
-        }
+    def clean_up(self) -> None:
+        """Sorts the nodes, and drops what no output needs. Edits end with this."""
+        self.graph.sort()
+        # Not RemoveUnusedNodesPass, which also takes a batch norm out of training mode.
+        for node in reversed(self.graph):
+            if not any(value.uses() or value.is_graph_output() for value in node.outputs):
+                for each in with_subgraphs(node):
+                    each.resize_inputs(0)
+                self.graph.remove(node)
+        for name, value in list(self.graph.initializers.items()):
+            if not (value.uses() or value.is_graph_output()):
+                del self.graph.initializers[name]
+        self.values: dict[str, ir.Value] = ir.convenience.create_value_mapping(self.graph)
 
-    def is_output(self, name: str) -> bool:
-        return any(value.name == name for value in self.outputs)
-
-    def op_behind(self, name: str) -> str | None:
-        return self.producer[name].op_type if name in self.producer else None
-
-    def fresh(self, stem: str) -> str:
+    def unique_name(self, stem: str) -> str:
         name, count = stem, 1
         while name in self._names:
             name, count = f"{stem}_{count}", count + 1
         self._names.add(name)
         return name
 
-    def constant(self, value: Operand, stem: str) -> str:
-        if isinstance(value, str):
-            return value
-        name = self.fresh(stem)
-        self.constants[name] = np.asarray(value)
-        return name
+    def constant(self, operand: Operand, stem: str) -> ir.Value:
+        if isinstance(operand, ir.Value):
+            return operand
+        value = ir.Value(name=self.unique_name(stem), const_value=ir.Tensor(np.asarray(operand)))
+        self.graph.register_initializer(value)
+        return value
 
     def add(
-        self, op: str, inputs: Sequence[Operand], stem: str, output: str = "", **attributes: Any
-    ) -> str:
-        """Appends a node, and gives its output. Arrays among the inputs become constants."""
-        name = self.fresh(f"{stem}/{op}")
+        self,
+        op: str,
+        inputs: Sequence[Operand],
+        stem: str,
+        output: ir.Value | None = None,
+        **attributes: Any,
+    ) -> ir.Value:
+        """Appends a node, and returns its output. Arrays among the inputs become constants."""
+        name = self.unique_name(f"{stem}/{op}")
         operands = [self.constant(each, f"{name}/constant") for each in inputs]
-        self.nodes.append(helper.make_node(op, operands, [output or name], name, **attributes))
-        return output or name
+        output = output or ir.Value(name=name)
+        self.graph.append(ir.node(op, operands, attributes, outputs=[output], name=name))
+        return output
 
-    def detach(self, name: str) -> str:
-        """Renames what a node writes, so that new nodes can compute `name` from it."""
-        node, renamed = self.producer[name], self.fresh(f"{name}/before")
-        node.output[list(node.output).index(name)] = renamed
-        self.producer[renamed] = self.producer.pop(name)
-        return renamed
+    def replace(self, old: ir.Value, new: ir.Value | None = None) -> ir.Value:
+        """`new` takes the name, type and readers of `old`. By default, nothing computes it yet."""
+        new, name = new or ir.Value(), old.name
+        old.replace_all_uses_with(new, replace_graph_outputs=True)
+        old.name = self.unique_name(f"{name}/before")
+        new.name, new.type, new.shape, old.type, old.shape = name, old.type, old.shape, None, None
+        self.values[name] = new
+        return new
 
-    def rename(self, names: Mapping[str, str]) -> None:
-        for node in self.nodes:
-            for tensors in (node.input, node.output):
-                tensors[:] = [names.get(name, name) for name in tensors]
-        self.tidy()
-
-    def to_model(self, outside: int | None = None) -> onnx.ModelProto:
-        """Constants of over `outside` bytes are only declared, as external data."""
-        model = copy.deepcopy(self._header)
-        model.graph.node.extend(self.nodes)
-        model.graph.input.extend(self.inputs)
-        model.graph.output.extend(self.outputs)
-        for name, array in self.constants.items():
-            if outside is None or array.nbytes <= outside:
-                model.graph.initializer.add().CopyFrom(numpy_helper.from_array(array, name))
-                continue
-            model.graph.initializer.add(
-                name=name,
-                dims=array.shape,
-                data_type=helper.np_dtype_to_tensor_dtype(array.dtype),
-                data_location=TensorProto.EXTERNAL,
-            ).external_data.add(key="location", value="memory")
+    def to_proto(self) -> onnx.ModelProto:
+        model = ir.to_proto(self.model)
+        del model.graph.value_info[:]  # edits do not keep the types of inner tensors right
         return model

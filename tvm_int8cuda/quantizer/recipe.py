@@ -14,7 +14,8 @@ from .static import image_groups, write_static_images, write_static_product
 from .statistics import Statistics, gather
 
 Precision = Literal["static", "token", "float"]
-WORTH_A_MULTIPLY = 1.5  # the least divisor for which smoothing that cannot fold is done at run time
+# Smoothing that cannot fold into constants costs a Mul, which smaller divisors do not repay.
+MIN_RUN_TIME_DIVISOR = 1.5
 
 
 def more_precise(site: Site, precision: Precision) -> Precision:
@@ -40,25 +41,27 @@ class Builder:
         write_static_images(net, static, self._statistics)
         for site, precision in precisions.items():
             if precision == "token":
-                # A kernel that finds scales for groups of columns takes no factor for each.
+                # The kernel that quantizes groups of columns cannot also scale each column.
                 if self._statistics and not has_groups(net, site):
                     self._smooth_at_run_time(net, site)
                 write_per_token(net, site)
             elif precision == "static" and not site.is_image:
                 write_static_product(net, site, *self._smooth_at_run_time(net, site))
-        # So that a name means the same values here as in the float model.
-        net.rename({name: net.fresh(f"{name}/smoothed") for name in sorted(self._changed)})
+        # Smoothed tensors are renamed, so that a name means the same values as in the float model.
+        for name in sorted(self._changed):
+            net.values[name].name = net.unique_name(f"{name}/smoothed")
+        net.clean_up()
         return net
 
     def _smooth_at_run_time(self, net: Network, site: Site) -> tuple[float, float]:
-        """Gives the range of what the site's layers then read."""
+        """Returns the range of what the site's layers then read."""
         seen = self._statistics[site.key]
         divisors = divisors_for(seen)
-        if seen.is_smoothed or divisors.max() < WORTH_A_MULTIPLY:
+        if seen.is_smoothed or divisors.max() < MIN_RUN_TIME_DIVISOR:
             return seen.low.min(), seen.high.max()
-        nodes = [net.producer[layer] for layer in site.layers]
-        quieter = net.add("Mul", [nodes[0].input[0], np.reciprocal(divisors)], site.activation)
+        nodes = site.nodes(net)
+        smoothed = net.add("Mul", [nodes[0].inputs[0], np.reciprocal(divisors)], site.activation)
         for node in nodes:
-            node.input[0] = quieter
+            node.replace_input_with(0, smoothed)
         scale_weights(net, site, divisors)
         return (seen.low / divisors).min(), (seen.high / divisors).max()

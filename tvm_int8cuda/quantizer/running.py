@@ -4,10 +4,11 @@ from collections.abc import Iterable
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 
 from ..driver.onnx_runtime import explained, import_onnxruntime, onnxruntime_session
 from ..problems import Arrays
-from .network import Network
+from .network import Network, is_constant
 
 _LARGE = 2**16  # bytes. Larger weights go by reference, as protobuf is slow and ends at 2 GiB.
 _ATTENTIONS = ("Softmax", "Attention", "MultiHeadAttention")
@@ -17,16 +18,20 @@ class Runner:
     """Gives a network's outputs, and the tensors named in `also`."""
 
     def __init__(self, net: Network, also: Iterable[str] = ()) -> None:
-        ort, model = import_onnxruntime(), net.to_model(outside=_LARGE)
-        outputs = [value.name for value in net.outputs]
-        self._names = list(dict.fromkeys([*outputs, *also]))
-        model.graph.output.extend(onnx.ValueInfoProto(name=n) for n in self._names[len(outputs) :])
+        ort, net, self._weights = import_onnxruntime(), net.copy(), {}
+        outputs = [value.name for value in net.graph.outputs]
+        extra = [name for name in dict.fromkeys(also) if name not in outputs]
+        self._names = outputs + extra
         with explained("the model"):
-            self._weights = {
-                name: ort.OrtValue.ortvalue_from_numpy(np.ascontiguousarray(array))
-                for name, array in net.constants.items()
-                if array.nbytes > _LARGE
-            }
+            for name, value in net.graph.initializers.items():
+                if (tensor := value.const_value).nbytes > _LARGE:
+                    array = np.ascontiguousarray(tensor.numpy())
+                    self._weights[name] = ort.OrtValue.ortvalue_from_numpy(array)
+                    value.const_value = ir.ExternalTensor(
+                        "memory", None, None, tensor.dtype, shape=tensor.shape, name=name
+                    )
+            model = net.to_proto()
+            model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in extra)
             self._session = onnxruntime_session(model, self._weights)
 
     def __call__(self, feed: Arrays) -> Arrays:
@@ -34,17 +39,17 @@ class Runner:
             return dict(zip(self._names, self._session.run(self._names, feed), strict=True))
 
 
-def _reaches_attention(net: Network, name: str) -> bool:
-    """Directly: not through a product, a lookup in a table of weights, or its mere shape."""
-    reached = {name}
-    for node in net.nodes:
-        if reached.isdisjoint(node.input):
+def _reaches_attention(x: ir.Value) -> bool:
+    """Directly: not through a product, a lookup in a table of weights, or only its shape."""
+    reached = {x}
+    for node in x.graph:
+        if reached.isdisjoint(node.inputs):
             continue
         if node.op_type in _ATTENTIONS:
             return True
-        is_lookup = node.op_type == "Gather" and node.input[0] in net.constants
+        is_lookup = node.op_type == "Gather" and is_constant(node.inputs[0])
         if not (is_lookup or node.op_type in ("Shape", "MatMul", "Gemm", "Conv")):
-            reached.update(node.output)
+            reached.update(node.outputs)
     return False
 
 
@@ -52,9 +57,8 @@ class Padding:
     """Reads a sample's padding mask, if the model has one."""
 
     def __init__(self, net: Network) -> None:
-        names = [value.name for value in net.inputs]
-        self._candidates = [name for name in names if _reaches_attention(net, name)]
-        self._candidates += [name for name in names if "mask" in name.lower()]
+        self._candidates = [x.name for x in net.graph.inputs if _reaches_attention(x)]
+        self._candidates += [x.name for x in net.graph.inputs if "mask" in x.name.lower()]
 
     def real_positions(self, feed: Arrays) -> np.ndarray | None:
         for name in self._candidates:

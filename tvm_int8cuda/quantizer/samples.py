@@ -17,7 +17,6 @@ from ..support import npz
 from ..support.errors import Int8CudaError
 from ..support.files import PathLike
 
-Samples = PathLike | Mapping[str, Any] | Iterable[Mapping[str, Any]]
 MOST_TOKENS = 256  # where neither the model nor the tokenizer sets a length
 
 
@@ -55,12 +54,17 @@ def _tokenizer(path: PathLike) -> Any:
 
 
 def _role(name: str) -> str:
-    words = {"mask": "attention_mask", "type": "type_ids", "segment": "type_ids", "pos": "places"}
+    words = {
+        "mask": "attention_mask",
+        "type": "type_ids",
+        "segment": "type_ids",
+        "pos": "positions",
+    }
     return next((role for word, role in words.items() if word in name.lower()), "ids")
 
 
 class Feeder:
-    """Each feed has one row, or as many as the model's fixed batch."""
+    """Turns samples into feeds. Each has one row, or as many as the model's fixed batch."""
 
     def __init__(self, inputs: Sequence[onnx.ValueInfoProto]) -> None:
         self._shapes = {value.name: _declared(value) for value in inputs}
@@ -75,7 +79,7 @@ class Feeder:
         )
 
     def read(
-        self, samples: Samples | None, text: PathLike | None, tokenizer: PathLike | None
+        self, samples: npz.Samples | None, text: PathLike | None, tokenizer: PathLike | None
     ) -> Iterator[Arrays] | None:
         if (text is None) != (tokenizer is None):
             raise Int8CudaError("--text and --tokenizer go together. Give both.")
@@ -109,7 +113,7 @@ class Feeder:
             rows = zip(*(npz.read_rows(path, name) for name in self._shapes), strict=True)
             yield from self._batched(rows)
         else:
-            yield {name: npz.read_array(path, name) for name in self._shapes}
+            yield npz.read_arrays(path, self._shapes)
 
     def _from_arrays(self, feed: Any) -> Iterator[Mapping[str, Any]]:
         if not isinstance(feed, Mapping):
@@ -147,7 +151,7 @@ class Feeder:
             tokens = tokenizer.encode(line)
             if tokens.ids:
                 yield [
-                    np.array(range(len(tokens)) if role == "places" else getattr(tokens, role))
+                    np.array(range(len(tokens)) if role == "positions" else getattr(tokens, role))
                     for role in roles
                 ]
 

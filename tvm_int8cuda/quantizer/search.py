@@ -3,27 +3,27 @@
 from collections.abc import Mapping
 
 from ..support.errors import Int8CudaError
-from .accuracy import Cosine, Yardstick
+from .accuracy import Cosine, Evaluator
 from .layers import Site
 from .progress import progress
 from .recipe import Builder, Precision, more_precise
 
 
-def reach(
+def raise_precision(
     target: float,
     builder: Builder,
     start: Mapping[Site, Precision],
-    probes: Yardstick,
-    held_out: Yardstick,
+    ranking: Evaluator,
+    held_out: Evaluator,
 ) -> tuple[dict[Site, Precision], Cosine]:
-    """`probes` rank the sites, and `held_out` says when to stop.
+    """`ranking` orders the sites by their loss, and `held_out` says when to stop.
 
     The target must hold with the mean's uncertainty taken off, so that it holds on other inputs too.
     """
     precisions, losses = dict(start), dict[Site, float]()
 
     def loss_alone(site: Site) -> float:
-        return max(1 - probes.worst(builder.build({site: precisions[site]})).mean, 1e-12)
+        return max(1 - ranking.worst(builder.build({site: precisions[site]})).mean, 1e-12)
 
     with progress(None, "raising precision", "layer") as bar:
         while True:
@@ -40,15 +40,15 @@ def reach(
             for step in range(2 * len(losses)):
                 site = max(losses, key=losses.__getitem__)
                 precision = more_precise(site, precisions[site])
-                if is_last := precision == "float" and len(losses) == 1:
-                    if not step and cosine.mean >= target:
+                is_last = precision == "float" and len(losses) == 1
+                if is_last and step == 0:
+                    if cosine.mean >= target:
                         return precisions, cosine
-                    if not step:
-                        raise Int8CudaError(
-                            f"a cosine of {target} is out of reach: with only {site.label} in int8, "
-                            f"it is {cosine.mean:.6f}. Lower --min-cosine."
-                        )
-                if is_last or (step and sum(losses.values()) <= goal):
+                    raise Int8CudaError(
+                        f"a cosine of {target} is out of reach: with only {site.label} in int8, "
+                        f"it is {cosine.mean:.6f}. Lower --min-cosine."
+                    )
+                if is_last or (step > 0 and sum(losses.values()) <= goal):
                     break
                 precisions[site] = precision
                 del losses[site]

@@ -3,44 +3,40 @@
 from collections.abc import Mapping, Sequence
 
 import numpy as np
+import onnx_ir as ir
 
-from .folding import other_readers
-from .layers import CONVOLUTIONS, Site, quantized_weights
-from .network import Network, Operand, attribute
+from .layers import CONVOLUTIONS, Site, label_of, quantized_weights
+from .network import Network, array_of, bias_of, is_constant, readers
 from .statistics import Statistics
 
-_LOPSIDED = (
-    8  # a range whose top is this many times its bottom gains nearly a bit from a zero point
-)
+_SKEW = 8  # a range whose top is this many times its bottom gains nearly a bit from a zero point
 
 
-def _moved_inputs(net: Network, name: str) -> list[str]:
-    """The tensors that `name` only rearranges. With one scale, that can be done on bytes."""
-    node = net.producer.get(name)
-    if not node:
+def _moved_inputs(x: ir.Value) -> Sequence[ir.Value]:
+    """The tensors that `x` only rearranges. With one scale, that can be done in int8."""
+    if not (node := x.producer()):
         return []
-    is_nearest = node.op_type == "Resize" and attribute(node, "mode", b"nearest") == b"nearest"
-    if node.op_type == "Concat":
-        return [] if any(each in net.constants for each in node.input) else list(node.input)
-    if is_nearest or node.op_type in ("MaxPool", "Split", "Slice", "Pad"):
-        return [node.input[0]]
-    return []
+    op = node.op_type
+    if op == "Concat":
+        return [] if any(map(is_constant, node.inputs)) else node.inputs
+    is_nearest = op == "Resize" and node.attributes.get_string("mode", "nearest") == "nearest"
+    return node.inputs[:1] if is_nearest or op in ("MaxPool", "Split", "Slice", "Pad") else []
 
 
 def _shortcuts(net: Network, layers: set[str]) -> list[str]:
-    """Of two convolutions that are summed, one must be stored. The shallower is, as bytes."""
-    depth: dict[str, int] = {}
+    """Of two convolutions that are summed, one must be stored: the shallower one, in int8."""
+    depth: dict[ir.Value, int] = {}
     found = []
-    for node in net.nodes:
-        deepest = max((depth.get(name, 0) for name in node.input), default=0)
-        depth |= dict.fromkeys(node.output, deepest + (node.op_type in CONVOLUTIONS))
-        if node.op_type == "Add" and layers.issuperset(node.input):
-            found.append(min(node.input, key=depth.__getitem__))
+    for node in net.graph:
+        deepest = max((depth.get(value, 0) for value in node.inputs), default=0)
+        depth |= dict.fromkeys(node.outputs, deepest + int(node.op_type in CONVOLUTIONS))
+        if node.op_type == "Add" and all(value.name in layers for value in node.inputs):
+            found.append(min(node.inputs, key=depth.__getitem__).name)
     return found
 
 
 def image_groups(net: Network, sites: Sequence[Site]) -> list[list[str]]:
-    """The images to store as bytes. Those of a group share one scale."""
+    """The images to store in int8. Those of a group share one scale."""
     from scipy.cluster.hierarchy import DisjointSet  # slow, and no other command needs it
 
     images = [site for site in sites if site.is_image]
@@ -48,7 +44,8 @@ def image_groups(net: Network, sites: Sequence[Site]) -> list[list[str]]:
     stack += _shortcuts(net, {layer for site in images for layer in site.layers})
     groups = DisjointSet(stack)
     while stack:
-        for source in _moved_inputs(net, name := stack.pop()):
+        name = stack.pop()
+        for source in (value.name for value in _moved_inputs(net.values[name])):
             if source not in groups:
                 groups.add(source)
                 stack.append(source)
@@ -58,57 +55,54 @@ def image_groups(net: Network, sites: Sequence[Site]) -> list[list[str]]:
 
 def _parameters(low: float, high: float, is_image: bool) -> tuple[np.float32, np.generic]:
     """The scale and the zero point. Convolutions are fastest when they can pad with zero bytes."""
-    if high > 0 and (low >= 0 or (not is_image and high > -_LOPSIDED * low)):
+    if high > 0 and (low >= 0 or (not is_image and high > -_SKEW * low)):
         scale = (high - min(low, 0)) / 255
         return np.float32(max(scale, 1e-12)), np.uint8(round(-min(low, 0) / scale))
     return np.float32(max(high, -low, 1e-12) / 127), np.int8(0)
 
 
-def _round(net: Network, x: str, scale: np.float32, zero: np.generic) -> str:
-    parameters = [net.constant(scale, f"{x}/scale"), net.constant(zero, f"{x}/zero")]
-    return net.add(
-        "DequantizeLinear", [net.add("QuantizeLinear", [x, *parameters], x), *parameters], x
-    )
+def _round(net: Network, x: ir.Value, scale: np.float32, zero: np.generic) -> ir.Value:
+    parameters = [net.constant(scale, f"{x.name}/scale"), net.constant(zero, f"{x.name}/zero")]
+    values = net.add("QuantizeLinear", [x, *parameters], x.name)
+    return net.add("DequantizeLinear", [values, *parameters], x.name)
 
 
 def _write_weights(net: Network, site: Site, input_scale: np.float32) -> None:
-    for layer in site.layers:
-        node = net.producer[layer]
-        axis, bias = int(node.op_type != "Conv"), net.constants.get("".join(node.input[2:]))
+    for node in site.nodes(net):
+        axis, bias = 0 if node.op_type == "Conv" else 1, array_of(bias_of(node))
         # Some runtimes turn the bias into int32, in units of both scales. It must fit.
         least = 0 if bias is None else np.abs(bias) / input_scale / 2**30
-        values, scales = quantized_weights(net.constants[node.input[1]], axis, least)
-        operands: list[Operand] = [
-            net.constant(values, f"{node.input[1]}/int8"),
-            scales,
-            np.zeros_like(scales, "int8"),
-        ]
-        node.input[1] = net.add("DequantizeLinear", operands, node.name or layer, axis=axis)
+        values, scales = quantized_weights(array_of(node.inputs[1]), axis, least)
+        weights = net.constant(values, f"{node.inputs[1].name}/int8")
+        operands = [weights, scales, np.zeros_like(scales, "int8")]
+        node.replace_input_with(1, net.add("DequantizeLinear", operands, label_of(node), axis=axis))
 
 
 def write_static_product(net: Network, site: Site, low: float, high: float) -> None:
     scale, zero = _parameters(low, high, is_image=False)
-    rounded = _round(net, net.producer[site.layers[0]].input[0], scale, zero)
-    for layer in site.layers:
-        net.producer[layer].input[0] = rounded
+    rounded = _round(net, site.nodes(net)[0].inputs[0], scale, zero)
+    for node in site.nodes(net):
+        node.replace_input_with(0, rounded)
     _write_weights(net, site, scale)
 
 
 def write_static_images(
     net: Network, sites: Sequence[Site], statistics: Mapping[tuple[str, bool], Statistics]
 ) -> None:
-    """Residual sums and pools read the rounded image too, so that only its bytes are stored."""
+    """Residual sums and pools read the rounded image too, so that it is stored only in int8."""
     by_activation = {site.activation: site for site in sites if site.is_image}
     quantized = {layer for site in by_activation.values() for layer in site.layers}
     for group in image_groups(net, sites):
         seen = [statistics[name, True] for name in group]
         signed = any(each.low.min() < 0 for each in seen)
         limit = max(each.limit(127 if signed else 255) for each in seen)
-        scale, zero = _parameters(-limit * signed, limit, is_image=True)
+        scale, zero = _parameters(-limit if signed else 0, limit, is_image=True)
         for name in group:
-            readers, rounded = other_readers(net, name, ()), _round(net, name, scale, zero)
-            for node in readers:
-                if node.op_type not in CONVOLUTIONS or node.output[0] in quantized:
-                    node.input[:] = [rounded if each == name else each for each in node.input]
+            x = net.values[name]
+            uses = [use for use in x.uses() if use.node in readers(x) and use.node.graph is x.graph]
+            rounded = _round(net, x, scale, zero)
+            for node, place in uses:
+                if node.op_type not in CONVOLUTIONS or node.outputs[0].name in quantized:
+                    node.replace_input_with(place, rounded)
             if name in by_activation:
                 _write_weights(net, by_activation[name], scale)

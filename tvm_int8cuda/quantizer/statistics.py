@@ -1,6 +1,5 @@
 """What an activation's channels looked like on the samples, in a fixed amount of memory."""
 
-import math
 from collections.abc import Iterable, Mapping
 
 import numpy as np
@@ -37,18 +36,18 @@ class Statistics:
             counts = np.bincount(bins.ravel(), minlength=self._histogram.size)
             self._histogram += counts.reshape(-1, _BINS)
 
-    def peaks(self, centre: np.ndarray | float = 0) -> np.ndarray:
-        return np.maximum(self.high - centre, centre - self.low)
+    def peaks(self) -> np.ndarray:
+        return np.maximum(self.high, -self.low)
 
     def rescale(self, shift: np.ndarray | float, divisors: np.ndarray | float) -> None:
-        """Makes them those of (x - shift) / divisors. Images have no shift."""
+        """Updates them to describe (x - shift) / divisors. Images have no shift."""
         self.low, self.high, self.mean = (
             (each - shift) / divisors for each in (self.low, self.high, self.mean)
         )
         self._divisors = self._divisors * divisors
 
     def limit(self, steps: int) -> float:
-        """The magnitude to saturate at, for the least squared error with so many steps up to it."""
+        """The magnitude to saturate at, for the least squared error with `steps` levels up to it."""
         peak = float(self.peaks().max())
         if self._histogram is None:
             return peak
@@ -65,7 +64,7 @@ class Statistics:
 def gather(
     net: Network, tensors: Iterable[tuple[str, bool]], feeds: Iterable[Arrays]
 ) -> Mapping[tuple[str, bool], Statistics]:
-    """By name, and by whether it is read as an image: channels first."""
+    """A tensor's key is its name, and whether it is read as an image, with channels first."""
     tensors = list(tensors)
     run, padding = Runner(net, [name for name, _ in tensors]), Padding(net)
     found: dict[tuple[str, bool], Statistics] = {}
@@ -80,7 +79,7 @@ def gather(
                 if key not in found:
                     found[key] = Statistics(rows.shape[1], is_image)
                 found[key].add(rows.T)
-                if not math.isfinite(found[key].peaks().max()):
+                if not np.isfinite(found[key].peaks().max()):
                     raise Int8CudaError(
                         f"on a sample, the float model computes NaN or infinity in {name!r}. "
                         "Check the samples and the model."

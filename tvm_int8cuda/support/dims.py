@@ -162,7 +162,7 @@ def _factors(dim: Dim) -> list[Factor]:
 
 
 def period(dim: Dim) -> int:
-    """After so many steps of a symbol, every rounding in the dimension falls as it did."""
+    """The number of a symbol's steps after which the dimension's roundings repeat."""
     quotients = (factor for factor in _factors(dim) if isinstance(factor, Quotient))
     return math.lcm(*(factor.divisor * period(factor.dividend) for factor in quotients))
 
@@ -177,7 +177,7 @@ def symbols(dims: Iterable[Dim]) -> list[Symbol]:
 def substitute(
     dim: Dim, values: Mapping[Symbol, Any], larger: Callable[[Any, int], Any] = max
 ) -> Any:
-    """Works for any values with +, * and //, TVM's expressions among them, given their `larger`."""
+    """Works for any values with +, * and //, such as TVM's expressions. `larger` is their max."""
 
     def value(factor: Factor) -> Any:
         if isinstance(factor, Symbol):
@@ -208,8 +208,8 @@ def bounds(dim: Dim) -> tuple[int, int]:
         for monomial, k in _terms(dim)
     ]
     low, high = sum(map(min, ends)), sum(map(max, ends))
-    pull_apart = len({k > 0 for monomial, k in _terms(dim) if monomial}) > 1
-    free = symbols([dim]) if pull_apart and max(-low, high) < 2**62 else []
+    has_mixed_signs = len({k > 0 for monomial, k in _terms(dim) if monomial}) > 1
+    free = symbols([dim]) if has_mixed_signs and max(-low, high) < 2**62 else []
     if not free or math.prod(len(symbol.values) for symbol in free) > _MOST_TRIED:
         return low, high
     grid = np.ix_(*(np.array(symbol.values) for symbol in free))
@@ -241,6 +241,6 @@ def spell(dim: Dim, name: Callable[[Symbol], str], quotient: str = "(max({}, 0) 
                 words.append(name(factor))
             else:
                 words.append(word(factor))
-        return "*".join([str(k)] * (k != 1 or not words) + words)
+        return "*".join(words if k == 1 and words else [str(k), *words])
 
     return " + ".join(term(monomial, k) for monomial, k in _terms(dim))

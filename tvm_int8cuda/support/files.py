@@ -63,7 +63,7 @@ def _renamed_to(target: Path) -> Iterator[Path]:
 
 
 @contextlib.contextmanager
-def _poured_into(stream: Path) -> Iterator[Path]:
+def _copied_to(stream: Path) -> Iterator[Path]:
     with tempfile.TemporaryDirectory() as folder:
         yield (temporary := Path(folder, "output"))
         with temporary.open("rb") as source, stream.open("wb") as sink:
@@ -76,7 +76,7 @@ def atomic_path(path: PathLike) -> Iterator[Path]:
     check_writable(path)
     target = _replaced_file(Path(path))
     try:
-        with _renamed_to(target) if target else _poured_into(Path(path)) as temporary:
+        with _renamed_to(target) if target else _copied_to(Path(path)) as temporary:
             yield temporary
     except OSError as error:
         raise Int8CudaError(

@@ -1,4 +1,4 @@
-"""Which TVM is installed: today's, with Relax, or 0.19, the last with Relay."""
+"""Which TVM is installed: a current one, with Relax, or 0.19, the last with Relay."""
 
 import functools
 import importlib.util

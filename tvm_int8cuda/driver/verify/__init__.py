@@ -1,8 +1,8 @@
-"""Holding a model against onnxruntime, in a way that tells a fault from quantization noise.
+"""Comparing a model with onnxruntime, in a way that tells a fault from quantization noise.
 
-One flipped step spreads through all later layers, so outputs alone prove little. Each operator's
-reference is therefore held against onnxruntime, and each launch against that reference, always on
-the same operands. The outputs come last.
+One value that rounds the other way changes all later layers, so outputs alone prove little. Each
+operator's reference is therefore compared with onnxruntime, and each launch with that reference,
+always on the same operands. The outputs come last.
 """
 
 import dataclasses
@@ -20,7 +20,14 @@ from .launches import Launches
 from .outputs import check_outputs
 from .reference import check_reference
 
-__all__ = ["Verifier", "cosine", "onnxruntime_session", "run_onnxruntime", "twin_of", "verify"]
+__all__ = [
+    "Verifier",
+    "cosine",
+    "fixed_shape_plan",
+    "onnxruntime_session",
+    "run_onnxruntime",
+    "verify",
+]
 
 
 class Verifier:
@@ -31,15 +38,15 @@ class Verifier:
         self.run: Callable[[Arrays], Arrays] = compile_plan(plan) if on_gpu else plan.run_reference
         self._launches = Launches(plan) if on_gpu else None
 
-    def check(self, inputs: Arrays, twin: Plan | None = None) -> list[Comparison]:
-        """In order, and the outputs last. With a twin, its references come first."""
-        found = check_reference(self._model, twin, inputs) if twin else []
+    def check(self, inputs: Arrays, fixed: Plan | None = None) -> list[Comparison]:
+        """The operators of `fixed`, if it is given; then the launches; then the outputs."""
+        found = check_reference(self._model, fixed, inputs) if fixed else []
         found += self._launches.check(inputs) if self._launches else []
         theirs = run_onnxruntime(self._model, inputs, set())
         return found + check_outputs(self._plan, inputs, self.run(inputs), theirs)
 
 
-def twin_of(model: onnx.ModelProto, plan: Plan, options: Options, inputs: Arrays) -> Plan:
+def fixed_shape_plan(model: onnx.ModelProto, plan: Plan, options: Options, inputs: Arrays) -> Plan:
     """The plan with fixed shapes and its padding kept, whose tensors onnxruntime has too."""
     if not (options.max_shapes or plan.graph.packing):
         return plan

@@ -17,7 +17,7 @@ def shapes_of(inputs: Arrays) -> Shapes:
 
 
 def _shapes_to_try(signature: Signature) -> list[Shapes]:
-    """A middling one, both extremes, and one long sample alone. Each may get other kernels."""
+    """A medium size, both extremes, and a batch of one long sample. Each may get other kernels."""
     free = dims.symbols(dim for spec in signature.inputs.values() for dim in spec.shape)
     ranges = [symbol.values for symbol in free]
     middle = [each[min(len(each) * 2 // 5 + 1, len(each) - 1)] for each in ranges]

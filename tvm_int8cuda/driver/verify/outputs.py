@@ -10,26 +10,26 @@ from ...graph.interpreter import interpret
 from ...graph.ir import Node
 from ...problems import Arrays
 from ...problems.base import BYTES
-from .closeness import Comparison, Verdict, cosine, error_and_signal, relative, worst_line
+from .closeness import Comparison, Verdict, cosine, error_and_signal, relative, worst_row_or_column
 
 WHOLE_MODEL = "whole model"
-_SLACK, _LINE_SLACK = 0.03, 0.5  # relative errors that need no excuse: overall, and in one row
-_FEW = 16  # values, too few to tell the noise from one trial
-Trial = tuple[np.ndarray, np.ndarray]  # an output with rounding disturbed, and without
+_TOLERANCE, _ROW_TOLERANCE = 0.03, 0.5  # relative errors that always pass
+_MIN_VALUES = 16  # an output with fewer needs several trials to estimate its noise
+Trial = tuple[np.ndarray, np.ndarray]  # an output with perturbed rounding, and without
 
 
-def _disturbed(plan: Plan, inputs: Arrays, share: float, seed: int) -> Arrays:
+def _perturbed(plan: Plan, inputs: Arrays, share: float, seed: int) -> Arrays:
     """With that share of each kernel's results moved by a step, as rounding another way would."""
     rng = np.random.default_rng(seed)
 
-    def nudge(node: Node, value: np.ndarray) -> np.ndarray:
+    def perturb(node: Node, value: np.ndarray) -> np.ndarray:
         if node.op != "output" or node.dtype not in (*BYTES, "float16") or not share:
             return value
         flips = (rng.random(value.shape, "float32") < share) & np.isfinite(value)
         return (value.view(f"u{value.itemsize}") ^ flips).view(value.dtype)
 
     sizes = plan.signature.sizes({name: array.shape for name, array in inputs.items()})
-    return interpret(plan.graph, inputs, sizes, observe=nudge)
+    return interpret(plan.graph, inputs, sizes, observe=perturb)
 
 
 def _errors(have: np.ndarray, want: np.ndarray) -> tuple[float, float, str]:
@@ -37,7 +37,7 @@ def _errors(have: np.ndarray, want: np.ndarray) -> tuple[float, float, str]:
     if want.dtype.kind != "f" and want.itemsize != 1:  # indices and counts are equal or not
         return float((have != want).mean()), 0, ""
     error, signal = error_and_signal(have, want)
-    return relative(error, signal), *worst_line(error, signal)
+    return relative(error, signal), *worst_row_or_column(error, signal)
 
 
 def _verdict(have: np.ndarray, want: np.ndarray, trial: Callable[[int], Trial]) -> Verdict:
@@ -45,43 +45,45 @@ def _verdict(have: np.ndarray, want: np.ndarray, trial: Callable[[int], Trial]) 
         return Verdict("empty", True)
     overall, in_line, line = _errors(have, want)
     summary = f"cosine {cosine(have, want):.5f}, relative error {overall:.1e}"
-    if overall <= _SLACK and in_line <= _LINE_SLACK:
+    if overall <= _TOLERANCE and in_line <= _ROW_TOLERANCE:
         return Verdict(summary, True)
-    trials = [_errors(*trial(seed)) for seed in range(1, 5 if want.size < _FEW else 2)]
+    trials = [_errors(*trial(seed)) for seed in range(1, 5 if want.size < _MIN_VALUES else 2)]
     noise, line_noise = max(each[0] for each in trials), max(each[1] for each in trials)
     summary += f" (rounding alone: {noise:.1e})"
-    if in_line > max(_LINE_SLACK, 3 * line_noise):
+    if in_line > max(_ROW_TOLERANCE, 3 * line_noise):
         return Verdict(f"{summary}; {line}", False)
-    # Rounding may tip any one choice, such as an argmax, that no trial happened to tip.
+    # Rounding may change one discrete result, such as an argmax, even if no trial did.
     is_one_choice = want.dtype.kind != "f" and (have != want).sum() == 1 < want.size
-    return Verdict(summary, is_one_choice or overall <= _SLACK + (2 + 8 / want.size**0.5) * noise)
+    return Verdict(
+        summary, is_one_choice or overall <= _TOLERANCE + (2 + 8 / want.size**0.5) * noise
+    )
 
 
 def check_outputs(plan: Plan, inputs: Arrays, ours: Arrays, theirs: Arrays) -> list[Comparison]:
     packing = plan.graph.packing
     real = inputs[packing.mask] != 0 if packing and packing.is_visible else None
-    # Without the padding, a dynamic range is another, and every value is rounded anew.
+    # Skipping the padding changes a dynamic range, and so the rounding of every value.
     rounds_anew = real is not None and any(
         output.attrs["name"] == "range" for output in plan.graph.find("output")
     )
 
     @functools.cache
     def run(seed: int) -> Arrays:
-        return _disturbed(plan, inputs, 0 if not seed else 0.3 if rounds_anew else 0.05, seed)
+        return _perturbed(plan, inputs, 0 if not seed else 0.3 if rounds_anew else 0.05, seed)
 
-    def shown(x: np.ndarray) -> np.ndarray:
+    def unpadded(x: np.ndarray) -> np.ndarray:
         if real is not None and x.shape[:2] == real.shape:
             return x[real]
         return x[real.ravel()] if real is not None and x.shape[:1] == (real.size,) else x
 
     def trial(name: str, seed: int) -> Trial:
-        return shown(run(seed)[name]), shown(run(0)[name])
+        return unpadded(run(seed)[name]), unpadded(run(0)[name])
 
     found = []
     for name, have in ours.items():
         want = theirs[name]
         if have.shape == want.shape:
-            verdict = _verdict(shown(have), shown(want), functools.partial(trial, name))
+            verdict = _verdict(unpadded(have), unpadded(want), functools.partial(trial, name))
         else:
             verdict = Verdict(f"the shape is {have.shape}, not {want.shape}", False)
         found.append(Comparison(f"output {name!r}", WHOLE_MODEL, *verdict))
