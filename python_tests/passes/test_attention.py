@@ -5,8 +5,9 @@ import pytest
 from onnx import TensorProto
 
 from python_tests.onnx_builder import Builder
+from python_tests.similarity import similarity
 from tvm_int8cuda.codegen.plan import Options, make_plan
-from tvm_int8cuda.driver.verify import cosine, run_onnxruntime
+from tvm_int8cuda.driver.verify import run_onnxruntime
 from tvm_int8cuda.problems.attention import UNBOUNDED
 from tvm_int8cuda.support import dims
 from tvm_int8cuda.support.gpu import Gpu
@@ -71,7 +72,7 @@ def agreeing_plan(model, feeds, **options):
         plan.run_reference(feeds).values(),
         run_onnxruntime(model, feeds, set()).values(),
     )
-    assert cosine(got[MASK > 0], want[MASK > 0]) > 0.999
+    assert similarity(got[MASK > 0], want[MASK > 0]) > 0.999
     return plan
 
 

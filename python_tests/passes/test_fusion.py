@@ -5,8 +5,8 @@ import pytest
 from onnx.reference import ReferenceEvaluator
 
 from python_tests.onnx_builder import Builder, encoder
+from python_tests.similarity import similarity
 from tvm_int8cuda.codegen.plan import Options, make_plan
-from tvm_int8cuda.driver.verify import cosine
 from tvm_int8cuda.support.gpu import Gpu
 
 
@@ -53,7 +53,7 @@ def test_an_encoder_layer_is_a_few_launches(dynamic, per_layer, sizes):
     short, long = (make_plan(model, Gpu(90), Options(**sizes)) for model, _ in models)
     assert len(launches(long)) - len(launches(short)) == 2 * per_layer
     (got,) = long.run_reference(models[1][1]).values()
-    assert cosine(got, ReferenceEvaluator(models[1][0]).run(None, models[1][1])[0]) > 0.999
+    assert similarity(got, ReferenceEvaluator(models[1][0]).run(None, models[1][1])[0]) > 0.999
 
 
 def test_fp32_keeps_every_float_wide_and_says_what_that_leaves_unfused():

@@ -7,8 +7,8 @@ from onnx import numpy_helper
 from onnx.reference import ReferenceEvaluator
 
 from python_tests.onnx_builder import Builder, encoder
+from python_tests.similarity import similarity
 from tvm_int8cuda.codegen.plan import Options, make_plan
-from tvm_int8cuda.driver.verify import cosine
 from tvm_int8cuda.support.gpu import Gpu
 
 HALF, FLOAT = onnx.TensorProto.FLOAT16, onnx.TensorProto.FLOAT
@@ -64,7 +64,7 @@ def test_an_encoder_has_the_same_kernels(convert, dynamic):
     assert half.graph.int8_ops == wide.graph.int8_ops
     assert not list(half.graph.find("quantize", "dequantize", "matmul"))
     (got,) = half.run_reference(feeds).values()
-    assert cosine(got, ReferenceEvaluator(twin).run(None, feeds)[0]) > 0.999
+    assert similarity(got, ReferenceEvaluator(twin).run(None, feeds)[0]) > 0.999
 
 
 def test_arithmetic_that_ends_in_an_integer_keeps_its_rounding():

@@ -6,8 +6,9 @@ from onnx import TensorProto
 
 from python_tests.onnx_builder import Builder, encoder
 from python_tests.passes.test_attention import agreeing_plan, layer
+from python_tests.similarity import similarity
 from tvm_int8cuda.codegen.plan import Options, make_plan
-from tvm_int8cuda.driver.verify import cosine, run_onnxruntime
+from tvm_int8cuda.driver.verify import run_onnxruntime
 from tvm_int8cuda.graph.kernels import KernelCall
 from tvm_int8cuda.support.gpu import Gpu
 
@@ -40,10 +41,10 @@ def test_a_tensor_on_the_way_is_still_right_for_its_other_readers(returned, widt
     tensors["norm"] = b.fake_quantize(b.LayerNormalization(tensors["sum"], b.normal(width)), 0.05)
     model = b.model(*(tensors[name] for name in returned.split(" and ")))
     plan = make_plan(model, Gpu(90), Options())
-    assert len(calls(plan, "gemm_norm")) == fused * (returned == "norm")
+    assert len(calls(plan, "gemm_norm")) == (fused if returned == "norm" else 0)
     want = run_onnxruntime(model, b.feeds, set())
     for name, got in plan.run_reference(b.feeds).items():
-        assert cosine(got, want[name]) > 0.9999
+        assert similarity(got, want[name]) > 0.9999
 
 
 def rotated(b, parts, positions):

@@ -5,8 +5,9 @@ import pytest
 from onnx import TensorProto
 
 from python_tests.onnx_builder import Builder
+from python_tests.similarity import similarity
 from tvm_int8cuda.codegen.plan import Options, make_plan
-from tvm_int8cuda.driver.verify import cosine, run_onnxruntime
+from tvm_int8cuda.driver.verify import run_onnxruntime
 from tvm_int8cuda.support.gpu import Gpu
 
 EPSILON = 1e-6
@@ -55,7 +56,7 @@ def checked(b, output, **options):
         plan.run_reference(b.feeds).values(),
         run_onnxruntime(model, b.feeds, set()).values(),
     )
-    assert cosine(got, want) > 0.9995
+    assert similarity(got, want) > 0.9995
     assert np.linalg.norm(got) == pytest.approx(np.linalg.norm(want), rel=0.01)
     return [kernel.attrs["problem"] for kernel in plan.graph.find("kernel")]
 

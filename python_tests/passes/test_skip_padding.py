@@ -6,9 +6,9 @@ import pytest
 
 import tvm_int8cuda
 from python_tests.onnx_builder import Builder, encoder
+from python_tests.similarity import similarity
 from tvm_int8cuda import Int8CudaError
 from tvm_int8cuda.codegen.plan import Options, make_plan
-from tvm_int8cuda.driver.verify import cosine
 from tvm_int8cuda.support.gpu import Gpu
 
 MASK = np.array(
@@ -72,7 +72,9 @@ def test_skip_keeps_real_tokens_and_gives_zeros_for_the_rest(dynamic, shapes):
     model = with_head(None, dynamic=dynamic)
     (graph, skipped), (_, kept) = (result(model, p, shapes=shapes) for p in ("skip", "keep"))
     assert not skipped[MASK == 0].any()
-    assert min(map(cosine, skipped[MASK == 1], kept[MASK == 1])) > (0.999 if dynamic else 0.99999)
+    assert min(map(similarity, skipped[MASK == 1], kept[MASK == 1])) > (
+        0.999 if dynamic else 0.99999
+    )
     assert "move_rows" not in [kernel.attrs["problem"].op for kernel in graph.find("kernel")]
 
 
@@ -133,5 +135,5 @@ def test_one_file_serves_every_mask_on_the_gpu():
         (got,), want = compiled(feeds).values(), result(model, "keep", feeds)[1]
         assert not got[mask == 0].any()
         assert all(
-            cosine(a, b) > 0.999 for a, b in zip(got[mask == 1], want[mask == 1], strict=True)
+            similarity(a, b) > 0.999 for a, b in zip(got[mask == 1], want[mask == 1], strict=True)
         )

@@ -6,8 +6,8 @@ from onnx import TensorProto
 from onnx.reference import ReferenceEvaluator
 
 from python_tests.onnx_builder import Builder
+from python_tests.similarity import similarity
 from tvm_int8cuda.codegen.plan import Options, make_plan
-from tvm_int8cuda.driver.verify import cosine
 from tvm_int8cuda.support.gpu import Gpu
 
 ZERO = np.int8(0)
@@ -92,7 +92,7 @@ def planned(build, batch=2, length=5, **options):
         ReferenceEvaluator(model).run(None, b.feeds),
     )
     rows = (x.reshape(batch * length, -1) for x in (got, want))
-    assert min(map(cosine, *rows)) > 0.9999
+    assert min(map(similarity, *rows)) > 0.9999
     np.testing.assert_allclose(np.linalg.norm(got), np.linalg.norm(want), 1e-3)
     rest = {node.op for node in plan.graph.nodes()} - {
         "kernel",
@@ -125,7 +125,7 @@ def test_each_spelling_is_a_quantizer_and_a_product(spelling, tokens):
 
 def test_a_narrower_clip_is_not_taken_for_int8():
     problems, _ = planned(lambda b, x: with_four_bits(b, x, 256, 48))
-    assert not any(p.epilogue.row_scales for p in problems if p.op == "gemm")
+    assert {p.epilogue.row_scales for p in problems if p.op == "gemm"} == {False}
 
 
 def feed_forward(b, x):
@@ -141,6 +141,5 @@ def test_norms_and_products_quantize_as_they_write():
 
 def test_a_backend_without_groups_leaves_them_in_float():
     problems, _ = planned(feed_forward, backends="dp4a")
-    assert not any(
-        p.epilogue.group_scales or p.epilogue.out_scales for p in problems if p.op == "gemm"
-    )
+    epilogues = [p.epilogue for p in problems if p.op == "gemm"]
+    assert [each.group_scales or each.out_scales for each in epilogues] == [False, False]
