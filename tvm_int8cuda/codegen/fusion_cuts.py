@@ -5,11 +5,11 @@ expression that doubles, or worse, with each level.
 """
 
 from ..graph.ir import Graph, Node
-from ..graph.reference import ELEMENTWISE
+from ..problems.elementwise import ELEMENTWISE
 
 _MOST_TERMS = 128
 _INLINED = ("reshape", "transpose", "broadcast", "concat", "slice", "take", "pad")
-_USES = {"gelu": 2, "gelu_tanh": 5, "sign": 2, "abs": 3, "isnan": 2, "round": 5, "take": 3}
+_USES = {"take": 3} | {op: entry.uses for op, entry in ELEMENTWISE.items()}
 
 
 def _uses(node: Node) -> int:

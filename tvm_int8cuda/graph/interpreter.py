@@ -15,7 +15,7 @@ from .reference import compute
 
 
 def _overflows(graph: Graph, node: Node, value: np.ndarray) -> bool:
-    """As a kernel would report it."""
+    """Whether a kernel would report an fp16 overflow in this value."""
     if not (graph.narrows and node.dtype == "float16" and node.op in ("output", "cast")):
         return False
     if node.op == "output" and isinstance(problem := node.inputs[0].attrs["problem"], Program):

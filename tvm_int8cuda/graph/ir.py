@@ -37,9 +37,9 @@ class Packing(NamedTuple):
 class Magnitude(NamedTuple):
     """A guess at the size of a tensor's values: see passes/precision/magnitudes.py."""
 
-    least: float  # their root mean square if the model's float inputs are next to nothing
+    least: float  # their root mean square if the model's float inputs are near 0
     usual: float  # the same if those are about 1
-    loudest: float  # that of the loudest channel
+    peak: float  # the same for the channel with the largest values
 
 
 @dataclass(eq=False, repr=False)
@@ -64,6 +64,11 @@ class Node:
         return dims.product(self.shape)
 
     @property
+    def elements(self) -> int:
+        """At the largest size."""
+        return dims.largest(self.size)
+
+    @property
     def is_constant(self) -> bool:
         """Plain numbers, as opposed to sizes that depend on symbols."""
         return self.op == "const" and self.value.dtype != object
@@ -76,6 +81,10 @@ class Node:
     def scalar(self) -> Any:
         """The number that a one-element constant holds; None for any other node."""
         return self.value.item() if self.is_constant and self.size == 1 else None
+
+    def fits(self, dtype: str) -> bool:
+        """Whether it is a constant that the type holds exactly."""
+        return self.is_constant and bool((self.value.astype(dtype) == self.value).all())
 
     def __repr__(self) -> str:
         return f"{self.op} {self.dtype}{list(self.shape)}"

@@ -1,15 +1,17 @@
 """Building nodes: shapes are inferred and checked, and constants fold at once."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from ..problems import Window
+from ..problems.elementwise import ELEMENTWISE, REDUCTIONS
 from ..support import dims
 from ..support.dims import Dim, Polynomial, Shape
 from .ir import Node, in_order
-from .reference import PREDICATES, REDUCTIONS, compute
+from .reference import compute
 from .sizes import fold_sizes
 
 MOST_ELEMENTS = 2**33  # in a constant that folding makes
@@ -37,8 +39,8 @@ def require_size(condition: object, message: str) -> None:
         raise SizeError(message)
 
 
-def require_equal(sizes: Iterable[Dim], message: str) -> None:
-    if len(distinct := list(dict.fromkeys(sizes))) > 1:
+def require_equal(extents: Iterable[Dim], message: str) -> None:
+    if len(distinct := list(dict.fromkeys(extents))) > 1:
         raise SizeError(message, distinct[:2])
 
 
@@ -52,9 +54,8 @@ def const(value: Any, dtype: str | None = None) -> Node:
     if array.dtype == object and any(isinstance(entry, Polynomial) for entry in array.flat):
         return Node("const", (), array.shape, dtype or "int64", {"value": array})
     with np.errstate(over="ignore"):
-        array = array.astype(
-            dtype or ("int64" if array.dtype == object else array.dtype), copy=False
-        )
+        dtype = dtype or ("int64" if array.dtype == object else array.dtype.name)
+        array = array.astype(dtype, copy=False)
     return Node("const", (), array.shape, array.dtype.name, {"value": array})
 
 
@@ -72,21 +73,23 @@ def _fold_empty(node: Node) -> Node | None:
     return make("broadcast", [const(fill, node.dtype)], node.shape, node.dtype)
 
 
+def evaluate(nodes: list[Node], size: Callable[[Dim], int] = dims.largest) -> np.ndarray | None:
+    """The value of the last of these, which are in order, if it follows from constants alone."""
+    if not all(each.inputs or each.is_constant for each in nodes):
+        return None
+    values = {each: each.value for each in nodes if each.is_constant}
+    for each in (each for each in nodes if each.inputs):
+        values[each] = compute(each, [values[x] for x in each.inputs], size)
+    return values[nodes[-1]]
+
+
 def known_value(node: Node) -> np.ndarray | None:
     """Also of what `fold` leaves alone: constants behind a dequantize."""
     if node.op == "const":
         return node.value
-    values: dict[Node, np.ndarray] = {}
     nodes = in_order([node])
-    if any(not each.inputs and not each.is_constant for each in nodes):
-        return None
-    if dims.symbols(dim for each in nodes for dim in each.shape):
-        return None
-    for each in nodes:
-        values[each] = (
-            compute(each, [values[x] for x in each.inputs]) if each.inputs else each.value
-        )
-    return values[node]
+    is_free = dims.symbols(dim for each in nodes for dim in each.shape)
+    return None if is_free else evaluate(nodes)
 
 
 def fold(node: Node) -> Node | None:
@@ -95,21 +98,16 @@ def fold(node: Node) -> Node | None:
         return None
     if empty := _fold_empty(node):
         return empty
-    if dims.symbols(node.shape):
-        return None
-    if any(each.op != "const" for each in node.inputs) or dims.symbols(
-        [node.attrs.get("start", 0)]
-    ):
+    is_free = dims.symbols([*node.shape, node.attrs.get("start", 0)])
+    if is_free or any(each.op != "const" for each in node.inputs):
         return None
     if node.op == "dequantize" and node.inputs[0].dtype in ("int8", "uint8"):
         return None
-    require(
-        dims.largest(node.size) <= MOST_ELEMENTS, f"it makes a constant of {node.size} elements"
-    )
+    require(node.elements <= MOST_ELEMENTS, f"it makes a constant of {node.size} elements")
     if all(each.is_constant for each in node.inputs):
         return const(compute(node, [each.value for each in node.inputs]))
-    sizes = fold_sizes(node)
-    return None if sizes is None else const(sizes, node.dtype)
+    folded = fold_sizes(node)
+    return None if folded is None else const(folded, node.dtype)
 
 
 def make(op: str, inputs: Sequence[Node], shape: Sequence[Dim], dtype: str, **attrs: Any) -> Node:
@@ -130,37 +128,45 @@ def broadcast_shape(*shapes: Shape) -> Shape:
 
 def elementwise(op: str, *operands: Node | float) -> Node:
     """Plain numbers take the type of the first tensor; of a `where`, the first after the condition."""
-    values = operands[op == "where" :]
-    dtype = next(each.dtype for each in values if isinstance(each, Node))
+    first = 1 if op == "where" else 0
+    dtype = next(each.dtype for each in operands[first:] if isinstance(each, Node))
     nodes = [each if isinstance(each, Node) else const(each, dtype) for each in operands]
-    types = {node.dtype for node in nodes[op == "where" :]}
+    types = {node.dtype for node in nodes[first:]}
     require(len(types) == 1, f"the operands have different types, {' and '.join(sorted(types))}")
     shape = broadcast_shape(*(node.shape for node in nodes))
-    return make(op, nodes, shape, "bool" if op in PREDICATES else dtype)
+    return make(op, nodes, shape, "bool" if ELEMENTWISE[op].predicate else dtype)
 
 
-def add(a: Node | float, b: Node | float) -> Node:
-    return elementwise("add", a, b)
+add = partial(elementwise, "add")
+subtract = partial(elementwise, "subtract")
+multiply = partial(elementwise, "multiply")
+divide = partial(elementwise, "divide")
 
 
-def subtract(a: Node | float, b: Node | float) -> Node:
-    return elementwise("subtract", a, b)
-
-
-def multiply(a: Node | float, b: Node | float) -> Node:
-    return elementwise("multiply", a, b)
-
-
-def divide(a: Node | float, b: Node | float) -> Node:
-    return elementwise("divide", a, b)
+def remake(node: Node, inputs: Sequence[Node], **attrs: Any) -> Node:
+    """The same operator, shape and type, with other inputs and any of its attributes changed."""
+    return make(node.op, inputs, node.shape, node.dtype, **node.attrs | attrs)
 
 
 def cast(x: Node, dtype: str) -> Node:
     return x if x.dtype == dtype else make("cast", [x], x.shape, dtype)
 
 
+def sizes(entries: object, dtype: str = "int64") -> Node:
+    """A constant of one size or several, which may have symbols."""
+    return cast(const(np.array(entries, object)), dtype)
+
+
+def squeeze_lone(x: Node) -> Node:
+    return reshape(x, ()) if x.size == 1 else x
+
+
+def centred(x: Node, zero: Node) -> Node:
+    return subtract(cast(x, "int32"), cast(zero, "int32"))
+
+
 def _with_params(op: str, x: Node, scale: Node, zero: Node, dtype: str) -> Node:
-    scale, zero = (reshape(each, ()) if each.size == 1 else each for each in (scale, zero))
+    scale, zero = squeeze_lone(scale), squeeze_lone(zero)
     fits = broadcast_shape(x.shape, scale.shape, zero.shape) == x.shape
     require(fits, f"the scale {scale.shape} or zero point {zero.shape} does not fit {x.shape}")
     return make(op, [x, scale, zero], x.shape, dtype)
@@ -229,6 +235,11 @@ def transpose(x: Node, axes: Sequence[int]) -> Node:
     if axes == tuple(range(x.rank)):
         return x
     return make("transpose", [x], [x.shape[axis] for axis in axes], x.dtype, axes=axes)
+
+
+def same_view(x: Node, view: Node) -> Node:
+    """Does to x what a reshape or a transpose does to its input."""
+    return reshape(x, view.shape) if view.op == "reshape" else transpose(x, view.attrs["axes"])
 
 
 def swap_last(x: Node) -> Node:
@@ -303,6 +314,12 @@ def layer_norm(x: Node, gamma: Node, beta: Node, epsilon: float, op: str = "laye
     """Over the last axis. An rms_norm keeps the mean; it lasts only until norms are fused."""
     gamma, beta = (broadcast(reshape(each, (-1,)), x.shape[-1:]) for each in (gamma, beta))
     return make(op, [x, gamma, beta], x.shape, x.dtype, epsilon=float(epsilon))
+
+
+def batch_norm(x: Node, params: Sequence[Node], axis: int, epsilon: float) -> Node:
+    gamma, beta, mean, variance = (along(each, axis, x) for each in params)
+    gain = divide(gamma, elementwise("sqrt", add(variance, epsilon)))
+    return add(multiply(x, gain), subtract(beta, multiply(mean, gain)))
 
 
 def inverse_rms(x: Node, epsilon: float) -> Node:

@@ -18,9 +18,8 @@ def ints(values: Any) -> Any:
 
 def _window(attrs: Any, size: Any) -> Window:
     padding = ints(attrs.padding)
-    return Window(
-        ints(size), ints(attrs.strides), ints(attrs.dilation), padding * (4 // len(padding))
-    )
+    padding *= 4 // len(padding)
+    return Window(ints(size), ints(attrs.strides), ints(attrs.dilation), padding)
 
 
 def _reorder(x: Node, have: str, want: str) -> Node:
@@ -42,25 +41,20 @@ def zero_as(zero: Node, dtype: str) -> Node:
     """A zero point in its tensor's own type, which must be able to hold it."""
     if zero.op == "cast" and zero.inputs[0].dtype == dtype:
         return zero.inputs[0]
-    if zero.dtype != dtype and not (
-        zero.is_constant and (zero.value.astype(dtype) == zero.value).all()
-    ):
+    if zero.dtype != dtype and not zero.fits(dtype):
         raise NotLiftedError
     return ops.cast(zero, dtype)
 
 
 def convolution(x: Node, w: Node, attrs: Any, zeros: list[Node]) -> Node:
-    image, filters = (
-        _reorder(x, attrs.data_layout, "NHWC"),
-        _reorder(w, attrs.kernel_layout, "OHWI"),
-    )
+    image = _reorder(x, attrs.data_layout, "NHWC")
+    filters = _reorder(w, attrs.kernel_layout, "OHWI")
     result = ops.conv(image, filters, _window(attrs, filters.shape[1:3]), int(attrs.groups), *zeros)
     return _reorder(result, "NHWC", attrs.out_layout or attrs.data_layout)
 
 
 def max_pool(x: Node, attrs: Any) -> Node:
     """Where ceil_mode matters the shape comes out wrong, which the caller sees."""
-    pooled = ops.pool(
-        "max_pool", _reorder(x, attrs.layout, "NHWC"), _window(attrs, attrs.pool_size)
-    )
+    image = _reorder(x, attrs.layout, "NHWC")
+    pooled = ops.pool("max_pool", image, _window(attrs, attrs.pool_size))
     return _reorder(pooled, "NHWC", attrs.out_layout or attrs.layout)

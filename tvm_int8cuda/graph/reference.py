@@ -6,14 +6,12 @@ from typing import Any
 import numpy as np
 
 from ..problems import Window
+from ..problems.elementwise import ELEMENTWISE, REDUCTIONS
 from ..problems.norm import index_error
 from ..problems.product import exact_product
 from ..problems.quantize import dynamic_params
-from ..problems.scalars import ELEMENTWISE, PREDICATES, REDUCTIONS, extremes
 from ..support.dims import Dim, largest
 from .ir import Node
-
-__all__ = ["ELEMENTWISE", "PREDICATES", "REDUCTIONS", "compute", "extremes", "reduced_in"]
 
 
 def reduced_in(dtype: str) -> str:
@@ -42,13 +40,7 @@ def _take(x: np.ndarray, indices: np.ndarray, axis: int) -> np.ndarray:
     return np.take(x, indices, axis)
 
 
-def _conv(
-    x: np.ndarray,
-    w: np.ndarray,
-    window: Window,
-    groups: int,
-    multiply: Callable[[np.ndarray, np.ndarray], np.ndarray],
-) -> np.ndarray:
+def _conv(x: np.ndarray, w: np.ndarray, window: Window, groups: int, multiply: Any) -> np.ndarray:
     patches = window.patches(x, 0)
     rows = patches.reshape(-1, w.shape[1] * w.shape[2], groups, w.shape[3]).transpose(2, 0, 1, 3)
     out = multiply(rows.reshape(groups, -1, w[0].size), w.reshape(groups, -1, w[0].size))
@@ -90,7 +82,7 @@ def compute(
     shape, attrs = tuple(map(size, node.shape)), node.attrs
     with np.errstate(all="ignore"):
         if node.op in ELEMENTWISE:
-            result = ELEMENTWISE[node.op](*arrays)
+            result = ELEMENTWISE[node.op].numpy(*arrays)
         elif 0 in shape:
             result = np.zeros(shape)
         elif node.op in REDUCTIONS:

@@ -20,9 +20,8 @@ def as_text(graph: Graph) -> str:
         parts += [_attribute(name, value) for name, value in node.attrs.items()]
         kind = f": {node.dtype}{list(node.shape)}" if node.dtype else ""
         name = inputs.get(node, node.name)
-        return f"{numbers[node]}{kind} = {node.op}({', '.join(parts)})" + f"  # {name!r}" * bool(
-            name
-        )
+        comment = f"  # {name!r}" if name else ""
+        return f"{numbers[node]}{kind} = {node.op}({', '.join(parts)}){comment}"
 
     outputs = [f"output {name!r} = {numbers[node]}" for name, node in graph.outputs.items()]
     return "\n".join([*map(line, numbers), *outputs, ""])

@@ -56,10 +56,10 @@ def _check_supported(graph: onnx.GraphProto, nodes: list[onnx.NodeProto]) -> Non
         if reason := _refusal(node, types):
             refused[reason].append(describe(node))
     if refused:
-        lines = [
-            f"  {reason}: {', '.join(nodes[:5])}{f' and {len(nodes) - 5} more' * (len(nodes) > 5)}"
-            for reason, nodes in refused.items()
-        ]
+        lines = []
+        for reason, names in refused.items():
+            more = f" and {len(names) - 5} more" if len(names) > 5 else ""
+            lines.append(f"  {reason}: {', '.join(names[:5])}{more}")
         cure = "Export the model without them; docs/operators.md lists what is supported."
         if "operator NonMaxSuppression" in refused:
             last = next(node for node in nodes if node.op_type == "NonMaxSuppression")
@@ -163,9 +163,8 @@ def _convert(graph: onnx.GraphProto, values: Values, opset: int, is_branch: bool
             else:
                 converted = CONVERTERS[key_of(proto)](operator)
                 results = converted if isinstance(converted, list) else [converted]
-            ops.require(
-                not any(proto.output[len(results) :]), "its optional outputs are not supported"
-            )
+            missing = proto.output[len(results) :]
+            ops.require(not any(missing), "its optional outputs are not supported")
         except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError) as error:
             raise _failure(original, opset, error) from error
         for name, node in zip(proto.output, results, strict=False):
@@ -192,9 +191,8 @@ def import_onnx(model: onnx.ModelProto, shapes: Shapes = None, max_shapes: Shape
     refuse_caches(model.graph, needed)
     _check_supported(model.graph, needed)
     constants = _constants(model.graph)
-    inputs = input_nodes(
-        [v for v in model.graph.input if v.name not in declared], shapes, max_shapes
-    )
+    fed = [value for value in model.graph.input if value.name not in declared]
+    inputs = input_nodes(fed, shapes, max_shapes)
     while True:
         values = constants | inputs
         try:

@@ -7,17 +7,12 @@ import numpy as np
 from ..graph import ops
 from ..graph.ir import Node
 from ..graph.reference import reduced_in
+from ..problems.elementwise import ELEMENTWISE
 from ..support import dims
 from .layout import flip
 from .operator import TYPES, Operator, converts
 
-_SAME_MEANING = {
-    "Abs": "abs", "Add": "add", "And": "logical_and", "Ceil": "ceil", "Cos": "cos", "Div": "divide",
-    "Equal": "equal", "Erf": "erf", "Exp": "exp", "Floor": "floor", "IsNaN": "isnan", "Less": "less",
-    "LessOrEqual": "less_equal", "Log": "log", "Mul": "multiply", "Neg": "negative",
-    "Not": "logical_not", "Or": "logical_or", "Relu": "relu", "Round": "round", "Sigmoid": "sigmoid",
-    "Sin": "sin", "Sqrt": "sqrt", "Sub": "subtract", "Tanh": "tanh", "Where": "where",
-}  # fmt: skip
+_SAME_MEANING = {entry.onnx: name for name, entry in ELEMENTWISE.items() if entry.onnx}
 
 
 @converts(*_SAME_MEANING)
@@ -27,7 +22,7 @@ def _same_meaning(op: Operator) -> Node:
 
 @converts("Sign")
 def _sign(op: Operator) -> Node:
-    if op[0].dtype.startswith("uint"):  # TVM's has a -1 in it
+    if op[0].dtype.startswith("uint"):  # TVM's sign has a -1, which no unsigned type holds
         return ops.elementwise("minimum", op[0], 1)
     return ops.elementwise("sign", op[0])
 
@@ -150,9 +145,8 @@ def _argmax(op: Operator) -> Node:
     op.refuse(select_last_index=0)
     axis = ops.axis_of(op[0], op.attribute("axis", 0))
     found = ops.make("argmax", [op[0]], ops.resized(op[0].shape, axis, 1), "int64", axis=axis)
-    return (
-        found if op.attribute("keepdims", 1) else ops.reshape(found, ops.resized(found.shape, axis))
-    )
+    keeps = op.attribute("keepdims", 1)
+    return found if keeps else ops.reshape(found, ops.resized(found.shape, axis))
 
 
 @converts("CumSum")

@@ -26,11 +26,12 @@ def _pasts(graph: onnx.GraphProto, nodes: list[onnx.NodeProto]) -> list[str]:
         if (at := _PAST.get(key_of(node))) is not None:
             found += filter(None, node.input[at : at + 1])
         elif attends and node.op_type == "Concat" and len(node.input) == 2:
-            # By hand: an input is lengthened by this call's tokens, used, and handed back.
+            # A cache written out: this call's tokens join an input, which is used and returned.
             along_tokens = any(a.name == "axis" and a.i in (2, -2) for a in node.attribute)
             past, new = node.input
             if along_tokens and past in by_head and new not in by_head:
-                found += [past] * (node.output[0] in returned and node.output[0] in used)
+                if node.output[0] in returned and node.output[0] in used:
+                    found.append(past)
     return found
 
 

@@ -122,9 +122,8 @@ def _space_to_depth(op: Operator) -> Node:
         ops.require_equal((blocks * side, extent), f"{extent} pixels are not whole blocks")
     split = ops.reshape(image, (image.shape[0], height, side, width, side, -1))
     order = (0, 1, 3, 5, 2, 4) if op.attribute("mode") == "CRD" else (0, 1, 3, 2, 4, 5)
-    return ops.to_nchw(
-        ops.reshape(ops.transpose(split, order), (image.shape[0], height, width, -1))
-    )
+    moved = ops.transpose(split, order)
+    return ops.to_nchw(ops.reshape(moved, (image.shape[0], height, width, -1)))
 
 
 def _group_norm(x: Node, groups: dims.Dim, scale: Node, bias: Node, epsilon: float) -> Node:
@@ -149,6 +148,5 @@ def _norm(op: Operator) -> Node:
     if x.op == "reshape" and x.shape[1:2] == (groups,) and (source := x.inputs[0]).rank >= 3:
         whole_channels = dims.divide(source.shape[1], groups) is not None
         x = source if source.shape[0] == x.shape[0] and whole_channels else x
-    return ops.reshape(
-        _group_norm(x, groups, op[1], op[2], op.attribute("epsilon", 1e-5)), op[0].shape
-    )
+    normal = _group_norm(x, groups, op[1], op[2], op.attribute("epsilon", 1e-5))
+    return ops.reshape(normal, op[0].shape)

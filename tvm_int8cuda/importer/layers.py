@@ -18,9 +18,8 @@ def _matmul(op: Operator) -> Node:
 
 
 def oriented(op: Operator, a: Node, b: Node) -> tuple[Node, Node]:
-    return (ops.swap_last(a) if op.attribute("transA") else a), (
-        ops.swap_last(b) if op.attribute("transB") else b
-    )
+    a = ops.swap_last(a) if op.attribute("transA") else a
+    return a, ops.swap_last(b) if op.attribute("transB") else b
 
 
 @converts("Gemm")
@@ -78,7 +77,7 @@ def _window(op: Operator, image: Node, size: list[int]) -> Window:
     for axis, extent in enumerate(_typical_extents(image, window)):
         stride = window.stride[axis]
         total = max((extent - 1) // stride * stride + window.reach(axis) - extent, 0)
-        before.append((total + (mode == "SAME_LOWER")) // 2)
+        before.append((total + 1) // 2 if mode == "SAME_LOWER" else total // 2)
         after.append(total - before[-1])
     return dataclasses.replace(window, padding=(before[0], before[1], after[0], after[1]))
 
@@ -116,9 +115,8 @@ def pool(op: Operator, x: Node, is_max: bool) -> Node:
     window = _rounded_up(given, image) if op.attribute("ceil_mode") else given
     if is_max:
         return like(pooled("max_pool", image, window), x)
-    counts = taps_inside(
-        image, window, given.padding if op.attribute("count_include_pad") else None
-    )
+    margins = given.padding if op.attribute("count_include_pad") else None
+    counts = taps_inside(image, window, margins)
     return like(ops.divide(pooled("sum_pool", image, window), ops.cast(counts, x.dtype)), x)
 
 
@@ -135,13 +133,8 @@ def _global_pool(op: Operator) -> Node:
 @converts("BatchNormalization")
 def _batch_norm(op: Operator) -> Node:
     op.refuse(training_mode=0)
-    gamma, beta, mean, variance = (
-        ops.along(ops.cast(op[i], op[0].dtype), 1, op[0]) for i in (1, 2, 3, 4)
-    )
-    scale = ops.divide(
-        gamma, ops.elementwise("sqrt", ops.add(variance, op.attribute("epsilon", 1e-5)))
-    )
-    return ops.add(ops.multiply(op[0], scale), ops.subtract(beta, ops.multiply(mean, scale)))
+    params = [ops.cast(op[i], op[0].dtype) for i in (1, 2, 3, 4)]
+    return ops.batch_norm(op[0], params, 1, op.attribute("epsilon", 1e-5))
 
 
 @converts("LayerNormalization")

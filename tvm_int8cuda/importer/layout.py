@@ -14,10 +14,6 @@ from ..support.dims import Dim
 from .operator import Operator, array_of, converts
 
 
-def _sizes(entries: object) -> Node:
-    return ops.const(np.array(entries, object))
-
-
 @converts("Constant")
 def _constant(op: Operator) -> Node:
     if tensor := op.attribute("value"):
@@ -35,12 +31,12 @@ def _constant_of_shape(op: Operator) -> Node:
 
 @converts("Shape")
 def _shape(op: Operator) -> Node:
-    return _sizes(op[0].shape[op.attribute("start") : op.attribute("end")])
+    return ops.sizes(op[0].shape[op.attribute("start") : op.attribute("end")])
 
 
 @converts("Size")
 def _size(op: Operator) -> Node:
-    return _sizes(op[0].size)
+    return ops.sizes(op[0].size)
 
 
 @converts("Reshape")
@@ -114,10 +110,8 @@ def _split(op: Operator) -> list[Node]:
     ops.require_equal(
         (sum(lengths), x.shape[axis]), f"the parts {lengths} do not add up to {x.shape[axis]}"
     )
-    ops.require_size(
-        all(dims.bounds(length)[0] >= 0 for length in lengths),
-        f"a part of {lengths} may be negative",
-    )
+    are_sizes = all(dims.bounds(length)[0] >= 0 for length in lengths)
+    ops.require_size(are_sizes, f"a part of {lengths} may be negative")
     return [ops.slice_(x, axis, sum(lengths[:i]), length) for i, length in enumerate(lengths)]
 
 
@@ -134,7 +128,7 @@ def _from_start(index: Dim, extent: Dim) -> Dim:
 
 def _sliced(x: Node, axis: int, start: Dim, end: Dim, step: int) -> Node:
     extent = x.shape[axis]
-    # A table of positions that is too short, which is better told here than where it is added.
+    # A table of positions that is too short is reported here, not later where it is added.
     overruns = dims.symbols([end]) and isinstance(extent, int) and dims.largest(end) > extent
     ops.require_size(not overruns, f"it may slice up to {dims.largest(end)} of {extent} entries")
     if step > 0:
@@ -153,10 +147,8 @@ def _sliced(x: Node, axis: int, start: Dim, end: Dim, step: int) -> Node:
 @converts("Slice")
 def _slice(op: Operator) -> Node:
     x, starts, ends = op[0], op.numbers(1), op.numbers(2)
-    axes, steps = (
-        op.numbers(3, default=range(len(starts))),
-        op.numbers(4, default=[1] * len(starts)),
-    )
+    axes = op.numbers(3, default=range(len(starts)))
+    steps = op.numbers(4, default=[1] * len(starts))
     ops.require(len(starts) == len(ends) == len(axes) == len(steps), "its lists differ in length")
     ops.require(0 not in steps and not dims.symbols(steps), "its steps must be fixed, and not 0")
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
@@ -178,8 +170,8 @@ def _gather_flat(x: Node, indices: list[Node], shared: int = 0) -> Node:
     flat = ops.const(0, "int64")
     for index, extent in zip(indices, x.shape[shared:], strict=False):
         if base(index).op != "arange" or index.size != extent:
-            index = ops.elementwise("floor_mod", ops.cast(index, "int64"), _sizes(extent))
-        flat = ops.add(ops.multiply(flat, _sizes(extent)), index)
+            index = ops.elementwise("floor_mod", ops.cast(index, "int64"), ops.sizes(extent))
+        flat = ops.add(ops.multiply(flat, ops.sizes(extent)), index)
     rows = ops.reshape(x, (*x.shape[:shared], -1, *x.shape[shared + len(indices) :]))
     return ops.take(rows, flat, shared)
 
@@ -210,12 +202,9 @@ def _gather_elements(op: Operator) -> Node:
 @converts("GatherND")
 def _gather_nd(op: Operator) -> Node:
     x, index = op[0], op[1]
-    batches = [
-        _positions(x.shape[i], i, index.rank - 1) for i in range(op.attribute("batch_dims", 0))
-    ]
-    columns = (
-        ops.slice_(index, index.rank - 1, i, 1) for i in range(dims.largest(index.shape[-1]))
-    )
+    shared, count = op.attribute("batch_dims", 0), dims.largest(index.shape[-1])
+    batches = [_positions(x.shape[i], i, index.rank - 1) for i in range(shared)]
+    columns = (ops.slice_(index, index.rank - 1, i, 1) for i in range(count))
     return _gather_flat(x, [*batches, *(ops.reshape(c, index.shape[:-1]) for c in columns)])
 
 
@@ -233,13 +222,13 @@ def _margin(x: Node, axis: int, width: Dim, value: Node) -> Node:
 
 def _copied_from(mode: str, extent: Dim, before: Dim, after: Dim) -> Node:
     """For each place along a padded axis, the index of the element that it repeats."""
-    at = ops.subtract(ops.arange(before + extent + after), _sizes(before))
+    at = ops.subtract(ops.arange(before + extent + after), ops.sizes(before))
     if mode == "edge":
-        return ops.elementwise("minimum", ops.elementwise("maximum", at, 0), _sizes(extent - 1))
+        return ops.elementwise("minimum", ops.elementwise("maximum", at, 0), ops.sizes(extent - 1))
     if mode == "wrap":
-        return ops.elementwise("floor_mod", at, _sizes(extent))
+        return ops.elementwise("floor_mod", at, ops.sizes(extent))
     ops.require(mode == "reflect", f"mode={mode!r} is not supported")
-    period = _sizes(dims.maximum(2 * extent - 2, 1))
+    period = ops.sizes(dims.maximum(2 * extent - 2, 1))
     at = ops.elementwise("floor_mod", at, period)
     return ops.elementwise("minimum", at, ops.subtract(period, at))
 
@@ -254,10 +243,8 @@ def _pad(op: Operator) -> Node:
     widths: list[Any] = [(0, 0)] * x.rank
     for axis, before, after in zip(axes, pads, pads[len(axes) :], strict=False):
         if not dims.symbols([x.shape[axis], before, after]):  # a crop may reach the other margin
-            before, after = (
-                before + min(x.shape[axis] + after, 0),
-                after + min(x.shape[axis] + before, 0),
-            )
+            extent = x.shape[axis]
+            before, after = before + min(extent + after, 0), after + min(extent + before, 0)
         first = dims.quotient(-before)
         x = ops.slice_(x, axis, first, dims.quotient(x.shape[axis] - first - dims.quotient(-after)))
         widths[axis] = dims.quotient(before), dims.quotient(after)

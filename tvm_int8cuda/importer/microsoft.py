@@ -69,11 +69,8 @@ def _embed_layer_norm(op: Operator) -> list[Node]:
         total = ops.add(total, ops.take(weights(4), op[1], 0))
     out = ops.layer_norm(total, weights(5), weights(6), op.attribute("epsilon", 1e-12))
     mask = op.optional(7) or ops.broadcast(ops.const(0, "int32"), ids.shape)
-    return [
-        out,
-        ops.reduce("sum", ops.cast(ops.cast(mask, "bool"), "int32"), [1], keep=False),
-        total,
-    ]
+    lengths = ops.reduce("sum", ops.cast(ops.cast(mask, "bool"), "int32"), [1], keep=False)
+    return [out, lengths, total]
 
 
 @converts("DynamicQuantizeMatMul")
@@ -110,14 +107,13 @@ def _stored(op: Operator, value: Node, index: int, dtype: str) -> Node:
 def _add_scalar(op: Operator, x: int, scalar: int) -> Node:
     """In onnxruntime's own order: adding a number can put every result on a tie."""
 
-    def steps(value: Node, index: int) -> Node:
+    def ratio(value: Node, index: int) -> Node:
         return ops.multiply(ops.cast(value, "float32"), ops.divide(op[index + 1], op[6]))
 
     zeros = [zero_or_default(op, index, op[0].dtype) for index in (x + 2, scalar + 2, 7)]
-    fixed = ops.subtract(
-        ops.cast(zeros[2], "float32"), ops.add(steps(zeros[0], x), steps(zeros[1], scalar))
-    )
-    total = ops.add(steps(op[x], x), ops.add(steps(op[scalar], scalar), fixed))
+    both = ops.add(ratio(zeros[0], x), ratio(zeros[1], scalar))
+    fixed = ops.subtract(ops.cast(zeros[2], "float32"), both)
+    total = ops.add(ratio(op[x], x), ops.add(ratio(op[scalar], scalar), fixed))
     return ops.quantize(total, ops.const(1, "float32"), ops.const(0, op[0].dtype))
 
 

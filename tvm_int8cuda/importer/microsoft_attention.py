@@ -116,9 +116,8 @@ def _angles(table: Node, positions: Node | None, length: dims.Dim) -> Node:
 def _rotary_embedding(op: Operator) -> Node:
     op.refuse(is_packed_batching=0, scale=1.0)
     cos, sin = (_angles(op[i], op[1], op[0].shape[-2]) for i in (2, 3))
-    heads = op.attribute("num_heads") or dims.largest(op[0].shape[-1]) // (
-        2 * dims.largest(cos.shape[2])
-    )
+    width, pairs = dims.largest(op[0].shape[-1]), dims.largest(cos.shape[2])
+    heads = op.attribute("num_heads") or width // (2 * pairs)
     return rotate_input(op, heads, cos, sin)
 
 

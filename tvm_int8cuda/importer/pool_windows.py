@@ -2,8 +2,6 @@
 
 from typing import Any
 
-import numpy as np
-
 from ..graph import ops
 from ..graph.ir import Node
 from ..problems import Window
@@ -27,14 +25,6 @@ def _trimmed(image: Node, window: Window) -> Window:
     return Window(tuple(size), window.stride, window.dilation, tuple(padding))
 
 
-def _along(window: Window, axis: int) -> Window:
-    def only(pair: tuple[int, int]) -> Any:
-        return tuple(value if i == axis else 1 for i, value in enumerate(pair))
-
-    padding: Any = tuple(width * (i % 2 == axis) for i, width in enumerate(window.padding))
-    return Window(only(window.size), only(window.stride), only(window.dilation), padding)
-
-
 def _covers(window: Window, image: Node) -> bool:
     """Whether there is one output, which reads every pixel."""
     ends = (size - before for size, before in zip(window.size, window.padding, strict=False))
@@ -49,7 +39,7 @@ def pooled(op: str, image: Node, window: Window) -> Node:
     if window.taps <= max(49, dims.largest(image.shape[1] * image.shape[2])):
         return ops.pool(op, image, window)
     window = _trimmed(image, window)
-    return ops.pool(op, ops.pool(op, image, _along(window, 0)), _along(window, 1))
+    return ops.pool(op, ops.pool(op, image, window.along(0)), window.along(1))
 
 
 def taps_inside(image: Node, window: Window, margins: tuple[int, ...] | None) -> Node:
@@ -59,12 +49,11 @@ def taps_inside(image: Node, window: Window, margins: tuple[int, ...] | None) ->
     counts = []
     for axis, outputs in enumerate(window.output(*image.shape[1:3])):
         before, after = (margins or (0,) * 4)[axis::2]
-        starts = ops.subtract(
-            ops.multiply(ops.arange(outputs), window.stride[axis]), window.padding[axis]
-        )
+        starts = ops.multiply(ops.arange(outputs), window.stride[axis])
+        starts = ops.subtract(starts, window.padding[axis])
         gap, ends = window.dilation[axis], []
         for edge in (-before, image.shape[1 + axis] + after):
-            room = ops.subtract(ops.const(np.array(edge + gap - 1, object)), starts)
+            room = ops.subtract(ops.sizes(edge + gap - 1), starts)
             ends.append(clip(ops.divide(room, gap), 0, window.size[axis]))
         counts.append(ops.subtract(ends[1], ends[0]))
     return ops.multiply(ops.reshape(counts[0], (1, -1, 1, 1)), ops.reshape(counts[1], (-1, 1)))

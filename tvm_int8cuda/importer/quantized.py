@@ -8,23 +8,20 @@ from .operator import MICROSOFT, TYPES, Operator, converts
 
 
 def zero_or_default(op: Operator, index: int, dtype: str) -> Node:
-    zero = op.optional(index) or ops.const(0, dtype)
-    return ops.reshape(zero, ()) if zero.size == 1 else zero
+    return ops.squeeze_lone(op.optional(index) or ops.const(0, dtype))
 
 
 def _along_axis(op: Operator, dtype: str) -> list[Node]:
-    return [
-        ops.along(x, op.attribute("axis", 1), op[0]) for x in (op[1], zero_or_default(op, 2, dtype))
-    ]
+    params = op[1], zero_or_default(op, 2, dtype)
+    return [ops.along(x, op.attribute("axis", 1), op[0]) for x in params]
 
 
 @converts("QuantizeLinear")
 @converts("QuantizeLinear", domain=MICROSOFT)
 def _quantize(op: Operator) -> Node:
     scale, zero = _along_axis(op, TYPES.get(op.attribute("output_dtype"), "uint8"))
-    return ops.quantize(
-        op[0], ops.cast(scale, TYPES.get(op.attribute("precision"), scale.dtype)), zero
-    )
+    precision = TYPES.get(op.attribute("precision"), scale.dtype)
+    return ops.quantize(op[0], ops.cast(scale, precision), zero)
 
 
 @converts("DequantizeLinear")
@@ -48,21 +45,17 @@ def integer_matmul(a: Node, b: Node, a_zero: Node, b_zero: Node) -> Node:
     typed = a.dtype == a_zero.dtype and b.dtype == b_zero.dtype and {a.dtype, b.dtype} <= set(BYTES)
     ops.require(typed, "its operands and their zero points must be int8 or uint8 alike")
     for x, zero in ((a, per_row(a_zero)), (b, b_zero)):
-        ops.require(
-            ops.broadcast_shape(x.shape, zero.shape) == x.shape, "a zero point does not fit"
-        )
+        fits = ops.broadcast_shape(x.shape, zero.shape) == x.shape
+        ops.require(fits, "a zero point does not fit")
     a_zero = per_row(a_zero)
     summed = a_zero.shape[-1:], b_zero.shape[-2:-1] if b.rank > 1 else b_zero.shape
     if any(extent != 1 for part in summed for extent in part):  # no correction can follow the sum
-        pairs = (a, a_zero), (b, b_zero)
-        return ops.matmul(*(ops.subtract(*(ops.cast(x, "int32") for x in pair)) for pair in pairs))
+        return ops.matmul(ops.centred(a, a_zero), ops.centred(b, b_zero))
     return ops.matmul(a, b, a_zero, b_zero)
 
 
 def rescaled(sums: Node, a_scale: Node, b_scale: Node) -> Node:
-    a_scale, b_scale = (
-        ops.cast(ops.reshape(x, ()) if x.size == 1 else x, "float32") for x in (a_scale, b_scale)
-    )
+    a_scale, b_scale = (ops.cast(ops.squeeze_lone(x), "float32") for x in (a_scale, b_scale))
     return ops.multiply(ops.cast(sums, "float32"), ops.multiply(a_scale, b_scale))
 
 

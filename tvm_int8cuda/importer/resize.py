@@ -21,7 +21,7 @@ Taps = list[tuple[Node, Node]]  # vectors of indices, and of their weights
 
 
 def _real(size: Dim) -> Node:
-    return ops.cast(ops.const(np.array(size, object)), "float32")
+    return ops.sizes(size, "float32")
 
 
 @dataclass(frozen=True)
@@ -68,9 +68,8 @@ def _axes(op: Operator) -> dict[int, Axis]:
     else:
         ops.require_size(not dims.symbols([*extents, *sizes]), f"{policy} needs fixed sizes")
         pick = min if policy == "not_larger" else max
-        scales = [pick(s / dims.largest(e) for s, e in zip(sizes, extents, strict=True))] * len(
-            sizes
-        )
+        scale = pick(s / dims.largest(e) for s, e in zip(sizes, extents, strict=True))
+        scales = [scale] * len(sizes)
         sizes = [int(scales[0] * dims.largest(extent) + 0.5) for extent in extents]
     crops = op.attribute("coordinate_transformation_mode") == "tf_crop_and_resize"
     roi = op.numbers(1) if crops else [0] * len(numbers) + [1] * len(numbers)

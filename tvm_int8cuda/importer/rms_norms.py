@@ -1,4 +1,4 @@
-"""Converters for RMSNorm. They write it out, and passes/find_layer_norm.py finds it again."""
+"""Converters for RMSNorm. They write it out, and the pass find_layer_norm finds it again."""
 
 from ..graph import ops
 from ..graph.ir import Node

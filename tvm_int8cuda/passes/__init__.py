@@ -1,6 +1,7 @@
 """Partitioning: from a graph of plain operators to one in which our kernels do the heavy work."""
 
-from functools import partial
+from collections.abc import Callable
+from typing import Any
 
 from ..graph.ir import Graph
 from ..graph.text import as_text
@@ -15,7 +16,7 @@ from .canonical.find_layer_norm import find_layer_norm
 from .canonical.find_token_scales import find_token_scales
 from .canonical.join_pads import join_pads
 from .canonical.simplify import simplify
-from .canonical.widen_halves import widen_halves
+from .canonical.widen_fp16 import widen_fp16
 from .fallback.generate_kernels import generate_kernels
 from .fallback.infinite_extremes import allow_infinite_extremes
 from .fallback.note_leftovers import note_leftovers
@@ -39,27 +40,68 @@ from .rows.fuse_token_quantizers import fuse_token_quantizers
 FLOATS = ("fp16", "fp32")
 
 
-def _run(graph: Graph, dump: Dump, *passes: partial[None]) -> None:
-    for each in passes:
-        with phase(each.func.__name__):
-            each(graph)
-        dump.stage(f"{each.func.__name__}.txt", lambda: as_text(graph))
+def _runner(graph: Graph, dump: Dump) -> Callable[..., None]:
+    def run(graph_pass: Callable[..., None], *arguments: Any) -> None:
+        with phase(graph_pass.__name__):
+            graph_pass(graph, *arguments)
+        dump.stage(f"{graph_pass.__name__}.txt", lambda: as_text(graph))
+
+    return run
 
 
 def canonicalize(graph: Graph, dump: Dump = NO_DUMP) -> None:
     """One form for every dialect and exporter, so that each fusion is written once."""
-    _run(
-        graph,
-        dump,
-        partial(simplify),
-        partial(find_gelu),
-        partial(widen_halves),
-        partial(find_layer_norm),
-        partial(find_token_scales),
-        partial(join_pads),
-        partial(find_integer_products),
-        partial(simplify),
-    )
+    run = _runner(graph, dump)
+    run(simplify)
+    run(find_gelu)
+    run(widen_fp16)
+    run(find_layer_norm)
+    run(find_token_scales)
+    run(join_pads)
+    run(find_integer_products)
+    run(simplify)
+
+
+def _prepare(run: Callable[..., None], half: bool) -> None:
+    """Rewrites plain operators into the forms that the kernels take."""
+    run(hoist_past_moves)
+    run(merge_groups)
+    if half:
+        run(guess_magnitudes)
+    run(unsign_padded_images)
+
+
+def _make_kernels(run: Callable[..., None], strategy: Strategy, half: bool) -> None:
+    """Attention and norms go first, or the products would take their matmuls and residuals."""
+    run(fuse_attention, strategy, half)
+    run(fuse_norms, strategy)
+    run(fuse_static_quantizers)
+    run(fuse_products, strategy)
+    run(offload_pools, strategy)
+
+
+def _improve_kernels(run: Callable[..., None], strategy: Strategy, half: bool) -> None:
+    """These change kernels, so they need all of them in place."""
+    run(fuse_copies, strategy)
+    run(read_parts, strategy)
+    run(quantize_pixels, strategy)
+    run(fuse_dynamic_quantizers, strategy)
+    run(fuse_token_quantizers, strategy)
+    run(merge_projections, strategy)
+    run(shorten_roundings, strategy)
+    if half:
+        run(narrow_floats, strategy)
+    run(simplify)
+
+
+def _finish(run: Callable[..., None], strategy: Strategy, half: bool) -> None:
+    """Generates kernels for the rest. Tails join last, as earlier passes know only plain GEMMs."""
+    run(generate_kernels, strategy)
+    if half:
+        run(narrow_floats, strategy)
+    run(join_tails, strategy)
+    run(note_leftovers, strategy)
+    run(allow_infinite_extremes)
 
 
 def fuse(
@@ -72,33 +114,9 @@ def fuse(
     if floats not in FLOATS:
         raise Int8CudaError(f"unknown float precision {floats!r}. Choose fp16 or fp32.")
     graph.narrows = half = floats == "fp16"
-    _run(
-        graph,
-        dump,
-        partial(hoist_past_moves),
-        partial(merge_groups),
-        *[partial(guess_magnitudes)] * half,
-        partial(unsign_padded_images),
-        # Attention and norms go first, or the products would take their matmuls and residuals.
-        partial(fuse_attention, strategy=strategy, half=half),
-        partial(fuse_norms, strategy=strategy),
-        partial(fuse_static_quantizers),
-        partial(fuse_products, strategy=strategy),
-        partial(offload_pools, strategy=strategy),
-        # These change kernels, so they need all of them in place.
-        partial(fuse_copies, strategy=strategy),
-        partial(read_parts, strategy=strategy),
-        partial(quantize_pixels, strategy=strategy),
-        partial(fuse_dynamic_quantizers, strategy=strategy),
-        partial(fuse_token_quantizers, strategy=strategy),
-        partial(merge_projections, strategy=strategy),
-        partial(shorten_roundings, strategy=strategy),
-        *[partial(narrow_floats, strategy=strategy)] * half,
-        partial(simplify),
-        partial(skip_padding, strategy=strategy, padding=padding),
-        partial(generate_kernels, strategy=strategy),
-        *[partial(narrow_floats, strategy=strategy)] * half,
-        partial(join_tails, strategy=strategy),
-        partial(note_leftovers, strategy=strategy),
-        partial(allow_infinite_extremes),
-    )
+    run = _runner(graph, dump)
+    _prepare(run, half)
+    _make_kernels(run, strategy, half)
+    _improve_kernels(run, strategy, half)
+    run(skip_padding, strategy, padding)
+    _finish(run, strategy, half)

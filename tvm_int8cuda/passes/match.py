@@ -1,5 +1,6 @@
 """Small questions that several passes ask about a node."""
 
+import functools
 from collections.abc import Callable
 
 import numpy as np
@@ -7,8 +8,10 @@ import numpy as np
 from ..graph import ops
 from ..graph.ir import VIEWS, Node
 from ..graph.kernels import base
+from ..graph.pattern import Op, rule
 
 FLOAT_TYPES = ("float16", "float32")
+ROW_MAJOR_INDEX = Op("add", Op("multiply", "rows", "width"), "columns")
 
 
 def other_operand(node: Node, one: Node) -> Node:
@@ -25,23 +28,14 @@ def peel_views(node: Node) -> tuple[Node, Callable[[Node], Node]]:
     while node.op in VIEWS:
         views.append(node)
         node = node.inputs[0]
-
-    def replay(x: Node) -> Node:
-        for view in reversed(views):
-            is_reshape = view.op == "reshape"
-            x = ops.reshape(x, view.shape) if is_reshape else ops.transpose(x, view.attrs["axes"])
-        return x
-
-    return node, replay
+    return node, lambda x: functools.reduce(ops.same_view, reversed(views), x)
 
 
-def scaled(node: Node) -> tuple[Node, float] | None:
+@rule(Op(("multiply", "divide"), "x", "factor"))
+def scaled(node: Node, x: Node, factor: Node) -> tuple[Node, float] | None:
     """(x, c) if the node is x times a positive constant c."""
-    if node.op not in ("multiply", "divide") or node.dtype not in FLOAT_TYPES:
-        return None
-    for x, factor in either_order(node)[: 1 + (node.op == "multiply")]:
-        if x.shape == node.shape and 0 < (factor.scalar or 0) < np.inf:
-            return x, factor.scalar if node.op == "multiply" else 1 / factor.scalar
+    if node.dtype in FLOAT_TYPES and x.shape == node.shape and 0 < (factor.scalar or 0) < np.inf:
+        return x, factor.scalar if node.op == "multiply" else 1 / factor.scalar
     return None
 
 
@@ -82,9 +76,19 @@ def shrink(node: Node) -> Node:
             first, second = (value[(slice(None),) * axis + (slice(i, i + 1),)] for i in (0, 1))
             if np.array_equal(first, second) and (value == first).all():
                 value = first
-    return (
-        node if value is node.value else ops.const(value.reshape(()) if value.size == 1 else value)
-    )
+    if value is node.value:
+        return node
+    return ops.const(value.reshape(()) if value.size == 1 else value)
+
+
+def keeps_matrix(view: Node) -> bool:
+    return view.shape[-2:] == view.inputs[0].shape[-2:]
+
+
+def is_same_matrix(node: Node) -> bool:
+    """Whether it only casts its input to a float, or regroups its leading axes."""
+    is_float_cast = node.op == "cast" and node.dtype in FLOAT_TYPES
+    return is_float_cast or (node.op == "reshape" and keeps_matrix(node))
 
 
 def is_zero(node: Node) -> bool:

@@ -52,7 +52,7 @@ def _compare(problem: Problem, have: np.ndarray, want: np.ndarray, is_range: boo
         worst, share = (0.3 * sizes.max(), 0.02) if rounds_inside else (0.0, 0.0)
     unusual = ~(error <= usual)
     count = int(unusual.sum())
-    if count <= max(share * want.size, 2 * bool(share)) and (error[unusual] <= worst).all():
+    if count <= max(share * want.size, 2 if share else 0) and (error[unusual] <= worst).all():
         return None
     furthest = places[np.where(unusual, np.nan_to_num(error, nan=np.inf), 0).argmax()]
     at = tuple(map(int, np.unravel_index(furthest, want.shape)))

@@ -1,12 +1,13 @@
 """Scaled dot-product attention, reading and writing tensors laid out as [batch, token, feature]."""
 
 from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..support import dims
 from ..support.dims import Dim
-from .base import BYTES, RANGE, Arrays, Problem, Spec, middle, random_tensor, range_of, rungs, store
+from .base import BYTES, RANGE, Arrays, Problem, Spec, enabled, middle, range_of, rungs, store
 from .rows import with_unwritten_rows
 
 # Unquantized probabilities are scaled by this, which keeps small ones normal in fp16.
@@ -18,15 +19,28 @@ def _band_name(before: int, after: int) -> str:
     return "causal" if (before, after) == (UNBOUNDED, 0) else f"window({before},{after})"
 
 
+class AttentionScalars(NamedTuple):
+    score_scale: float
+    probability_gain: float
+    out_scale: float
+    out_zero: float
+    rest: Any
+
+    @staticmethod
+    def of(vector: np.ndarray) -> "AttentionScalars":
+        score_scale, probability_gain, out_scale, out_zero, *rest = vector
+        return AttentionScalars(score_scale, probability_gain, out_scale, out_zero, rest)
+
+
 @dataclass(frozen=True)
 class Attention(Problem):
-    """With scalars = (score_scale, probability_gain, out_scale, out_zero, ...):
+    """With AttentionScalars:
 
     p = store(softmax(q·kᵀ * score_scale + mask + bias) * probability_gain)
     out = store(p·v * out_scale)
 
     The rest of the scalars are the zero points of q, k and v, if they have any; then (gain, low,
-    high) for each rounding x = rint(clip(x * gain, low, high)); then the size of one step of the
+    high) for each rounding x = rint(clip(x * gain, low, high)); then the scale of the
     rounding after the mask.
 
     If it is ragged, sequence b is the rows from starts[b] to starts[b + 1] of q, k, v and out.
@@ -106,8 +120,8 @@ class Attention(Problem):
             **{name: getattr(self, name) for name in ("batch", "heads", "queries", "keys")},
             **{f"{name}_width": width for name, width in zip("qkv", self.widths, strict=True)},
             **{f"{name}_offset": at for name, at in zip("qkv", self.offsets, strict=True)},
-            "mask_batch_stride": heads * queries * self.keys * (batch != 1),
-            "mask_head_stride": queries * self.keys * (heads != 1),
+            "mask_batch_stride": heads * queries * self.keys if batch != 1 else 0,
+            "mask_head_stride": queries * self.keys if heads != 1 else 0,
             "bias_batch": bias_batch,
             "bias_heads": bias_heads,
             "group": self.group,
@@ -119,7 +133,7 @@ class Attention(Problem):
         return (replace(self, ragged=True), ("q", "k", "v")) if fits else None
 
     def typical_sizes(self) -> tuple[Dim, list[tuple[int, "Attention"]]]:
-        if self.ragged:  # one record serves with padding kept and skipped
+        if self.ragged:  # one tuning record serves whether padding is kept or skipped
             full = replace(self, ragged=False, mask=self.mask or (self.batch, 1, 1))
             return full.typical_sizes()
         if len(found := dims.symbols([self.keys])) != 1:
@@ -137,9 +151,8 @@ class Attention(Problem):
     def traffic(self) -> int:
         rows = self.queries * self.heads + 2 * self.keys * self.head_counts[1]
         read = self.batch * rows * self.head_size
-        return (
-            dims.largest(read) * np.dtype(self.dtype).itemsize + self.outputs["out"].largest_bytes
-        )
+        itemsize = np.dtype(self.dtype).itemsize
+        return dims.largest(read) * itemsize + self.outputs["out"].largest_bytes
 
     def evaluate(self, operands: Arrays) -> Arrays:
         batch, queries, width = self.outputs["out"].largest_shape
@@ -156,7 +169,8 @@ class Attention(Problem):
                 added = self.added_to_scores(operands, entry, *places)
                 values[rows[0]] = self._attend(operands, rows[0], rows[1], added)
         values = values.reshape(batch, queries, width)
-        out = store(values, self.out_dtype, operands["scalars"][3] if self.out_zero else 0)
+        zero = AttentionScalars.of(operands["scalars"]).out_zero if self.out_zero else 0
+        out = store(values, self.out_dtype, zero)
         results = {"out": out} | ({"range": range_of(values)} if self.range else {})
         live = {"live": operands["starts"][-1:]} if self.ragged else {}
         return with_unwritten_rows(results, live, batch * queries)
@@ -182,7 +196,7 @@ class Attention(Problem):
         self, operands: Arrays, queries: slice, keys: slice, added: np.ndarray
     ) -> np.ndarray:
         """One sequence's outputs, before they are stored."""
-        score_scale, gain, out_scale, _, *more = operands["scalars"]
+        score_scale, gain, out_scale, _, more = AttentionScalars.of(operands["scalars"])
         rest = iter(more)
 
         def rounded(x: np.ndarray) -> np.ndarray:
@@ -212,7 +226,7 @@ class Attention(Problem):
         return values.reshape(len(values), -1)
 
     def sample(self, rng: np.random.Generator) -> Arrays:
-        drawn = {name: random_tensor(spec, rng) for name, spec in self.inputs.items()}
+        drawn = super().sample(rng)
         if self.mask:
             hidden = rng.random(drawn["mask"].shape) < 0.2
             hidden[1:2] = True  # one batch entry is fully masked
@@ -229,24 +243,18 @@ class Attention(Problem):
         out_scale = (60 if self.out_dtype in BYTES else 1) / spread / gain
         score_scale = 2 / spread**2 / self.head_size**0.5
         zero = middle(self.out_dtype) - 7
-        more = [middle(self.dtype) + x for x in (9.0, -14.0, 5.0)] * self.zero_points
+        more = [middle(self.dtype) + x for x in (9.0, -14.0, 5.0)] if self.zero_points else []
         for i in range(self.roundings):
-            step = 0.0513 + 0.0214 * i
-            more, score_scale = [*more, score_scale / step, -141, 83], step
-        more += [1 / 0.0931, -170, 51, 0.0931] * self.rounds_masked
+            scale = 0.0513 + 0.0214 * i
+            more, score_scale = [*more, score_scale / scale, -141, 83], scale
+        more += [1 / 0.0931, -170, 51, 0.0931] if self.rounds_masked else []
         return drawn | {"scalars": np.array([score_scale, gain, out_scale, zero, *more], "float32")}
 
     def __str__(self) -> str:
         extents = self.batch, self.heads, self.queries, self.keys, self.head_size
-        out = self.out_dtype + "+range" * self.range
-        flags = [
-            *["ragged"] * self.ragged,
-            *[f"groups_of_{self.group}"] * (self.group > 1),
-            *["zero_points"] * self.zero_points,
-            *["rounded"] * self.roundings,
-            *["masked"] * bool(self.mask),
-            *([_band_name(*self.band)] if self.band else []),
-            *["biased"] * bool(self.bias),
-            *["rounded"] * self.rounds_masked,
-        ]
+        out = "+".join([self.out_dtype, *enabled(range=self.range)])
+        flags = enabled(ragged=self.ragged, **{f"groups_of_{self.group}": self.group > 1})
+        flags += enabled(zero_points=self.zero_points) + ["rounded"] * self.roundings
+        flags += enabled(masked=self.mask) + ([_band_name(*self.band)] if self.band else [])
+        flags += enabled(biased=self.bias, rounded=self.rounds_masked)
         return " ".join([" x ".join(map(str, extents)), self.dtype, *flags, ">", out])

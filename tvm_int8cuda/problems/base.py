@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, TypeVar
 
@@ -62,9 +62,9 @@ class Problem(ABC):
     def evaluate(self, operands: Arrays) -> Arrays:
         """The reference. Operands have the shapes of `inputs`."""
 
-    @abstractmethod
     def sample(self, rng: np.random.Generator) -> Arrays:
         """Random operands that use the range of the output without always saturating it."""
+        return {name: random_tensor(spec, rng) for name, spec in self.inputs.items()}
 
     @abstractmethod
     def __str__(self) -> str: ...
@@ -141,6 +141,16 @@ def random_tensor(spec: Spec, rng: np.random.Generator) -> np.ndarray:
         limits = np.iinfo(spec.dtype)
         return rng.integers(limits.min, limits.max + 1, spec.largest_shape, np.dtype(spec.dtype))
     return rng.standard_normal(spec.largest_shape, "float32").astype(spec.dtype)
+
+
+def floats(numbers: Iterable[Any]) -> np.ndarray:
+    """Named constants, and lists of them, as the one vector that a kernel reads."""
+    return np.concatenate([np.ravel(each) for each in numbers]).astype("float32")
+
+
+def enabled(**flags: object) -> list[str]:
+    """The names of those that are set, for a problem's description."""
+    return [name for name, is_set in flags.items() if is_set]
 
 
 def middle(dtype: str) -> int:

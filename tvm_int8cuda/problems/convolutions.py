@@ -110,6 +110,5 @@ class JoinedConv2d(Conv2d):
         return super().rows_of_a(operands | {"a": np.concatenate(runs, -1)})
 
     def __str__(self) -> str:
-        runs = (str(p.channels) + f" of {p.width}" * (p.width != p.channels) for p in self.parts)
-        joined = " + ".join(runs)
+        joined = " + ".join(map(Part.describe, self.parts))
         return super().__str__().replace(f", {self.filters} f", f" ({joined}), {self.filters} f")

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .base import Arrays, range_of, store
+from .base import Arrays, enabled, floats, range_of, store
 from .rows import GROUP, live_only, quantize_groups
 from .steps import NUMPY, STEPS
 from .window import Part
@@ -22,6 +22,20 @@ class Copy:
     zero: bool = False  # otherwise `to` is 0
 
 
+@dataclass
+class BoundStep:
+    """An entry of STEPS, with the values of its two scalars."""
+
+    name: str
+    x: float = 0
+    y: float = 0
+
+
+def step_scalars(steps: list[BoundStep], out_zero: float) -> np.ndarray:
+    """The operand "scalars" of an epilogue with these steps."""
+    return floats([*((step.x, step.y) for step in steps), out_zero])
+
+
 @dataclass(frozen=True)
 class Epilogue:
     """For row m and column n, in wrapping int32 and then in fp32:
@@ -34,7 +48,7 @@ class Epilogue:
     a scale, and `sum` is the float sum of their scaled products.
     Step i takes x = scalars[2i] and y = scalars[2i + 1].
 
-    A gate (i, j) halves the columns. The even ones go through steps[:i], the odd ones through
+    A gate (i, j) pairs the columns. The even ones go through steps[:i], the odd ones through
     steps[i:j], and the product of each such pair through the rest.
     """
 
@@ -72,9 +86,8 @@ class Epilogue:
     def __str__(self) -> str:
         first = ("ragged", "offset", "a_params", "b_zero", "row_scales", "group_scales")
         flags = [name for name in first if getattr(self, name)]
-        out = self.out_dtype + "+range" * self.range + "+scales" * self.out_scales
-        out += f"+{self.copy.dtype}" if self.copy else ""
-        last = [*["table"] * self.table, out]
+        out = [self.out_dtype, *enabled(range=self.range, scales=self.out_scales)]
+        last = [*enabled(table=self.table), "+".join([*out, self.copy.dtype] if self.copy else out)]
         steps = list(self.steps)
         if self.gate:
             sides = steps[: self.gate[0]], steps[self.gate[0] : self.gate[1]]

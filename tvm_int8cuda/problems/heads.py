@@ -1,13 +1,13 @@
 """What happens to each head of Q, K and V between their projection and attention."""
 
 from dataclasses import dataclass, replace
-from typing import Protocol, runtime_checkable
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
 from ..support import dims
 from ..support.dims import Dim
-from .base import BYTES, Arrays, Problem, Spec, middle, random_tensor, store
+from .base import BYTES, Arrays, Problem, Spec, enabled, middle, store
 from .rows import LIVE, live_only, sample_operands, with_unwritten_rows
 
 PARTS = ("x0", "x1", "x2")
@@ -31,10 +31,17 @@ def partners(head_size: int, rotary_size: int, interleaved: bool) -> np.ndarray:
     return np.where(columns < rotary_size, turned, columns)
 
 
+class PartScalars(NamedTuple):
+    zero: float = 0
+    gain: float = 1
+    out_zero: float = 0
+    epsilon: float = 0
+
+
 @dataclass(frozen=True)
 class PrepareHeads(Problem):
-    """Writes the heads of up to three parts side by side. Part i has the scalars
-    (zero, gain, out_zero, epsilon) = scalars[i], and the first `changed` parts take all steps:
+    """Writes the heads of up to three parts side by side. Each has a row of PartScalars.
+    Only the first `changed` parts have the norm and the rotation:
 
     x = part - zero
     x = norm(x) * affine[i, 0] + affine[i, 1]
@@ -75,9 +82,8 @@ class PrepareHeads(Problem):
         if self.norm:
             specs["affine"] = Spec((self.changed, 2, self.head_size), "float32")
         if self.rotary_size:
-            specs["cos"] = specs["sin"] = Spec(
-                (self.tables, self.length, self.head_size), "float32"
-            )
+            table = self.tables, self.length, self.head_size
+            specs["cos"] = specs["sin"] = Spec(table, "float32")
         if self.ragged:
             specs["live"] = LIVE
         if self.needs_places:
@@ -109,9 +115,8 @@ class PrepareHeads(Problem):
 
     def evaluate(self, operands: Arrays) -> Arrays:
         rows, size, parts = dims.largest(self.batch * self.length), self.head_size, []
-        places = (operands["places"] if self.needs_places else np.arange(rows)) % dims.largest(
-            self.tables * self.length
-        )
+        places = operands["places"] if self.needs_places else np.arange(rows)
+        places = places % dims.largest(self.tables * self.length)
         for i, (heads, offset) in enumerate(zip(self.heads, self.offsets, strict=True)):
             zero, gain, out_zero, epsilon = operands["scalars"][i]
             columns = operands[PARTS[i]][..., offset : offset + heads * size].astype("float32")
@@ -129,7 +134,7 @@ class PrepareHeads(Problem):
         return with_unwritten_rows({"out": out}, operands, rows)
 
     def sample(self, rng: np.random.Generator) -> Arrays:
-        drawn = {name: random_tensor(spec, rng) for name, spec in self.inputs.items()}
+        drawn = super().sample(rng)
         drawn |= sample_operands(self.batch * self.length)
         drawn["places"] = rng.permutation(dims.largest(self.batch * self.length)).astype("int32")
         reads, writes = self.dtype in BYTES, self.out_dtype in BYTES
@@ -141,9 +146,7 @@ class PrepareHeads(Problem):
 
     def __str__(self) -> str:
         extents = self.batch, self.length, "+".join(map(str, self.heads)), self.head_size
-        steps = [
-            *["ragged"] * self.ragged,
-            *[f"{self.norm}_norm"] * bool(self.norm),
-            *["interleaved_" * self.interleaved + "rotary"] * bool(self.rotary_size),
-        ]
-        return " ".join([" x ".join(map(str, extents)), self.dtype, *steps, ">", self.out_dtype])
+        rotary = "interleaved_rotary" if self.interleaved else "rotary"
+        flags = enabled(ragged=self.ragged)
+        flags += enabled(**{f"{self.norm}_norm": self.norm, rotary: self.rotary_size})
+        return " ".join([" x ".join(map(str, extents)), self.dtype, *flags, ">", self.out_dtype])

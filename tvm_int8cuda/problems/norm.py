@@ -1,13 +1,14 @@
 """LayerNorm or RMSNorm, with the residual sum or lookups before it and the quantization after it."""
 
 from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..support import dims
 from ..support.dims import Dim
 from ..support.errors import Int8CudaError
-from .base import BYTES, RANGE, Arrays, Problem, Spec, middle, random_tensor, range_of, store
+from .base import BYTES, RANGE, Arrays, Problem, Spec, enabled, middle, range_of, store
 from .rows import LIVE, RULE, live_only, quantize_groups, sample_operands, with_unwritten_rows
 
 MAX_TERMS = 4
@@ -31,9 +32,21 @@ class Term:
     placed: bool = False  # it is not packed, so r stands for places[r]
 
 
+class NormScalars(NamedTuple):
+    epsilon: float
+    gain: float
+    zero: float
+    terms: Any  # (scale, zero) for each
+
+    @staticmethod
+    def of(vector: np.ndarray) -> "NormScalars":
+        epsilon, gain, zero, *terms = vector
+        return NormScalars(epsilon, gain, zero, np.reshape(terms, (-1, 2)))
+
+
 @dataclass(frozen=True)
 class Norm(Problem):
-    """With scalars = (epsilon, gain, zero, scale0, zero0, scale1, zero1, ...):
+    """With NormScalars:
 
     sum = (term0 - zero0) * scale0 + (term1 - zero1) * scale1 + ...
     out = layer_norm(sum) * gamma + beta
@@ -96,11 +109,8 @@ class Norm(Problem):
 
     def packed(self, rows: Dim) -> tuple["Norm", tuple[str, ...]] | None:
         whole = (i for i, t in enumerate(self.terms) if t.period == rows and not t.index_dtype)
-        return (
-            (replace(self, ragged=True), tuple(f"data{i}" for i in whole))
-            if self.rows == rows
-            else None
-        )
+        packed = replace(self, ragged=True), tuple(f"data{i}" for i in whole)
+        return packed if self.rows == rows else None
 
     def typical_sizes(self) -> tuple[Dim, list[tuple[int, "Norm"]]]:
         terms = tuple(replace(term, placed=False) for term in self.terms)
@@ -112,7 +122,7 @@ class Norm(Problem):
         return read * self.width + sum(spec.largest_bytes for spec in self.outputs.values())
 
     def evaluate(self, operands: Arrays) -> Arrays:
-        epsilon, gain, zero, *affine = operands["scalars"]
+        epsilon, gain, zero, affine = NormScalars.of(operands["scalars"])
         total = np.zeros((dims.largest(self.rows), self.width), "float32")
         for i, term in enumerate(self.terms):
             data = operands[f"data{i}"]
@@ -124,7 +134,7 @@ class Norm(Problem):
                 data = data[ids]
             rows = operands["places"] if term.placed else np.arange(len(total))
             data = live_only(data[rows % len(data)], operands)
-            total += (data.astype("float32") - affine[2 * i + 1]) * affine[2 * i]
+            total += (data.astype("float32") - affine[i, 1]) * affine[i, 0]
         centred = total - total.mean(-1, keepdims=True) if self.centres else total
         deviation = np.sqrt(np.square(centred).mean(-1, keepdims=True) + epsilon)
         values = centred / deviation * operands["gamma"] + operands["beta"]
@@ -138,16 +148,15 @@ class Norm(Problem):
             results["out"] = store(values, self.out_dtype)
         values = values * operands["factors"] if self.smoothed else values
         if self.row_scales:
-            results["quantized"], results["scales"] = quantize_groups(
-                values, self.width, operands["rule"]
-            )
+            rule = operands["rule"]
+            results["quantized"], results["scales"] = quantize_groups(values, self.width, rule)
         elif self.quantized_dtype:
             zero = zero if self.out_zero else 0
             results["quantized"] = store(values * gain, self.quantized_dtype, zero)
         return with_unwritten_rows(results, operands, self.rows)
 
     def sample(self, rng: np.random.Generator) -> Arrays:
-        drawn = {name: random_tensor(spec, rng) for name, spec in self.inputs.items()}
+        drawn = super().sample(rng)
         scalars = [1e-5, 30, middle(self.quantized_dtype or "") - 7]
         for i, term in enumerate(self.terms):
             scalars += [0.02, middle(term.dtype) + 5] if term.dtype in BYTES else [1, 0]
@@ -159,9 +168,10 @@ class Norm(Problem):
         return {name: drawn[name] for name in self.inputs}
 
     def __str__(self) -> str:
-        terms = " + ".join(term.dtype + " table" * bool(term.index_dtype) for term in self.terms)
-        outputs = "+".join(filter(None, (self.out_dtype, self.quantized_dtype)))
-        outputs += "+range" * self.range + "+scales" * self.row_scales + " unpacked" * self.unpacks
-        outputs += f", sum {self.sum_dtype}" * bool(self.sum_dtype)
-        kind = "ragged " * self.ragged + "rms " * (not self.centres)
-        return f"{self.rows} x {self.width} {kind}{terms} > {outputs}"
+        terms = " + ".join(f"{t.dtype} table" if t.index_dtype else t.dtype for t in self.terms)
+        extras = enabled(range=self.range, scales=self.row_scales)
+        out = "+".join(filter(None, (self.out_dtype, self.quantized_dtype, *extras)))
+        kind = enabled(ragged=self.ragged, rms=not self.centres)
+        words = [*kind, terms, ">", out, *enabled(unpacked=self.unpacks)]
+        text = f"{self.rows} x {self.width} {' '.join(words)}"
+        return f"{text}, sum {self.sum_dtype}" if self.sum_dtype else text

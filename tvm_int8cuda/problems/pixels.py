@@ -50,11 +50,11 @@ class QuantizePixels(Problem):
         (top, left, bottom, right), (scale, zero) = self.padding, operands["scalars"]
         margins = (0, 0), (top, bottom), (left, right), (0, PIXEL_BYTES - self.channels)
         with np.errstate(over="ignore"):
-            steps = np.pad(operands["x"].transpose(0, 2, 3, 1), margins) / scale
-        return {"out": store(steps, self.dtype, zero)}
+            ratios = np.pad(operands["x"].transpose(0, 2, 3, 1), margins) / scale
+        return {"out": store(ratios, self.dtype, zero)}
 
     def sample(self, rng: np.random.Generator) -> Arrays:
-        # Half steps of a scale that is no power of two: the quotient decides how each rounds.
+        # Values at ties, with a scale that is no power of two: only true division rounds them right.
         scale, normal = np.float32(0.017), random_tensor(self.inputs["x"], rng)
         scalars = np.array([scale, middle(self.dtype) - 7], "float32")
         return {"x": np.rint(normal * 120) / 2 * scale, "scalars": scalars}

@@ -2,10 +2,8 @@
 
 from dataclasses import dataclass
 
-import numpy as np
-
 from ..support.dims import Dim
-from .base import Arrays, Problem, Spec, random_tensor
+from .base import Arrays, Problem, Spec
 from .window import Window
 
 
@@ -36,9 +34,6 @@ class MaxPool(Problem):
 
     def evaluate(self, operands: Arrays) -> Arrays:
         return {"out": self.window.maxima(operands["x"])}
-
-    def sample(self, rng: np.random.Generator) -> Arrays:
-        return {"x": random_tensor(self.inputs["x"], rng)}
 
     def __str__(self) -> str:
         image, (rows, columns) = " x ".join(map(str, self.inputs["x"].shape)), self.window.size

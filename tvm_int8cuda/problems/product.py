@@ -2,17 +2,19 @@
 
 from abc import abstractmethod
 from dataclasses import dataclass, replace
-from typing import ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 
 from ..support import dims
 from ..support.dims import Dim, Shape
-from .base import BYTES, RANGE, Arrays, Problem, Spec, middle, random_tensor
+from .base import BYTES, RANGE, Arrays, Problem, Spec, middle
 from .epilogue import Epilogue
 from .rows import GROUP, LIVE, RULE, live_only, sample_operands, with_unwritten_rows
 from .steps import STEPS
 from .window import Window
+
+P = TypeVar("P", bound="Product")
 
 
 def exact_product(a: np.ndarray, b: np.ndarray) -> np.ndarray:
@@ -47,6 +49,9 @@ class Product(Problem):
 
     @abstractmethod
     def rows_of_a(self, operands: Arrays) -> np.ndarray: ...
+
+    def with_epilogue(self: P, **changes: Any) -> P:
+        return replace(self, epilogue=replace(self.epilogue, **changes))
 
     @property
     def is_float(self) -> bool:
@@ -119,9 +124,8 @@ class Product(Problem):
         _, m, n, k = map(dims.largest, self.extents)
         a, b = self.rows_of_a(operands), operands["b"].reshape(-1, n, k)
         if self.epilogue.group_scales:
-            scaled = a * live_only(operands["a_scales"], operands).repeat(GROUP, -1).astype(
-                "float64"
-            )
+            scales = live_only(operands["a_scales"], operands).astype("float64")
+            scaled = a * scales.repeat(GROUP, -1)
             sums = scaled @ b.swapaxes(1, 2).astype("float64")
         elif self.is_float:
             with np.errstate(all="ignore"):
@@ -132,7 +136,7 @@ class Product(Problem):
 
     def sample(self, rng: np.random.Generator) -> Arrays:
         (_, m, n, k), e = map(dims.largest, self.extents), self.epilogue
-        drawn = {name: random_tensor(spec, rng) for name, spec in self.inputs.items()}
+        drawn = super().sample(rng)
         drawn |= sample_operands(m)
         if "a_scales" in drawn:
             drawn["a_scales"] = rng.uniform(0.3, 1.7, drawn["a_scales"].shape).astype("float32")
@@ -154,17 +158,9 @@ class Product(Problem):
         drawn["scale"] = (rng.uniform(0.5, 1.5, n) * early_gain / spread).astype("float32")
         drawn["bias"] = (rng.standard_normal(n) * early_gain / 2).astype("float32")
         of_bytes = e.residual_dtype in BYTES
-        arguments = {
-            "scale": (0.7310, 0),
-            "as_int8": (0.7310, 0),
-            "as_uint8": (0.7310, 0),
-            "gain": (0.7310, 0),
-            "lookup": (0.7310, 30),
-            "clip": (-2 * gain, gain),
-            "residual": (gain / 93.7, middle(e.residual_dtype or "") - 9)
-            if of_bytes
-            else (gain, 0),
-        }
+        residual = (gain / 93.7, middle(e.residual_dtype or "") - 9) if of_bytes else (gain, 0)
+        arguments = {"lookup": (0.7310, 30), "clip": (-2 * gain, gain), "residual": residual}
+        arguments |= dict.fromkeys(("scale", "as_int8", "as_uint8", "gain"), (0.7310, 0))
         pairs = [x for step in e.steps for x in arguments.get(step, (gain, STEPS[step].usual_y))]
         stored = "uint8" if e.table else e.out_dtype
         drawn["scalars"] = np.array([*pairs, middle(stored) - 7], "float32")
@@ -200,16 +196,15 @@ class Gemm(Product):
         return (self.batches[0], self.m, self.k), (self.batches[1], self.n, self.k)
 
     def packed(self, rows: Dim) -> tuple["Gemm", tuple[str, ...]] | None:
-        ragged = replace(self, epilogue=replace(self.epilogue, ragged=True))
+        ragged = self.with_epilogue(ragged=True)
         fits = (self.batch, self.m) == (1, rows)
         return (ragged, ("a", "a_sums", "a_scales", "residual")) if fits else None
 
     def typical_sizes(self) -> tuple[Dim, list[tuple[int, "Gemm"]]]:
         if self.batch != 1:
             return super().typical_sizes()
-        # One record serves with padding kept and skipped.
-        full = replace(self, epilogue=replace(self.epilogue, ragged=False))
-        return full.ladder("m", [128 << i for i in range(8)])
+        # One tuning record serves whether padding is kept or skipped.
+        return self.with_epilogue(ragged=False).ladder("m", [128 << i for i in range(8)])
 
     def rows_of_a(self, operands: Arrays) -> np.ndarray:
         return operands["a"]
@@ -253,7 +248,7 @@ class Conv2d(Product):
         size, ladder = self.ladder("images", (1, 4, 16))
         if not dims.symbols([self.height, self.width]):
             return size, ladder
-        # Below the fewest images come ones with half the side, and with a quarter.
+        # Free sides add two smaller sizes: the fewest images at half and a quarter of each side.
         fewest, rungs = ladder[0][1], [typical for _, typical in ladder]
         for parts in (2, 4)[: max(4 - len(ladder), 0)]:
             height, width = (

@@ -1,6 +1,6 @@
 """A small program that runs at every point of a grid: the work that no pattern has matched."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,18 +8,21 @@ import numpy as np
 
 from ..support import dims
 from ..support.dims import Dim, Shape
-from .base import Arrays, Problem, Spec, random_tensor, store
+from .base import Arrays, Problem, Spec, store
+from .elementwise import ELEMENTWISE, REDUCTIONS, Elementwise
 from .norm import index_error
-from .scalars import ELEMENTWISE, REDUCTIONS
 
 MAX_OPERANDS, MAX_RESULTS = 16, 4
 GATHERING = ("sum", "max", "min")  # these give one value for all points along the reduced axes
 
-# What a line may compute besides the graph's elementwise operators. Together they quantize.
-_OWN: dict[str, Callable[..., Any]] = {
-    "quotient": lambda x, scale, reciprocal: x / scale,
-    "steps": lambda x, zero: np.rint(x) + zero,
-    "round_to_half": lambda x: x.astype("float16"),
+# What a line may compute: the graph's elementwise operators, and three that together quantize.
+OPERATORS = ELEMENTWISE | {
+    "quotient": Elementwise(lambda x, scale, reciprocal: x / scale, "quotient(x, y, z)"),
+    # Rounds, and adds the zero point. Users' files store this name.
+    "steps": Elementwise(
+        lambda x, zero: np.rint(x) + zero, "__fadd_rn(x, kRounder) - (kRounder - y)"
+    ),
+    "round_to_half": Elementwise(lambda x: x.astype("float16"), "round_to_half(x)"),
 }
 
 
@@ -112,11 +115,11 @@ class Program(Problem):
 
     @property
     def is_smooth(self) -> bool:
-        """Whether rounding its floats to fp16 changes its results only as little."""
-        jumps = ("equal", "floor", "ceil", "round", "floor_mod", "sin", "cos", "cast", "cumsum")
-        return not any(
-            line.op in jumps and self.lines[line.args[0]].dtype == "float32" for line in self.lines
-        )
+        """Whether rounding its floats to fp16 changes its results only a little."""
+        sensitive = ["sin", "cos", "cast", "cumsum"]
+        sensitive += [op for op, entry in ELEMENTWISE.items() if entry.jumps]
+        operands = (self.lines[line.args[0]] for line in self.lines if line.op in sensitive)
+        return all(operand.dtype != "float32" for operand in operands)
 
     def addresses(self) -> Iterator[tuple[str, Affine]]:
         yield from ((f"v{i}", line.at) for i, line in enumerate(self.lines) if line.at)
@@ -196,7 +199,7 @@ class Program(Problem):
             return np.clip(np.nan_to_num(args[0]), limits.min, limits.max)
         if line.op in (*GATHERING, "cumsum"):
             return self._reduce(line.op, args[0])
-        return (_OWN.get(line.op) or ELEMENTWISE[line.op])(*args)
+        return OPERATORS[line.op].numpy(*args)
 
     def evaluate(self, operands: Arrays) -> Arrays:
         outputs = {name: np.zeros(s.largest_shape, s.dtype) for name, s in self.outputs.items()}
@@ -213,7 +216,7 @@ class Program(Problem):
         return outputs
 
     def sample(self, rng: np.random.Generator) -> Arrays:
-        drawn = {name: random_tensor(spec, rng) for name, spec in self.inputs.items()}
+        drawn = super().sample(rng)
         for name, spec in self.inputs.items():
             if spec.dtype in ("bool", "int32", "int64"):  # masks and indices
                 rows = dict(self.tables()).get(name, 2)

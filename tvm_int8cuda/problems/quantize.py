@@ -26,9 +26,8 @@ class FlatProblem(Problem):
 
     @property
     def inputs(self) -> dict[str, Spec]:
-        return {"x": Spec((self.elements,), self.dtype)} | (
-            {"live": LIVE} if self.ragged_width else {}
-        )
+        specs = {"x": Spec((self.elements,), self.dtype)}
+        return specs | ({"live": LIVE} if self.ragged_width else {})
 
     @property
     def rows(self) -> int:
@@ -53,7 +52,7 @@ class FlatProblem(Problem):
         return {name: array for name, array in drawn.items() if name in self.inputs}
 
     def __str__(self) -> str:
-        return f"{self.elements} {'ragged ' * bool(self.ragged_width)}{self.dtype}"
+        return f"{self.elements} {'ragged ' if self.ragged_width else ''}{self.dtype}"
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import numpy as np
 
 from ..support import dims
 from ..support.dims import Dim
-from .base import BYTES, Arrays, Problem, Spec, random_tensor
+from .base import BYTES, Arrays, Problem, Spec
 
 
 @dataclass(frozen=True)
@@ -86,8 +86,8 @@ class RelativeScores(Problem):
         return {"scores": np.ascontiguousarray(scores)}
 
     def sample(self, rng: np.random.Generator) -> Arrays:
-        drawn = {name: random_tensor(spec, rng) for name, spec in self.inputs.items()}
-        drawn["scalars"] = np.array([0.11, 0.07], "float32") / 74 ** (2 * (self.dtype in BYTES))
+        drawn = super().sample(rng)
+        drawn["scalars"] = np.array([0.11, 0.07], "float32") / (74**2 if self.dtype in BYTES else 1)
         if self.ragged:
             real = rng.random(drawn["q"].shape[:2]) < 0.6
             drawn["starts"] = np.cumsum([0, *real.sum(1)]).astype("int32")
@@ -96,4 +96,5 @@ class RelativeScores(Problem):
 
     def __str__(self) -> str:
         extents = self.batch, self.heads, self.length, self.length, self.head_size
-        return f"{' x '.join(map(str, extents))} {'ragged ' * self.ragged}{self.dtype} > float32"
+        kind = f"ragged {self.dtype}" if self.ragged else self.dtype
+        return f"{' x '.join(map(str, extents))} {kind} > float32"

@@ -52,15 +52,12 @@ class QuantizeRows(Problem):
         return with_unwritten_rows({"out": out, "scales": scales}, operands, self.rows)
 
     def sample(self, rng: np.random.Generator) -> Arrays:
-        fixed = sample_operands(self.rows)
-        drawn = {
-            n: fixed[n] if n in fixed else random_tensor(s, rng) for n, s in self.inputs.items()
-        }
+        drawn = super().sample(rng) | sample_operands(self.rows)
         drawn["x"][1:2] = 0
-        return drawn
+        return {name: drawn[name] for name in self.inputs}
 
     def __str__(self) -> str:
-        shape = f"{self.rows} x {self.width} {'ragged ' * self.ragged}{self.dtype}"
+        shape = f"{self.rows} x {self.width} {'ragged ' if self.ragged else ''}{self.dtype}"
         return f"{shape} > int8, a scale for each {self.group}"
 
 
@@ -155,6 +152,5 @@ class MoveRows(Problem):
         }
 
     def __str__(self) -> str:
-        return (
-            f"{self.rows} x {self.width} {self.dtype}, {'unpacked' if self.unpacks else 'packed'}"
-        )
+        result = "unpacked" if self.unpacks else "packed"
+        return f"{self.rows} x {self.width} {self.dtype}, {result}"

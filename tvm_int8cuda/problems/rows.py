@@ -10,9 +10,8 @@ from ..support import dims
 from ..support.dims import Dim
 from .base import Arrays, Spec, store
 
-GROUP = (
-    128  # columns that share a scale, where a whole row does not: kGroup in include/row_scales.cuh
-)
+# Columns that share a scale, where a whole row does not: kGroup in include/row_scales.cuh.
+GROUP = 128
 LIVE = Spec((1,), "int32")
 RULE = Spec((2,), "float32")  # (floor, gain): a scale is max(the largest magnitude, floor) * gain
 UNWRITTEN = 0xFB  # kPoison in backends/harness.cuh

@@ -27,9 +27,9 @@ class TailedGemm(Problem):
 class NormedGemm(TailedGemm):
     """`norm` of the fp32 result of `gemm`, which is its only term. It stores `quantized` alone.
 
-    No block holds a whole row, so blocks post what they know of it on a "board". That is scratch
-    memory which all such kernels of a model share: the first opens it, the others write to it
-    although it is their input, and each marks its posts with a "tag" of its own, which is not 0.
+    No block holds a whole row, so blocks exchange their partial statistics through the slot
+    "board". All such kernels of a model share that scratch memory: it is an output of the first, and
+    an input of the others, which also write to it. Each marks its entries with its "tag", never 0.
     """
 
     op = "gemm_norm"
@@ -67,17 +67,15 @@ class NormedGemm(TailedGemm):
 
         def around(gemm: Gemm) -> "NormedGemm":
             terms = (replace(self.norm.terms[0], period=gemm.m),)
-            return NormedGemm(
-                gemm, replace(self.norm, rows=gemm.m, terms=terms, ragged=False), True
-            )
+            norm = replace(self.norm, rows=gemm.m, terms=terms, ragged=False)
+            return NormedGemm(gemm, norm, opens_board=True)
 
         return size, [(up_to, around(gemm)) for up_to, gemm in ladder]
 
     def evaluate(self, operands: Arrays) -> Arrays:
         (values,) = self.gemm.evaluate(operands)["out"]
-        results = self.norm.evaluate(
-            operands | {"data0": values, "scalars": operands["norm_scalars"]}
-        )
+        given = {"data0": values, "scalars": operands["norm_scalars"]}
+        results = self.norm.evaluate(operands | given)
         if self.opens_board:
             results["board"] = np.zeros(self._board["board"].largest_shape, "int32")
         return results

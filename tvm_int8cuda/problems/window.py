@@ -6,7 +6,7 @@ import numpy as np
 
 from ..support import dims
 from ..support.dims import Dim, Shape
-from .scalars import extremes
+from .elementwise import extremes
 
 _SIZE_NAMES = (
     *("images", "height", "width", "channels", "out_height", "out_width", "rows", "columns"),
@@ -25,6 +25,11 @@ class Part:
     def of(self, tensor: np.ndarray) -> np.ndarray:
         return tensor[..., self.first : self.first + self.channels]
 
+    def describe(self) -> str:
+        return (
+            str(self.width) if self.channels == self.width else f"{self.channels} of {self.width}"
+        )
+
 
 @dataclass(frozen=True)
 class Window:
@@ -42,13 +47,16 @@ class Window:
     def reach(self, axis: int) -> int:
         return (self.size[axis] - 1) * self.dilation[axis] + 1
 
+    def along(self, axis: int) -> "Window":
+        """Its part that slides along y (0) or x (1) alone."""
+        pairs = self.size, self.stride, self.dilation
+        size, stride, dilation = ((1, x) if axis else (y, 1) for y, x in pairs)
+        top, left, bottom, right = self.padding
+        return Window(size, stride, dilation, (0, left, 0, right) if axis else (top, 0, bottom, 0))
+
     def output(self, height: Dim, width: Dim) -> tuple[Dim, Dim]:
-        y, x = (
-            dims.quotient(
-                extent + sum(self.padding[i::2]) - self.reach(i) + self.stride[i], self.stride[i]
-            )
-            for i, extent in enumerate((height, width))
-        )
+        spans = (n + sum(self.padding[i::2]) - self.reach(i) for i, n in enumerate((height, width)))
+        y, x = (dims.quotient(n + by, by) for n, by in zip(spans, self.stride, strict=True))
         return y, x
 
     def sizes(self, image: Shape) -> dict[str, Dim]:

@@ -140,7 +140,7 @@ class Layout:
         share = int(np.prod(self.extents)) // (gpu.sm_count * 1024)
         widest = max(stream.itemsize for stream in self.heavy)
         lanes = self._lanes(min(16 // widest, max(_power_of_two(share), 4)))
-        budget = (32 if widest == 1 else 16) // (1 + (len(self.program.lines) > 40))
+        budget = (32 if widest == 1 else 16) // (2 if len(self.program.lines) > 40 else 1)
         chunks = 1 if self.reads_much else min(max(min(budget, share) // lanes, 1), 8)
         return Tiling(lanes, 1 << chunks.bit_length() - 1, 256 if share else 128)
 
@@ -152,7 +152,7 @@ class Layout:
             return 1
         if axis != self.lane_axis and (self.scans or leading.at.strides[axis] != run):
             return 1
-        if axis != self.lane_axis and len(self.inner) == 1:  # members read on into the next item
+        if axis != self.lane_axis and len(self.inner) == 1:  # reads run on into the next item
             return 1
         in_a_row = self.extents[axis] // (lanes if axis == self.lane_axis else 1)
         side = max(min(LINE_BYTES // (run * leading.itemsize), in_a_row, 32), 1)
@@ -164,28 +164,28 @@ class Layout:
         lanes = self._lanes(16 // widest)
         if widest == 1 and not by_rows:  # a team ends by sharing each lane's total, which is slow
             lanes = self._lanes(4 if np.prod(self.extents) < 2**24 else 8)
-        items, steps = (
+        items, depth = (
             int(np.prod([self.extents[a] for a in x])) for x in (self.outer, self.inner)
         )
-        items, steps = (items, steps // lanes) if by_rows else (items // lanes, steps)
+        items, depth = (items, depth // lanes) if by_rows else (items // lanes, depth)
         # A free size may be far below its limit.
         busy = gpu.sm_count * 1024 / (items / 8 if dims.symbols(program.shape) else items)
         last = {axis for result in program.results for axis in self.changes[result.line]}
         rereads = not last.isdisjoint(self.inner)
-        chunks = max(min(32 // lanes, 8) // (1 + (lanes > 2)), 2)
-        team = _power_of_two(steps / chunks if rereads else min(steps / chunks, max(busy, 1)))
+        chunks = max(min(32 // lanes, 8) // (2 if lanes > 2 else 1), 2)
+        team = _power_of_two(depth / chunks if rereads else min(depth / chunks, max(busy, 1)))
         side = self._side(lanes)
         if side == 1 and by_rows:
             most = 32 if self.scans else 1024 if busy > 512 else 512
-            if dims.symbols(program.shape[self.split :]) and steps <= 2048:
+            if dims.symbols(program.shape[self.split :]) and depth <= 2048:
                 most = 32
-            team = max(team, min(_power_of_two(steps / 2), 32), _power_of_two(min(busy, steps) / 2))
+            team = max(team, min(_power_of_two(depth / 2), 32), _power_of_two(min(busy, depth) / 2))
         else:
             chunks = max(chunks, 4 if widest * lanes == 16 else 8)
-            team = _power_of_two(steps / chunks if rereads else min(steps / chunks, max(busy, 1)))
+            team = _power_of_two(depth / chunks if rereads else min(depth / chunks, max(busy, 1)))
             most = (32 if self.scans else 512) // side
         team = min(team, most)
-        needed = ceil_div(steps, team)
+        needed = ceil_div(depth, team)
         chunks = needed if needed * lanes <= 32 and (rereads or needed <= chunks) else chunks
         return Tiling(lanes, min(chunks, 16), max(team * side, 128), team, side)
 

@@ -7,11 +7,11 @@ import numpy as np
 
 from ...problems import Affine, Line
 from ...problems.base import BYTES
-from ...problems.program import GATHERING
+from ...problems.program import GATHERING, OPERATORS
 from ...support import dims
 from ..base import alignment, ceil_div
 from .layout import Layout, Tiling
-from .operators import CUDA, REGISTERS, STORED
+from .types import REGISTERS, STORED
 
 _ALWAYS = "uniform(true)"
 
@@ -79,7 +79,7 @@ class Writer:
             digits = f"{nth} * {patch[axis]} + outer.digit(item, {place})"
             places[axis] = f"min({digits}, int(a.extent{axis}) / {runs[axis]} - 1)"
         self._define_axis(along, f"uniform({places[along]})")
-        row = places[across] + f" * {chunks} + u" * (runs[across] > 1)
+        row = f"{places[across]} * {chunks} + u" if runs[across] > 1 else places[across]
         rows = f"[&](int u, int) {{ return {row}; }}"
         self._define_axis(across, f"fill<int, {chunks}, 1>({rows})")
         rest = [axis for axis in layout.outer if axis not in patch]
@@ -116,7 +116,7 @@ class Writer:
 
     def _address(self, name: str, at: Affine, args: Iterable[int], coarse: bool = False) -> str:
         axes = [f"{'first' if coarse else 'axis'}{axis}" for axis in range(len(self.program.shape))]
-        terms, tiles = [f"int(a.{name}_offset)"] * (at.offset != 0), {}
+        terms, tiles = [f"int(a.{name}_offset)"] if at.offset != 0 else [], {}
         for i, tile in enumerate([*axes, *(f"v{arg}" for arg in args)]):
             if at.strides[i] != 0:
                 tiles[f"i{i}"] = tile
@@ -124,7 +124,7 @@ class Writer:
         return _each("int", " + ".join(terms) or "0", tiles)
 
     def _access(self, at: Affine, dtype: str, needs: tuple[int, ...]) -> str:
-        """The widest aligned pieces of memory that a tile's addresses fall into."""
+        """The widest aligned vectors of memory that a tile's addresses fall into."""
         runs, shape = {self.lane_axis: self.tiling.lanes}, self.program.shape
         if self.layout.across is not None and self._chunks_touch(self.layout.across):
             runs[self.layout.across] = self.tiling.chunks
@@ -141,16 +141,17 @@ class Writer:
                 if axis not in together and is_even[axis] and at.strides[axis] == length:
                     together.append(axis)
                     length *= runs[axis]
-        steps = [s * runs[i] if i in together else s for i, s in enumerate(at.strides)]
-        # An axis that is one run has no second piece to misalign.
-        steps = [s for i, s in enumerate(steps) if i not in together or shape[i] != runs[i]]
+        strides = [s * runs[i] if i in together else s for i, s in enumerate(at.strides)]
+        # An axis that is one run has no second vector to misalign.
+        strides = [s for i, s in enumerate(strides) if i not in together or shape[i] != runs[i]]
         most = math.gcd(length, 16 // np.dtype(dtype).itemsize)
-        piece = min(alignment(step, most) for step in (at.offset, *steps))
-        across = piece > 1 and together[0] != self.lane_axis
-        return f"Access<{STORED[dtype]}, {piece}, {str(across).lower()}>"
+        vector = min(alignment(stride, most) for stride in (at.offset, *strides))
+        across = vector > 1 and together[0] != self.lane_axis
+        return f"Access<{STORED[dtype]}, {vector}, {str(across).lower()}>"
 
     def _arithmetic(self, line: Line) -> str:
-        expression, source = CUDA[line.op], self.program.lines[line.args[0]].dtype
+        expression, source = OPERATORS[line.op].cuda, self.program.lines[line.args[0]].dtype
+        assert expression
         if line.op == "cast" and line.dtype == "float32" and source[-1] in "86":
             return "small_to_float(x)"
         wraps = "int" in line.dtype and np.dtype(line.dtype).itemsize < 4

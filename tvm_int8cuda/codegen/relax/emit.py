@@ -14,8 +14,9 @@ from tvm import relax, te, tirx
 from ...backends.tir import TirBackend
 from ...graph.ir import Graph, Node
 from ...graph.kernels import base
-from ...graph.reference import REDUCTIONS, extremes, reduced_in
+from ...graph.reference import reduced_in
 from ...problems import Program, Window
+from ...problems.elementwise import ELEMENTWISE, REDUCTIONS, extremes
 from ...strategy.choice import Choice
 from ...strategy.selection import Strategy
 from ...support import dims
@@ -29,8 +30,7 @@ CHOICE = "int8cuda.choice"  # the attribute that tells the code generator what t
 REFERENCE = f"{NAME}.reference"  # see composite.py
 
 R = relax.op
-_NN = ("relu", "gelu", "gelu_tanh")
-_TAKE_HALVES = ("transpose", "broadcast", "concat", "slice", "take", "pad", "where", "matmul")
+_RUN_IN_FP16 = ("transpose", "broadcast", "concat", "slice", "take", "pad", "where", "matmul")
 _OPAQUE = 8
 
 
@@ -38,10 +38,9 @@ def _quantize(x: Any, scale: Any, zero: Any, dtype: str, divided_in: str) -> Any
     limits, quotient = np.iinfo(dtype), R.divide(x, scale)
     if divided_in == "float16":
         quotient = R.astype(R.astype(quotient, divided_in), "float32")
-    steps = R.astype(R.round(quotient), "float32")
-    return R.astype(
-        R.clip(R.add(steps, R.astype(zero, "float32")), float(limits.min), float(limits.max)), dtype
-    )
+    rounded = R.astype(R.round(quotient), "float32")
+    shifted = R.add(rounded, R.astype(zero, "float32"))
+    return R.astype(R.clip(shifted, float(limits.min), float(limits.max)), dtype)
 
 
 def _centred(x: Any, zero: Any) -> Any:
@@ -49,10 +48,10 @@ def _centred(x: Any, zero: Any) -> Any:
 
 
 def _dynamic_params(x: Any) -> Any:
-    zero, one, steps = (relax.const(value, "float32") for value in (0, 1, 255))
+    zero, one, levels = (relax.const(value, "float32") for value in (0, 1, 255))
     low, high = R.minimum(R.min(x), zero), R.maximum(R.max(x), zero)
-    scale = R.where(R.equal(low, high), one, R.divide(R.subtract(high, low), steps))
-    point = R.minimum(R.round(R.divide(R.negative(low), scale)), steps)
+    scale = R.where(R.equal(low, high), one, R.divide(R.subtract(high, low), levels))
+    point = R.minimum(R.round(R.divide(R.negative(low), scale)), levels)
     return R.concat([R.reshape(scale, (1,)), R.reshape(point, (1,))])
 
 
@@ -167,11 +166,9 @@ class Emitter:
 
     def value(self, node: Node) -> Any:
         value = self.values[node]
-        return (
-            value
-            if node.dtype == "other"
-            else self.builder.normalize(self._shaped(value, node.shape))
-        )
+        if node.dtype == "other":
+            return value
+        return self.builder.normalize(self._shaped(value, node.shape))
 
     def result(self, node: Node) -> Any:
         """In memory of its own, so that it is no view of an input or a weight."""
@@ -186,15 +183,14 @@ class Emitter:
     def _shaped(self, value: Any, shape: dims.Shape) -> Any:
         """A kernel's output may have been declared with the shape that a later reshape gives it."""
         wanted = relax.ShapeExpr(self.shape(shape))
-        return (
-            value if tvm_ffi.structural_equal(value.ty.shape, wanted) else R.reshape(value, wanted)
-        )
+        has_shape = tvm_ffi.structural_equal(value.ty.shape, wanted)
+        return value if has_shape else R.reshape(value, wanted)
 
     def _operator(self, node: Node) -> Any:
         if node.op == "reshape":
             return self._shaped(self.values[node.inputs[0]], node.shape)
         x = [self.value(each) for each in node.inputs]
-        if node.op in _TAKE_HALVES or all(n.dtype != "float16" for n in (node, *node.inputs)):
+        if node.op in _RUN_IN_FP16 or all(n.dtype != "float16" for n in (node, *node.inputs)):
             return self._computed(node, x)
         # CUDA lacks some of the fp16 functions that TVM calls, and others are inexact.
         wide = [
@@ -265,13 +261,10 @@ class Emitter:
             "int_conv": lambda: _conv(_centred(x[0], x[2]), _centred(x[1], x[3]), **attrs),
         }
         if op.endswith("_pool"):
-            return te_op(
-                lambda image, extents: _pooled(image, node, extents),
-                x[0],
-                shape,
-                primfunc_name_hint=op,
-            )
-        return special[op]() if op in special else getattr(R.nn if op in _NN else R, op)(*x)
+            return te_op(lambda a, size: _pooled(a, node, size), x[0], shape, primfunc_name_hint=op)
+        if op in ELEMENTWISE and "relax" in ELEMENTWISE[op].lacking_in:
+            return ELEMENTWISE[op].write_out(R, lambda value: relax.const(value, node.dtype), *x)
+        return special[op]() if op in special else (getattr(R, op, None) or getattr(R.nn, op))(*x)
 
     def _kernel(self, graph: Graph, kernel: Node, variable: str) -> dict[str, Any]:
         choice = self.strategy.choose(kernel.attrs["problem"])
@@ -288,13 +281,12 @@ class Emitter:
             views.sort(key=lambda view: view not in graph.outputs.values())
             if views and set(dims.symbols(views[0].shape)) <= set(choice.problem.symbols):
                 results[output.attrs["name"]] = views[0].shape, output.dtype
-        sizes = [relax.ShapeExpr([self.symbols[s] for s in choice.problem.symbols])]
+        sizes = [self.symbols[s] for s in choice.problem.symbols]
         key = choice.problem, tuple(str(v.ty) for v in values), tuple(results.values())
         if key not in self.functions:
             self.functions[key] = self._function(choice, values, list(results.values()))
-        call = self.builder.emit(
-            self.functions[key](*sizes[: bool(choice.problem.symbols)], *values), variable
-        )
+        arguments = [relax.ShapeExpr(sizes), *values] if sizes else values
+        call = self.builder.emit(self.functions[key](*arguments), variable)
         if len(results) == 1:
             return dict.fromkeys(results, call)
         return {name: self.builder.emit(call[i]) for i, name in enumerate(results)}
@@ -304,9 +296,7 @@ class Emitter:
 
         def function(body: Callable[[list[Any], list[Any]], Any]) -> Any:
             symbols = {s: tvm.ir.Var(str(s), "int64") for s in choice.problem.symbols}
-            params = (
-                [relax.Var("sizes", relax.ShapeType(list(symbols.values())))] if symbols else []
-            )
+            params = [relax.Var("sizes", relax.ShapeType([*symbols.values()]))] if symbols else []
             for i, value in enumerate(values):
                 fixed = all(isinstance(dim, tirx.IntImm) for dim in value.ty.shape)
                 known = {"shape": value.ty.shape} if fixed else {"ndim": value.ty.ndim}

@@ -10,8 +10,8 @@ from tvm import relax, tirx
 from ...graph import ops
 from ...graph.ir import Node
 from ...graph.reading import NotLiftedError, convolution, ints, max_pool, zero_as, zeros_for
-from ...graph.reference import ELEMENTWISE, REDUCTIONS
 from ...importer.operator import TYPES
+from ...problems.elementwise import ELEMENTWISE, REDUCTIONS
 from ...support import dims
 from ...support.dims import Dim, Symbol
 
@@ -87,9 +87,8 @@ class Lifter:
             raise NotLiftedError
         symbol = next((s for s, known in self.symbols.items() if known.same_as(expr)), None)
         if symbol is None:
-            symbol = Symbol(
-                len(self.symbols), int(self._upper_bounds.get(expr.name, DEFAULT_LIMIT))
-            )
+            limit = int(self._upper_bounds.get(expr.name, DEFAULT_LIMIT))
+            symbol = Symbol(len(self.symbols), limit)
             self.symbols[symbol] = expr
         return dims.variable(symbol)
 
@@ -128,7 +127,8 @@ class Lifter:
             low, high = (bound.value for bound in value.args[1:])
             if "float" in out.dtype:
                 return ops.elementwise("minimum", ops.elementwise("maximum", x[0], low), high)
-        if name in ELEMENTWISE and len(x) == len(value.args):
+        is_native = name in ELEMENTWISE and "relax" not in ELEMENTWISE[name].lacking_in
+        if is_native and len(x) == len(value.args):
             return ops.elementwise(name, *x)
         raise NotLiftedError
 
@@ -139,11 +139,8 @@ class Lifter:
             if (node.shape, node.dtype) != (out.shape, out.dtype):
                 raise NotLiftedError
         except (NotLiftedError, ops.GraphError):
-            reads = [
-                v
-                for v in relax.analysis.free_vars(binding.value)
-                if not isinstance(v.ty, tvm.ir.PrimType)
-            ]
+            free = relax.analysis.free_vars(binding.value)
+            reads = [v for v in free if not isinstance(v.ty, tvm.ir.PrimType)]
             attrs = {"binding": binding, "reads": reads}
             node = Node("foreign", tuple(map(self._operand, reads)), out.shape, out.dtype, attrs)
         self.nodes[binding.var] = node

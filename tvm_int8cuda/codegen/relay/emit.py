@@ -9,8 +9,9 @@ from tvm import relay
 
 from ...graph import ops
 from ...graph.ir import Graph, Node, in_order
-from ...graph.reference import ELEMENTWISE, REDUCTIONS, reduced_in
+from ...graph.reference import reduced_in
 from ...passes.match import shrink
+from ...problems.elementwise import ELEMENTWISE, REDUCTIONS
 from ...strategy.selection import Strategy
 from ...support import dims
 from ...support.errors import Int8CudaError
@@ -35,18 +36,6 @@ def _round(x: Any) -> Any:
 
 def _centred(x: Any, zero: Any) -> Any:
     return relay.cast(x, "int32") - relay.cast(zero, "int32")
-
-
-def _gelu(x: Any, dtype: str, tanh: bool) -> Any:
-    def c(value: float) -> Any:
-        return _number(value, dtype)
-
-    curve = (
-        relay.tanh(c(0.7978845608) * (x + c(0.044715) * x * x * x))
-        if tanh
-        else relay.erf(x * c(0.5**0.5))
-    )
-    return x * c(0.5) * (c(1) + curve)
 
 
 def _rms_norm(x: Any, gamma: Any, beta: Any, epsilon: float, dtype: str) -> Any:
@@ -106,9 +95,7 @@ class Emitter:
         op, attrs, dtype, shape = node.op, node.attrs, node.dtype, node.shape
         if op in REDUCTIONS:
             wide = relay.cast(x[0], reduced_in(node.dtype))
-            return relay.cast(
-                getattr(relay, op)(wide, list(attrs["axes"]), keepdims=True), node.dtype
-            )
+            return relay.cast(getattr(relay, op)(wide, list(attrs["axes"]), keepdims=True), dtype)
         special: dict[str, Callable[[], Any]] = {
             "const": lambda: relay.const(tvm.nd.array(np.asarray(node.value, order="C"))),
             "foreign": lambda: attrs["rebuild"](x),
@@ -116,8 +103,6 @@ class Emitter:
             "cast": lambda: relay.cast(x[0], dtype),
             "round": lambda: relay.cast(_round(relay.cast(x[0], "float32")), dtype),
             "relu": lambda: relay.nn.relu(x[0]),
-            "gelu": lambda: _gelu(x[0], dtype, tanh=False),
-            "gelu_tanh": lambda: _gelu(x[0], dtype, tanh=True),
             "quantize": lambda: self._quantize(node, x),
             "dequantize": lambda: self._dequantize(node, x),
             "dynamic_params": lambda: _dynamic_params(x[0]),
@@ -155,6 +140,8 @@ class Emitter:
         }
         if op in special:
             return special[op]()
+        if op in ELEMENTWISE and "relay" in ELEMENTWISE[op].lacking_in:
+            return ELEMENTWISE[op].write_out(relay, lambda value: _number(value, dtype), *x)
         if op not in ELEMENTWISE or not hasattr(relay, op):
             raise Int8CudaError(
                 f"{node.name or 'the model'} needs the operator {op}, which TVM 0.19 is not given. "
@@ -179,8 +166,8 @@ class Emitter:
         if operands := self._as_qnn(node, x):
             return relay.qnn.op.quantize(*operands, out_dtype=node.dtype)
         limits = np.iinfo(node.dtype)
-        steps = _round(relay.cast(x[0] / x[1], "float32")) + relay.cast(x[2], "float32")
-        return relay.cast(relay.clip(steps, limits.min, limits.max), node.dtype)
+        rounded = _round(relay.cast(x[0] / x[1], "float32")) + relay.cast(x[2], "float32")
+        return relay.cast(relay.clip(rounded, limits.min, limits.max), node.dtype)
 
     def _dequantize(self, node: Node, x: list[Any]) -> Any:
         if operands := self._as_qnn(node, x):
@@ -193,18 +180,13 @@ class Emitter:
         zeros = [shrink(zero) for zero in node.inputs[2:]]
         if not zeros or any(zero.size != 1 for zero in zeros):
             return None
-        return [
-            *(self.value(ops.cast(ops.reshape(z, ()), "int32")) for z in zeros),
-            _number(1),
-            _number(1),
-        ]
+        scalars = [self.value(ops.cast(ops.reshape(zero, ()), "int32")) for zero in zeros]
+        return [*scalars, _number(1), _number(1)]
 
     def _widened(self, node: Node) -> list[Node]:
         if len(node.inputs) == 2:
             return list(node.inputs)
-        return [
-            ops.subtract(*(ops.cast(node.inputs[j], "int32") for j in (i, i + 2))) for i in (0, 1)
-        ]
+        return [ops.centred(node.inputs[i], node.inputs[i + 2]) for i in (0, 1)]
 
     def _matmul(self, node: Node) -> Any:
         params, dense = self._qnn_params(node), node.inputs[1].rank == 2
@@ -214,19 +196,16 @@ class Emitter:
         b = ops.swap_last(b)
         if dense:
             operands = self.value(ops.reshape(a, (-1, a.shape[-1]))), self.value(b)
-            out = (
-                relay.qnn.op.dense(*operands, *params, units=b.shape[0])
-                if params
-                else relay.nn.dense(*operands)
-            )
+            if params:
+                return _reshape(
+                    relay.qnn.op.dense(*operands, *params, units=b.shape[0]), node.shape
+                )
+            out = relay.nn.dense(*operands)
         else:
             stacked = (ops.broadcast(x, (*node.shape[:-2], *x.shape[-2:])) for x in (a, b))
             batches = [self.value(ops.reshape(x, (-1, *x.shape[-2:]))) for x in stacked]
-            out = (
-                relay.qnn.op.batch_matmul(*batches, *params)
-                if params
-                else relay.nn.batch_matmul(*batches)
-            )
+            multiply = relay.qnn.op.batch_matmul if params else relay.nn.batch_matmul
+            out = multiply(*batches, *params or ())
         return _reshape(out, node.shape)
 
     def _conv(self, node: Node) -> Any:
@@ -238,10 +217,7 @@ class Emitter:
         }
         params = self._qnn_params(node)
         if params and node.attrs["groups"] == 1:
-            x, w = (
-                self.value(node.inputs[0]),
-                self.value(ops.transpose(node.inputs[1], (1, 2, 3, 0))),
-            )
+            x, w = map(self.value, (node.inputs[0], ops.transpose(node.inputs[1], (1, 2, 3, 0))))
             return relay.qnn.op.conv2d(
                 x, w, *params, data_layout="NHWC", kernel_layout="HWIO", **how
             )

@@ -4,8 +4,8 @@ import numpy as np
 
 from ...graph import ops
 from ...graph.ir import VIEWS, Node
+from ...graph.pattern import Op, rule
 from ...graph.reading import NotLiftedError, zero_as
-from ...passes.match import either_order
 from ...problems.base import BYTES
 from ...support import dims
 
@@ -35,15 +35,11 @@ def is_move(x: Node) -> bool:
     return x.op in VIEWS and not (x.op == "reshape" and x.inputs[0].op.endswith("matmul"))
 
 
-def moved(view: Node, x: Node) -> Node:
-    return ops.reshape(x, view.shape) if view.op == "reshape" else ops.transpose(x, **view.attrs)
-
-
 def as_float(x: Node, plus: float = 0) -> Node:
     """Integers plus a number, made float right after their product, where an epilogue can do it."""
     first, second = (*x.inputs, x, x)[:2]
     if is_move(x):
-        return moved(x, as_float(first, plus))
+        return ops.same_view(as_float(first, plus), x)
     if x.op == "cast" and first.dtype in BYTES:
         floats = ops.dequantize(first, ops.const(1, "float32"), ops.const(0, first.dtype))
         return ops.add(floats, plus) if plus else floats
@@ -115,15 +111,15 @@ def saturated(x: Node, low: float, high: float) -> Node:
         return plain
 
 
+@rule(Op("multiply", Op("dequantize", "values", 1, "zero", named="floats"), "scale"))
+def _dequantization(node: Node, floats: Node, values: Node, zero: Node, scale: Node) -> Node | None:
+    fits = floats.shape == node.shape and floats.dtype == "float32"
+    return ops.dequantize(values, scale, zero) if fits else None
+
+
 def product(a: Node, b: Node) -> Node:
     """Bytes, less a zero point, times a scale, are a dequantization."""
-    plain = ops.multiply(a, b)
-    for floats, scale in either_order(plain) if plain.op == "multiply" else ():
-        if floats.shape != plain.shape or floats.dtype != "float32":
-            continue
-        if floats.op == "dequantize" and floats.inputs[1].scalar == 1:
-            return ops.dequantize(floats.inputs[0], scale, floats.inputs[2])
-    return plain
+    return _dequantization(plain := ops.multiply(a, b)) or plain
 
 
 def to_float(x: Node) -> Node:
@@ -158,9 +154,9 @@ def dynamic_params(scale: Node, zero: Node) -> Node | None:
         for bound in ("minimum", "maximum")
     )
     spread = ops.divide(ops.subtract(high, low), 255)
-    step = ops.elementwise("where", ops.elementwise("equal", low, high), 1, spread)
-    shift = ops.elementwise("round", ops.divide(ops.elementwise("negative", low), step))
-    if _same(scale, step) and _same(zero, ops.elementwise("minimum", shift, 255)):
+    unit = ops.elementwise("where", ops.elementwise("equal", low, high), 1, spread)
+    shift = ops.elementwise("round", ops.divide(ops.elementwise("negative", low), unit))
+    if _same(scale, unit) and _same(zero, ops.elementwise("minimum", shift, 255)):
         return ops.make("dynamic_params", [x], (2,), "float32")
     return None
 

@@ -10,9 +10,9 @@ import numpy as np
 from ...graph import ops
 from ...graph.ir import Node
 from ...graph.reading import NotLiftedError, convolution, ints, max_pool, zero_as, zeros_for
-from ...graph.reference import ELEMENTWISE, REDUCTIONS
 from ...problems import Window
 from ...problems.base import BYTES
+from ...problems.elementwise import ELEMENTWISE, REDUCTIONS
 from . import idioms
 
 # Each takes the operands, with those of a tuple in its place; the attributes; and a placeholder of
@@ -56,7 +56,7 @@ def _dequantized(x: Node, params: list[Node], axis: Any = -1) -> Node:
         return ops.dequantize(x, scale, zero_as(zero, x.dtype))
     # Sums, whose conversion belongs in the product's epilogue.
     if idioms.is_move(x) and scale.size == zero.size == 1:
-        return idioms.moved(x, _dequantized(x.inputs[0], [ops.reshape(p, ()) for p in params]))
+        return ops.same_view(_dequantized(x.inputs[0], [ops.reshape(p, ()) for p in params]), x)
     centred = not zero.is_constant or zero.value.any()
     sums = ops.add(x, ops.elementwise("negative", zero)) if centred else x
     return ops.multiply(idioms.as_float(sums), scale)
@@ -129,13 +129,12 @@ def _variance(x: list[Node], attrs: Any, out: Node) -> Node:
 
 def _slice(x: list[Node], attrs: Any, out: Node) -> Node:
     _require(attrs.slice_mode == "end")
-    node, steps = x[0], (*ints(attrs.strides or ()), *(1,) * out.rank)
+    node, strides = x[0], (*ints(attrs.strides or ()), *(1,) * out.rank)
     axes = ints(attrs.axes) if attrs.axes else range(out.rank)
-    for axis, begin, end, step in zip(
-        axes, ints(attrs.begin), ints(attrs.end), steps, strict=False
-    ):
-        picked = range(int(node.shape[axis]))[begin:end:step]  # type: ignore[arg-type]
-        node = ops.slice_(node, axis % node.rank, picked.start, len(picked), step)
+    begins, ends = ints(attrs.begin), ints(attrs.end)
+    for axis, begin, end, stride in zip(axes, begins, ends, strides, strict=False):
+        picked = range(int(node.shape[axis]))[begin:end:stride]  # type: ignore[arg-type]
+        node = ops.slice_(node, axis % node.rank, picked.start, len(picked), stride)
     return node
 
 
@@ -192,12 +191,13 @@ _SAME_MEMORY = (
     *("reshape", "reshape_like", "squeeze", "expand_dims", "nn.batch_flatten", "copy"),
     *("annotation.stop_fusion", "annotation.cast_hint"),
 )
+# Relay's `round` sends ties away from zero.
+_SAME_MEANING = {op for op, x in ELEMENTWISE.items() if "relay" not in x.lacking_in} - {"round"}
 _QNN_BINARY = {"qnn.add": "add", "qnn.subtract": "subtract", "qnn.mul": "multiply"}
 _QNN_UNARY = ("sqrt", "rsqrt", "exp", "erf", "sigmoid", "tanh", "abs", "log")
 
 RULES: dict[str, Rule] = {
-    # Relay's `round` sends ties away from zero.
-    **{op: functools.partial(_elementwise, op) for op in ELEMENTWISE if op != "round"},
+    **{op: functools.partial(_elementwise, op) for op in _SAME_MEANING},
     **{op: functools.partial(_reduce, op) for op in REDUCTIONS},
     **dict.fromkeys(_SAME_MEMORY, lambda x, attrs, out: ops.reshape(x[0], out.shape)),
     **dict.fromkeys(("nn.dense", "qnn.dense"), _dense),
@@ -250,9 +250,7 @@ def _split(x: list[Node], attrs: Any, outs: list[Node], index: int) -> Node:
 
 def _batch_norm(x: list[Node], attrs: Any, outs: list[Node], index: int) -> Node:
     _require(index == 0 and attrs.center and attrs.scale)
-    gamma, beta, mean, variance = (ops.along(each, int(attrs.axis), x[0]) for each in x[1:])
-    gain = ops.divide(gamma, ops.elementwise("sqrt", ops.add(variance, attrs.epsilon)))
-    return ops.add(ops.multiply(x[0], gain), ops.subtract(beta, ops.multiply(mean, gain)))
+    return ops.batch_norm(x[0], x[1:], int(attrs.axis), attrs.epsilon)
 
 
 def _dropout(x: list[Node], attrs: Any, outs: list[Node], index: int) -> Node:

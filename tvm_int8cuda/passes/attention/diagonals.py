@@ -8,8 +8,10 @@ from typing import NamedTuple
 import numpy as np
 
 from ...graph.ir import Node, in_order
-from ...graph.reference import ELEMENTWISE, compute
+from ...graph.reference import compute
+from ...problems.elementwise import ELEMENTWISE
 from ...support import dims
+from ..match import keeps_matrix
 
 _COMPARISONS = ("less", "less_equal", "equal")
 _EXACT = ("int32", "int64", "float32")  # they hold any position
@@ -49,12 +51,8 @@ def _ramp(node: Node, ramps: dict[Node, _Ramp]) -> _Ramp | None:
     if node.op == "reshape" and node.size in node.inputs[0].shape[-2:]:
         return _along(node, a.start, a.query + a.key)
     if node.op in ("add", "subtract"):
-        return _Ramp(*(ELEMENTWISE[node.op](np.array(a), b)))
+        return _Ramp(*(ELEMENTWISE[node.op].numpy(np.array(a), b)))
     return None
-
-
-def keeps_matrix(view: Node) -> bool:
-    return view.shape[-2:] == view.inputs[0].shape[-2:]
 
 
 def _of_constant(value: np.ndarray, ahead: np.ndarray) -> np.ndarray | None:
@@ -101,7 +99,7 @@ def diagonals(root: Node, ahead: np.ndarray) -> dict[Node, np.ndarray]:
             values = _derived(node, [found[x] for x in node.inputs])
         elif node.op in _COMPARISONS and all(x in ramps for x in node.inputs):
             start, query, key = np.subtract(ramps[node.inputs[0]], ramps[node.inputs[1]])
-            values = ELEMENTWISE[node.op](start + key * ahead, 0) if query == -key else None
+            values = ELEMENTWISE[node.op].numpy(start + key * ahead, 0) if query == -key else None
         if values is not None:
             found[node] = values
     return {node: np.broadcast_to(values, ahead.shape) for node, values in found.items()}

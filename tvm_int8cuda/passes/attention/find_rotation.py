@@ -17,7 +17,7 @@ from ...support import dims
 from ..match import FLOAT_TYPES, either_order, shrink, static_params
 
 Order = tuple[int, ...]  # which of a tensor's first three axes are its batch, heads and tokens
-_MOST_STEPS = 64
+_LONGEST_WALK = 64
 
 
 def by_head(x: Node, order: Order) -> Node:
@@ -58,8 +58,8 @@ def _moved(node: Node, term: _Term) -> _Term | None:
         picked = _numbered(x).transpose([each - 3 for each in axes[3:]])
         term = replace(term, order=tuple(axes[each] for each in term.order))
     elif node.op == "slice" and axis >= 0 and isinstance(start := node.attrs["start"], int):
-        steps = np.arange(dims.largest(node.shape[axis + 3])) * node.attrs["step"]
-        picked = _numbered(x).take(start + steps, axis)
+        offsets = np.arange(dims.largest(node.shape[axis + 3])) * node.attrs["step"]
+        picked = _numbered(x).take(start + offsets, axis)
     elif node.op == "take" and axis >= 0 and node.inputs[1].is_constant:
         picked = _numbered(x).take(node.inputs[1].value, axis)
     else:
@@ -121,10 +121,10 @@ class RotationFinder:
         found = _moved(node, term) if x.rank >= 4 and not dims.symbols(x.shape[3:]) else None
         return [(x, found)] if found else None
 
-    def _meeting(self, result: Node, order: Order) -> tuple[Node, list[_Term]] | None:
+    def _common_source(self, result: Node, order: Order) -> tuple[Node, list[_Term]] | None:
         columns = _numbered(result).ravel()
         paths = [(result, _Term(order, columns, np.ones(len(columns))))]
-        for _ in range(_MOST_STEPS):
+        for _ in range(_LONGEST_WALK):
             if len({node for node, _ in paths}) == 1 < len(paths):
                 return paths[0][0], [term for _, term in paths]
             latest = max(paths, key=lambda path: self._places.get(path[0], -1))
@@ -157,7 +157,7 @@ class RotationFinder:
 
     def find(self, result: Node, order: Order) -> tuple[Node, Rotation] | None:
         """The heads before their rotation, as `by_head` gives them."""
-        if result.dtype not in FLOAT_TYPES or not (met := self._meeting(result, order)):
+        if result.dtype not in FLOAT_TYPES or not (met := self._common_source(result, order)):
             return None
         x, terms = met
         if len({(t.order, t.dequantize and static_params(t.dequantize)) for t in terms}) > 1:

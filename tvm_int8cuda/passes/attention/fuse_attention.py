@@ -6,16 +6,16 @@ import numpy as np
 
 from ...graph import ops
 from ...graph.ir import Graph, Node
-from ...graph.kernels import KernelCall, base
+from ...graph.kernels import KernelCall, base, substitute
 from ...problems import Attention, RelativeScores
-from ...problems.attention import FLOAT_PROBABILITY_GAIN
-from ...problems.base import BYTES
+from ...problems.attention import FLOAT_PROBABILITY_GAIN, AttentionScalars
+from ...problems.base import BYTES, floats
 from ...strategy.selection import Strategy
 from ...support import dims
 from ...support.dims import Shape
 from ..canonical.find_integer_products import describe
 from ..canonical.simplify import simplify
-from ..match import FLOAT_TYPES, is_zero, scaled, static_params
+from ..match import FLOAT_TYPES, is_same_matrix, is_zero, scaled, static_params
 from ..precision.magnitudes import fits_half
 from .masks import sort_masks
 from .operands import OperandReader, Part, by_token, head_count, without_gain
@@ -66,8 +66,7 @@ class Weighing:
 def _only_reader(graph: Graph, node: Node) -> tuple[Node, Node | None]:
     """The last form of a node, past casts and reshapes that keep its matrices, and who reads it."""
     while user := graph.only_user(node):
-        is_cast = user.op == "cast" and user.dtype in FLOAT_TYPES and node.dtype in FLOAT_TYPES
-        if not is_cast and (user.op != "reshape" or user.shape[-2:] != node.shape[-2:]):
+        if not is_same_matrix(user) or (user.op == "cast" and node.dtype not in FLOAT_TYPES):
             break
         node = user
     return node, user
@@ -111,7 +110,7 @@ def _weighing(graph: Graph, softmax: Node) -> Weighing | None:
 
 
 def _batch_and_heads(q: Node, scores: Shape) -> Shape:
-    """However many axes the scores have for them. Batched products join the two."""
+    """The two sizes, which the scores may hold in one axis or in more than two."""
     if len(scores) > 3:
         return scores[0], dims.product(scores[1:-2])
     heads, both = head_count(q), dims.product(scores[:-2])
@@ -129,9 +128,8 @@ def _parts(reader: OperandReader, qkv: list[Node], dtype: str) -> tuple[list[Par
     if parts[0].heads != qkv[0].shape[1]:
         parts[0] = by_token(qkv[0])
     if parts[1].heads != parts[-1].heads:
-        parts[1:] = [
-            by_token(x) if p.heads != x.shape[1] else p for p, x in zip(parts, qkv, strict=True)
-        ][1:]
+        pairs = zip(parts[1:], qkv[1:], strict=True)
+        parts[1:] = [by_token(x) if p.heads != x.shape[1] else p for p, x in pairs]
     if dtype == "float16":
         for i, part in enumerate(parts):
             parts[i], gains[i] = without_gain(part)
@@ -142,13 +140,13 @@ def _parts(reader: OperandReader, qkv: list[Node], dtype: str) -> tuple[list[Par
 
 
 def _on_kernel(
-    step: Added | Filled, shape: Shape, reader: OperandReader, strategy: Strategy
+    masking: Added | Filled, shape: Shape, reader: OperandReader, strategy: Strategy
 ) -> Added | Filled:
-    """If it adds DeBERTa's terms, the same as one kernel's result."""
-    if not isinstance(step, Added) or not (terms := relative_terms(step.mask, shape)):
-        return step
+    """DeBERTa's relative terms become one kernel's result. Any other masking is kept."""
+    if not isinstance(masking, Added) or not (terms := relative_terms(masking.mask, shape)):
+        return masking
     if len({(term.tokens.dtype, term.tokens.shape) for term in terms}) > 1:
-        return step
+        return masking
     dtype = terms[0].tokens.dtype if terms[0].tokens.dtype in BYTES else "float16"
     factors = [sum(term.factor for term in terms if term.keyed == side) for side in (False, True)]
     q, k = terms[0], terms[-1]  # a term that is missing is the other, times 0
@@ -162,15 +160,15 @@ def _on_kernel(
     narrowed = *tables.values(), q.tokens, k.tokens
     suits = dtype in BYTES or (reader.half and all(map(fits_half, narrowed)))
     if not (suits and parts[1].heads == shape[1] and strategy.takes(problem)):
-        return step
+        return masking
     operands = {name: ops.cast(table, dtype) for name, table in tables.items()}
     operands |= {"q": parts[0].source, "k": parts[1].source}
     operands["scalars"] = ops.const(np.multiply(factors, gains), "float32")
-    call = KernelCall(problem, operands, len(terms) * (dtype in BYTES), step.mask.name)
+    call = KernelCall(problem, operands, len(terms) if dtype in BYTES else 0, masking.mask.name)
     return Added(shape, call.outputs()["scores"])
 
 
-def _check_halves(half: bool, softmax: Node, scores: Scores, qkv: list[Node]) -> None:
+def _check_fp16(half: bool, softmax: Node, scores: Scores, qkv: list[Node]) -> None:
     if scores.roundings or scores.masked_rounding:
         raise UnfusableError("its scores are quantized, but its products are not")
     if softmax.dtype != "float16" and not half:
@@ -192,23 +190,19 @@ def _fuse(
     if first.size != softmax.size or second.shape[:-2] != second.inputs[0].shape[:-2]:
         raise UnfusableError("Q, K and V differ in batch or heads")
     leading = _batch_and_heads(first.inputs[0], softmax.shape)
-    operands = (
-        (first.inputs[0], first),
-        (ops.swap_last(first.inputs[1]), first),
-        (second.inputs[1], second),
-    )
-    qkv = [_with_heads(x, product, leading) for x, product in operands]
+    operands = first.inputs[0], ops.swap_last(first.inputs[1]), second.inputs[1]
+    qkv = list(map(_with_heads, operands, (first, first, second), [leading] * 3))
     (batch, heads, queries, size), keys = qkv[0].shape, softmax.shape[-1]
     if qkv[2].shape[3] != size or not (isinstance(heads, int) and isinstance(size, int)):
         raise UnfusableError("V's head size differs from Q's, or the heads are not fixed")
     zeros = _zero_points(first, second) if first.op == "int_matmul" else []
     if not zeros:
-        _check_halves(half, softmax, scores, qkv)
+        _check_fp16(half, softmax, scores, qkv)
     dtype = qkv[0].dtype if zeros else "float16"
 
     parts, gains = _parts(reader, qkv, dtype)
     shape = batch, heads, queries, keys
-    masks = sort_masks([_on_kernel(step, shape, reader, strategy) for step in scores.masks], shape)
+    masks = sort_masks([_on_kernel(each, shape, reader, strategy) for each in scores.masks], shape)
     problem = Attention(
         *(batch, heads, queries, keys, size, dtype, weighing.dtype, weighing.result.dtype),
         widths=(parts[0].width, parts[1].width, parts[2].width),
@@ -222,16 +216,15 @@ def _fuse(
     )
     if not strategy.takes(problem):
         raise UnfusableError(strategy.why_not(problem))
-    scalars = [scores.scale * gains[0] * gains[1], weighing.gain, weighing.out_scale * gains[2], 0]
-    scalars += [*zeros * any(zeros), *scores.rounding_scalars]
+    rest = [*(zeros if any(zeros) else ()), *scores.rounding_scalars]
+    score_scale, out_scale = scores.scale * gains[0] * gains[1], weighing.out_scale * gains[2]
+    scalars = AttentionScalars(score_scale, weighing.gain, out_scale, out_zero=0, rest=rest)
     given = {name: part.source for name, part in zip("qkv", parts, strict=True)}
-    given |= {"scalars": ops.const(scalars, "float32"), **masks.operands}
+    given |= {"scalars": ops.const(floats(scalars)), **masks.operands}
     unquantized = scores.unquantized + (not zeros and second is not weighing.result)
-    call = KernelCall(problem, given, 2 * bool(zeros) + unquantized, softmax.name)
+    call = KernelCall(problem, given, (2 if zeros else 0) + unquantized, softmax.name)
     out = ops.reshape(call.outputs()["out"], (batch, queries, heads, size))
-    graph.replace(
-        weighing.result, ops.reshape(ops.transpose(out, (0, 2, 1, 3)), weighing.result.shape)
-    )
+    substitute(graph, weighing.result, ops.transpose(out, (0, 2, 1, 3)))
     return bool(unquantized)
 
 
@@ -247,7 +240,7 @@ def fuse_attention(graph: Graph, strategy: Strategy, half: bool) -> None:
                     f"the attention around {describe(softmax)} is not fused: {reason}"
                 )
     if unquantized:
-        others = f" and {len(unquantized) - 1} more" * (len(unquantized) > 1)
+        others = f" and {len(unquantized) - 1} more" if len(unquantized) > 1 else ""
         graph.notes.append(
             f"the attention around {unquantized[0]}{others} runs in fp16, without the rounding of "
             "the file's dynamic quantizers on its two products. --float fp32 keeps that, slowly"

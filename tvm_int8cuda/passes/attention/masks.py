@@ -13,18 +13,18 @@ import numpy as np
 
 from ...graph import ops
 from ...graph.ir import Node, in_order
-from ...graph.reference import ELEMENTWISE
 from ...problems.attention import UNBOUNDED
+from ...problems.elementwise import ELEMENTWISE
 from ...support import dims
 from ...support.dims import Shape
-from ..match import shrink
+from ..match import keeps_matrix, shrink
 from ..precision.magnitudes import magnitude
-from .diagonals import diagonals, distances, keeps_matrix
+from .diagonals import diagonals, distances
 from .scores import ABSORBING, Added, Filled, UnfusableError
 
 _MOST_RUNS = 8  # of diagonals that look alike; a band has three
 _DEEPEST = 6  # sums and fills that are searched for a bias
-_LOUDEST_BIAS = 1000
+_LARGEST_BIAS = 1000
 _LOWEST = float(np.finfo("float32").min)
 
 
@@ -53,38 +53,38 @@ def _in_frame(x: Node, frame: Shape, scores: Shape) -> Node:
     return ops.with_rank(shrink(whole), 4)
 
 
-def _repeats(step: Added | Filled, scores: Shape) -> bool:
+def _repeats(masking: Added | Filled, scores: Shape) -> bool:
     """Whether it is added to [images, windows, heads, queries, keys], alike for every image."""
-    if not isinstance(step, Added) or len(step.frame) != 5 or step.frame[2] != scores[1]:
+    if not isinstance(masking, Added) or len(masking.frame) != 5 or masking.frame[2] != scores[1]:
         return False
-    shape = ops.with_rank(shrink(step.mask), 5).shape
+    shape = ops.with_rank(shrink(masking.mask), 5).shape
     return shape[0] == 1 != shape[1] and shape[3] != 1
 
 
-def _absorbing(steps: list[Added | Filled]) -> bool:
+def _absorbing(maskings: list[Added | Filled]) -> bool:
     """Whether fills that a score would show through may be taken as the lowest float.
 
-    A fill of -10000 hides a key as well as that does, but is no match for another mask.
+    A fill of -10000 hides a key just as well, unless another mask adds something as large.
     """
-    fills = {step.value for step in steps if isinstance(step, Filled)}
+    fills = {masking.value for masking in maskings if isinstance(masking, Filled)}
     if all(value <= ABSORBING for value in fills):
         return False
-    added = [magnitude(step.mask).loudest for step in steps if isinstance(step, Added)]
-    if len(fills) > 1 or max(added, default=0) > _LOUDEST_BIAS:
+    added = [magnitude(masking.mask).peak for masking in maskings if isinstance(masking, Added)]
+    if len(fills) > 1 or max(added, default=0) > _LARGEST_BIAS:
         raise UnfusableError(f"its scores are filled with {max(fills):g}, and masked another way")
     return True
 
 
-def _total(steps: list[Added | Filled], scores: Shape) -> Node:
-    total, lowest = ops.const(0, "float32"), _absorbing(steps)
-    for step in steps:
-        if isinstance(step, Added):
-            added = _in_frame(step.mask, step.frame, scores)
+def _total(maskings: list[Added | Filled], scores: Shape) -> Node:
+    total, lowest = ops.const(0, "float32"), _absorbing(maskings)
+    for masking in maskings:
+        if isinstance(masking, Added):
+            added = _in_frame(masking.mask, masking.frame, scores)
             total = added if total.scalar == 0 else ops.add(total, added)
         else:
-            fill = ops.const(_LOWEST if lowest else step.value, "float32")
-            branches = (fill, total) if step.where_true else (total, fill)
-            condition = _in_frame(step.condition, step.frame, scores)
+            fill = ops.const(_LOWEST if lowest else masking.value, "float32")
+            branches = (fill, total) if masking.where_true else (total, fill)
+            condition = _in_frame(masking.condition, masking.frame, scores)
             total = ops.elementwise("where", condition, *branches)
     return total
 
@@ -106,7 +106,7 @@ def _without_biases(node: Node, depth: int = _DEEPEST) -> tuple[Node, list[Node]
         fill = shrink(node.inputs[3 - kept])
         if (fill.scalar or 0) <= ABSORBING:
             rest, biases = _without_biases(node.inputs[kept], depth - 1)
-            if all(magnitude(bias).loudest < -ABSORBING / 1e10 for bias in biases):
+            if all(magnitude(bias).peak < -ABSORBING / 1e10 for bias in biases):
                 branches = (rest, fill) if kept == 1 else (fill, rest)
                 return ops.elementwise("where", node.inputs[0], *branches), biases
     return ops.const(0, node.dtype), [node]
@@ -136,7 +136,7 @@ class _Builder:
             return self.once(ops.reshape(whole, (*node.shape[:-2], *whole.shape[-2:])))
         if node.op == "where" and (x[0].scalar is not None or x[1] is x[2]):
             return x[1] if x[0].scalar else x[2]
-        neutral = {"logical_and": True, "logical_or": False, "multiply": 1, "add": 0}.get(node.op)
+        neutral = ELEMENTWISE[node.op].neutral
         for one, other in (x, x[::-1]) if neutral is not None else ():
             if one.scalar == neutral:
                 return other
@@ -151,11 +151,9 @@ def _banded(mask: Node, scores: Shape) -> tuple[Node, Node, tuple[int, int]] | N
     ahead = distances(*scores[2:])
     known = diagonals(mask, ahead)
     inner = in_order([mask], skip=lambda x: x in known or not _varies_by_query(x))
-    for node in inner:
-        if node.op not in (*ELEMENTWISE, "broadcast") and not (
-            node.op == "reshape" and keeps_matrix(node)
-        ):
-            return None
+    others = (x for x in inner if x.op not in (*ELEMENTWISE, "broadcast"))
+    if not all(x.op == "reshape" and keeps_matrix(x) for x in others):
+        return None
     leaves = [x for x in (mask, *(x for node in inner for x in node.inputs)) if x in known]
     changes = [np.flatnonzero(known[x][1:] != known[x][:-1]) + 1 for x in leaves]
     starts = np.unique(np.concatenate([[0], *changes])).tolist()
@@ -179,17 +177,17 @@ def _banded(mask: Node, scores: Shape) -> tuple[Node, Node, tuple[int, int]] | N
     return runs[middle][1], (earlier + later + runs)[0][1], band
 
 
-def sort_masks(steps: list[Added | Filled], scores: Shape) -> Masks:
+def sort_masks(maskings: list[Added | Filled], scores: Shape) -> Masks:
     """For scores of the shape [batch, heads, queries, keys]."""
-    periodic = [step for step in steps[-1:] if _repeats(step, scores)]
-    mask, biases = _without_biases(_total(steps[: len(steps) - len(periodic)], scores))
-    for step in periodic:
-        assert isinstance(step, Added)
-        windows = ops.with_rank(shrink(step.mask), 5)
+    periodic = [masking for masking in maskings[-1:] if _repeats(masking, scores)]
+    mask, biases = _without_biases(_total(maskings[: len(maskings) - len(periodic)], scores))
+    for masking in periodic:
+        assert isinstance(masking, Added)
+        windows = ops.with_rank(shrink(masking.mask), 5)
         if all(ops.with_rank(bias, 4).shape[0] == 1 for bias in biases):
             biases.append(ops.reshape(windows, windows.shape[1:]))
         else:
-            biases.append(_in_frame(windows, step.frame, scores))
+            biases.append(_in_frame(windows, masking.frame, scores))
     operands, fields = {}, dict[str, Any]()
     if biases:
         operands["bias"] = ops.broadcast(functools.reduce(ops.add, biases), (1, 1, *scores[2:]))

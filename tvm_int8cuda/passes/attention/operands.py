@@ -16,7 +16,7 @@ from ...graph.ir import Graph, Node, Origin
 from ...graph.kernels import KernelCall, base
 from ...problems import PrepareHeads
 from ...problems.base import BYTES
-from ...problems.heads import PARTS
+from ...problems.heads import PARTS, PartScalars
 from ...strategy.selection import Strategy
 from ...support import dims
 from ...support.dims import Shape
@@ -40,13 +40,13 @@ class HeadNorm:
 
 @dataclass(frozen=True)
 class Part:
-    """Some columns of `source`, after `early`, the norm, the rotation and `steps`."""
+    """Some columns of `source`, after `early`, the norm, the rotation and `scalings`."""
 
     source: Node  # [batch, tokens, width]
     offset: int
     heads: int  # that differ: each may serve several of Q's
     size: int
-    steps: tuple[Node, ...] = ()  # each does the same to every element
+    scalings: tuple[Node, ...] = ()  # each scales, casts or (de)quantizes all elements alike
     early: tuple[Node, ...] = ()
     norm: HeadNorm | None = None
     rotation: Rotation | None = None
@@ -61,7 +61,7 @@ class Part:
         return bool(self.norm or self.rotation)
 
 
-def _stepped_from(node: Node) -> Node | None:
+def _scaling_input(node: Node) -> Node | None:
     """The input of a node that does the same to every element."""
     if found := scaled(node):
         return found[0]
@@ -69,43 +69,42 @@ def _stepped_from(node: Node) -> Node | None:
     return node.inputs[0] if is_float_cast or static_params(node) else None
 
 
-def _replayed(x: Node, steps: tuple[Node, ...]) -> Node:
-    for step in steps:
-        inputs = [
-            x if each is _stepped_from(step) else ops.reshape(each, ()) for each in step.inputs
-        ]
-        x = ops.make(step.op, inputs, x.shape, step.dtype)
+def _replayed(x: Node, scalings: tuple[Node, ...]) -> Node:
+    for scaling in scalings:
+        source = _scaling_input(scaling)
+        inputs = [x if each is source else ops.reshape(each, ()) for each in scaling.inputs]
+        x = ops.make(scaling.op, inputs, x.shape, scaling.dtype)
     return x
 
 
-def _gain(steps: tuple[Node, ...]) -> float:
-    gains = [found[1] for step in steps if (found := scaled(step))]
-    for step in steps:
-        if params := static_params(step):
-            gains.append(params[0] if step.op == "dequantize" else 1 / params[0])
+def _gain(scalings: tuple[Node, ...]) -> float:
+    gains = [found[1] for scaling in scalings if (found := scaled(scaling))]
+    for scaling in scalings:
+        if params := static_params(scaling):
+            gains.append(params[0] if scaling.op == "dequantize" else 1 / params[0])
     return math.prod(gains)
 
 
-def _zero(step: Node) -> int:
-    return step.inputs[2].scalar if static_params(step) else 0
+def _zero(scaling: Node) -> int:
+    return scaling.inputs[2].scalar if static_params(scaling) else 0
 
 
-def _last_linear(steps: tuple[Node, ...]) -> int:
+def _last_linear(scalings: tuple[Node, ...]) -> int:
     """Where the last stretch begins that rounds only at its end."""
-    return max((i for i, step in enumerate(steps) if step.op == "dequantize"), default=0)
+    return max((i for i, scaling in enumerate(scalings) if scaling.op == "dequantize"), default=0)
 
 
-def _without_idle(steps: tuple[Node, ...]) -> tuple[Node, ...]:
+def _without_idle(scalings: tuple[Node, ...]) -> tuple[Node, ...]:
     """Quantizers rescale a tensor and its scale alike, which gives the same bytes back."""
-    while steps and steps[at := _last_linear(steps)].op == "dequantize":
-        first, last = steps[at], steps[-1]
+    while scalings and scalings[at := _last_linear(scalings)].op == "dequantize":
+        first, last = scalings[at], scalings[-1]
         if (first.inputs[0].dtype, _zero(first)) != (last.dtype, _zero(last)):
             break
         limits = np.iinfo(last.dtype).min - _zero(last), np.iinfo(last.dtype).max - _zero(last)
-        if not Rounding(_gain(steps[at:]), *limits).keeps(Rounding(1, *limits)):
+        if not Rounding(_gain(scalings[at:]), *limits).keeps(Rounding(1, *limits)):
             break
-        steps = steps[:at]
-    return steps
+        scalings = scalings[:at]
+    return scalings
 
 
 def _expected(
@@ -128,12 +127,11 @@ def _in_place(source: Node, strides: Strides | None, shape: Shape) -> Part | Non
     if not (strides and isinstance(width, int) and isinstance(strides.offset, int)):
         return None
     expected = _expected(shape, tokens * width, size, width, _group(strides))
-    part = Part(
+    rows, distinct = (
         ops.reshape(source, (batch, tokens, width)),
-        strides.offset,
         dims.largest(heads) // _group(strides),
-        dims.largest(size),
     )
+    part = Part(rows, strides.offset, distinct, dims.largest(size))
     fits = part.offset + part.heads * part.size <= width and not (width % 8 or part.offset % 8)
     return part if fits and strides.axes == expected.axes else None
 
@@ -143,10 +141,10 @@ def _order_of(source: Node, strides: Strides | None, shape: Shape) -> Order | No
     if not strides or strides.offset != 0 or dims.product(source.shape[3:]) != shape[3]:
         return None
     for order in itertools.permutations(range(3)) if source.rank > 3 else ():
-        steps = (dims.product(source.shape[axis + 1 :]) for axis in order)
+        apart = (dims.product(source.shape[axis + 1 :]) for axis in order)
         extents = [source.shape[axis] for axis in order]
         extents[1] *= _group(strides)
-        if (*extents,) == shape[:3] and strides == _expected(shape, *steps, _group(strides)):  # type: ignore[call-arg, arg-type]
+        if (*extents,) == shape[:3] and strides == _expected(shape, *apart, _group(strides)):  # type: ignore[call-arg, arg-type]
             return order
     return None
 
@@ -177,16 +175,16 @@ def by_token(x: Node) -> Part:
 
 
 def _chain(x: Node) -> list[Node]:
-    """Back through moves and steps, as far as they go. The earliest node comes first."""
+    """Back through moves and scalings, as far as they go. The earliest node comes first."""
     chain = [x]
     while len(chain) < _LONGEST_CHAIN:
-        if not (x := x.inputs[0] if is_move(x) else _stepped_from(x)):  # type: ignore[assignment]
+        if not (x := x.inputs[0] if is_move(x) else _scaling_input(x)):  # type: ignore[assignment]
             break
         chain.append(x)
     return chain[::-1]
 
 
-def _steps(chain: list[Node]) -> tuple[Node, ...]:
+def _scalings(chain: list[Node]) -> tuple[Node, ...]:
     return tuple(node for node in chain if not is_move(node))
 
 
@@ -208,37 +206,36 @@ class OperandReader:
     def _norm(self, node: Node) -> tuple[Node, HeadNorm] | None:
         if node.op in NORMS and all(x.is_constant for x in node.inputs[1:]):
             x, gamma, beta = node.inputs
-            return x, HeadNorm(
-                node.op.removesuffix("_norm"), gamma.value, beta.value, node.attrs["epsilon"]
-            )
+            kind, epsilon = node.op.removesuffix("_norm"), node.attrs["epsilon"]
+            return x, HeadNorm(kind, gamma.value, beta.value, epsilon)
         return None
 
     def _changed(self, node: Node, order: Order) -> Part | None:
         """The heads that `node` holds, if it ends a rotation or a norm."""
         if rotated := self._rotations.find(node, order):
             part = self._read(rotated[0])
-            if part.rotation or (part.norm and part.steps):
+            if part.rotation or (part.norm and part.scalings):
                 part = by_token(rotated[0])
-            early = part.early + part.steps
-            return replace(part, early=early, steps=(), rotation=rotated[1])
+            early = part.early + part.scalings
+            return replace(part, early=early, scalings=(), rotation=rotated[1])
         if node.rank == 4 and (normed := self._norm(node)):
             part = self._read(by_head(normed[0], order), plain=True)
-            return replace(part, early=part.steps, steps=(), norm=normed[1])
+            return replace(part, early=part.scalings, scalings=(), norm=normed[1])
         return None
 
     def _read(self, x: Node, plain: bool = False) -> Part:
         chain, found, copied = _chain(x), list[Part](), by_token(x)
         for at, node in enumerate(chain):
-            strides, steps = strides_through(node, chain[at + 1 :]), _steps(chain[at + 1 :])
+            strides, scalings = strides_through(node, chain[at + 1 :]), _scalings(chain[at + 1 :])
             order = _order_of(node, strides, x.shape)
             if order and not plain and (part := self._changed(node, order)):
-                if _last_linear(_without_idle(steps)) == 0:
-                    return replace(part, steps=steps)
+                if _last_linear(_without_idle(scalings)) == 0:
+                    return replace(part, scalings=scalings)
             if part := _in_place(node, strides, x.shape):
-                found.append(replace(part, steps=steps))
-            elif order and not steps and by_head(node, order).shape[1] != x.shape[1]:
+                found.append(replace(part, scalings=scalings))
+            elif order and not scalings and by_head(node, order).shape[1] != x.shape[1]:
                 copied = by_token(by_head(node, order))
-        # The widest is the projection itself. Of those, the last leaves the least to do again.
+        # The widest source is the projection itself. Among equals, the last has the fewest scalings.
         found = [part for part in found if part.heads == found[0].heads]
         return max(reversed(found), key=lambda part: part.width, default=copied)
 
@@ -246,24 +243,23 @@ class OperandReader:
         """From [batch, heads, tokens, size]. If `plain`, norms and rotations are left as they are."""
         part = self._read(x, plain)
         origin = _origin_by_token(x, part.heads)
-        return replace(part, steps=_without_idle(part.steps), origin=origin)
+        return replace(part, scalings=_without_idle(part.scalings), origin=origin)
 
     def _prepared(self, parts: list[Part], dtype: str) -> list[Part] | None:
         """By one kernel. Parts whose heads change come first."""
         sources, scalars = [], []
         for part in parts:
-            early, late = (part.early, part.steps) if part.changes_heads else (part.steps, ())
+            early, late = (part.early, part.scalings) if part.changes_heads else (part.scalings, ())
             done, early = early[: _last_linear(early)], early[_last_linear(early) :]
             source = _replayed(part.source, done)
             if source.dtype == "float32" and self.half and fits_half(source):
                 source = ops.cast(source, "float16")
             sources.append(source)
             zero = _zero(early[0]) if source.dtype in BYTES else 0
-            out_zero = _zero(part.steps[-1]) if dtype in BYTES else 0
+            out_zero = _zero(part.scalings[-1]) if dtype in BYTES else 0
             gain = _gain(late) * (1 if part.norm else _gain(early))
-            scalars.append(
-                [zero, gain, out_zero, part.norm.epsilon / _gain(early) ** 2 if part.norm else 0]
-            )
+            epsilon = part.norm.epsilon / _gain(early) ** 2 if part.norm else 0
+            scalars.append(PartScalars(zero, gain, out_zero, epsilon))
         first, (batch, length, _) = parts[0], parts[0].source.shape
         problem = PrepareHeads(
             *(batch, length, first.size, sources[0].dtype, dtype),
@@ -272,10 +268,7 @@ class OperandReader:
             offsets=tuple(part.offset for part in parts),
             changed=sum(part.changes_heads for part in parts),
         )
-        operands = {
-            "scalars": ops.const(scalars, "float32"),
-            **dict(zip(PARTS, sources, strict=False)),
-        }
+        operands = dict(zip(PARTS, sources, strict=False), scalars=ops.const(scalars, "float32"))
         if first.norm:
             problem = replace(problem, norm=first.norm.kind)
             affine = [(part.norm.gamma, part.norm.beta) for part in parts if part.norm]
@@ -285,18 +278,13 @@ class OperandReader:
             problem = replace(
                 problem, rotary_size=turn.size, interleaved=turn.interleaved, tables=shape[0]
             )
-            operands |= {
-                "cos": ops.broadcast(turn.cos, shape),
-                "sin": ops.broadcast(turn.sin, shape),
-            }
+            operands.update(cos=ops.broadcast(turn.cos, shape), sin=ops.broadcast(turn.sin, shape))
         if len({x.dtype for x in sources}) > 1 or not self._strategy.takes(problem):
             return None
         out = KernelCall(problem, operands, name=base(first.source).name).outputs()["out"]
         out.adopt(side_by_side([(part.origin, part.heads * part.size) for part in parts]))
         starts = itertools.accumulate((part.heads * part.size for part in parts), initial=0)
-        return [
-            Part(out, at, part.heads, part.size) for part, at in zip(parts, starts, strict=False)
-        ]
+        return [Part(out, at, p.heads, p.size) for p, at in zip(parts, starts, strict=False)]
 
     def stored(self, parts: list[Part], dtype: str) -> list[Part | None]:
         """The same with nothing left to do, as `dtype`. None where no kernel takes a part."""
@@ -304,7 +292,7 @@ class OperandReader:
         done = [_in_projection(part, parts, dtype, shared) for part in parts]
         # A quantizer joins a kernel that is there anyway, so that one GEMM can make all parts.
         joins = any(part.changes_heads for part in parts) and dtype in BYTES
-        waiting = [i for i, part in enumerate(parts) if not done[i] or (joins and part.steps)]
+        waiting = [i for i, part in enumerate(parts) if not done[i] or (joins and part.scalings)]
         waiting.sort(key=lambda i: not parts[i].changes_heads)
         while waiting:
             alike = [i for i in waiting if _can_share_kernel(parts[waiting[0]], parts[i])]
@@ -330,27 +318,27 @@ def _can_share_kernel(first: Part, part: Part) -> bool:
 def _in_projection(
     part: Part, all_parts: list[Part], dtype: str, shared: dict[Node, Node]
 ) -> Part | None:
-    """With its steps taken on all of its source, whose epilogue can absorb them."""
+    """With its scalings applied to all of its source, whose epilogue can absorb them."""
     if part.changes_heads:
         return None
     siblings = [each for each in all_parts if base(each.source) is base(part.source)]
-    if not part.steps or part.width == part.heads * part.size:
-        source = _replayed(part.source, part.steps)
-        source.adopt(part.origin if part.steps else None)
+    if not part.scalings or part.width == part.heads * part.size:
+        source = _replayed(part.source, part.scalings)
+        source.adopt(part.origin if part.scalings else None)
         return Part(ops.cast(source, dtype), part.offset, part.heads, part.size)
     if dtype not in BYTES or part.source.dtype not in FLOAT_TYPES:
         return None
     gains, claims = np.zeros(part.width), np.zeros(part.width)
     for each in siblings:
-        if each.changes_heads or _last_linear(each.steps) or each.width != part.width:
+        if each.changes_heads or _last_linear(each.scalings) or each.width != part.width:
             return None
         columns = np.s_[each.offset : each.offset + each.heads * each.size]
-        gains[columns] = _gain(each.steps)
+        gains[columns] = _gain(each.scalings)
         claims[columns] += 1
-    if claims.max() > 1 or len({_zero(each.steps[-1]) for each in siblings}) > 1:
+    if claims.max() > 1 or len({_zero(each.scalings[-1]) for each in siblings}) > 1:
         return None
-    steps = ops.multiply(ops.cast(part.source, "float32"), ops.const(gains, "float32"))
-    source = ops.quantize(steps, ops.const(1, "float32"), part.steps[-1].inputs[2])
+    ratios = ops.multiply(ops.cast(part.source, "float32"), ops.const(gains, "float32"))
+    source = ops.quantize(ratios, ops.const(1, "float32"), part.scalings[-1].inputs[2])
     if claims.all():
         in_order = sorted(siblings, key=lambda each: each.offset)
         source.adopt(side_by_side([(each.origin, each.heads * each.size) for each in in_order]))
@@ -361,11 +349,11 @@ def without_gain(part: Part) -> tuple[Part, float]:
     """For floats, whose constant factor attention can apply to its own results."""
     if part.changes_heads:
         return part, 1.0
-    rounded = [i for i, step in enumerate(part.steps) if static_params(step)]
+    rounded = [i for i, scaling in enumerate(part.scalings) if static_params(scaling)]
     kept = rounded[-1] + 1 if rounded else 0
-    if kept == len(part.steps):
+    if kept == len(part.scalings):
         return part, 1.0
-    return replace(part, steps=part.steps[:kept], origin=None), _gain(part.steps[kept:])
+    return replace(part, scalings=part.scalings[:kept], origin=None), _gain(part.scalings[kept:])
 
 
 def side_by_side(parts: list[tuple[Origin | None, int]]) -> Origin | None:

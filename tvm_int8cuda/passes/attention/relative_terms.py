@@ -8,11 +8,11 @@ import numpy as np
 from ...graph import ops
 from ...graph.ir import Node, in_order
 from ...graph.kernels import base
-from ...graph.reference import compute
+from ...graph.pattern import matches
 from ...support import dims
 from ...support.dims import Shape
-from ..match import FLOAT_TYPES, either_order, is_zero, scaled
-from .diagonals import diagonals, distances, keeps_matrix
+from ..match import ROW_MAJOR_INDEX, is_same_matrix, is_zero, scaled
+from .diagonals import diagonals, distances
 from .scores import PRODUCTS
 
 _DEEPEST = 12
@@ -40,10 +40,7 @@ def _addends(
         yield from _addends(found[0], factor * found[1], swapped, depth - 1)
     elif x and node.op == "transpose" and ops.swap_last(node) is x:
         yield from _addends(x, factor, not swapped, depth - 1)
-    elif x and (
-        (node.op == "reshape" and keeps_matrix(node))
-        or (node.op == "cast" and node.dtype in FLOAT_TYPES)
-    ):
+    elif x and is_same_matrix(node):
         yield from _addends(x, factor, swapped, depth - 1)
     else:
         yield node, factor, swapped
@@ -56,10 +53,11 @@ def _columns_by_diagonal(index: Node, length: dims.Dim, width: int) -> np.ndarra
         columns = [ops.const(index.value - np.arange(dims.largest(length))[:, None] * width)]
     else:
         columns = [
-            column
-            for starts, column in (either_order(index) if index.op == "add" else ())
-            for rows, step in (either_order(starts) if starts.op == "multiply" else ())
-            if step.scalar == width and base(rows).op == "arange" and rows.shape[-1] == 1
+            way["columns"]
+            for way in matches(ROW_MAJOR_INDEX, index)
+            if way["width"].scalar == width
+            and base(rows := way["rows"]).op == "arange"
+            and rows.shape[-1] == 1
         ]
     found = diagonals(columns[0], ahead).get(columns[0]) if columns else None
     return found if found is not None and ((found >= 0) & (found < width)).all() else None
@@ -68,20 +66,13 @@ def _columns_by_diagonal(index: Node, length: dims.Dim, width: int) -> np.ndarra
 def _for_one_entry(table: Node, heads: int) -> np.ndarray | None:
     """[heads, size, columns], of a constant that is repeated for each entry of the batch."""
     nodes = in_order([table])
-    for node in nodes:
-        if not (node.inputs or node.is_constant) or dims.symbols(node.shape[1:]):
-            return None
+    if dims.symbols(dim for node in nodes for dim in node.shape[1:]):
+        return None
     # The first axis is the only free one. Two entries show whether they are alike.
     sizes = dict.fromkeys(dims.symbols(dim for node in nodes for dim in node.shape), 2)
-    values: dict[Node, np.ndarray] = {}
-    for node in nodes:
-        operands = [values[x] for x in node.inputs]
-        values[node] = (
-            compute(node, operands, lambda dim: dims.substitute(dim, sizes))
-            if operands
-            else node.value
-        )
-    matrices = values[table].reshape(-1, *values[table].shape[-2:])
+    if (value := ops.evaluate(nodes, lambda dim: dims.substitute(dim, sizes))) is None:
+        return None
+    matrices = value.reshape(-1, *value.shape[-2:])
     if len(matrices) == 1:
         return matrices.repeat(heads, 0)
     entries = matrices.reshape(-1, heads, *matrices.shape[1:])

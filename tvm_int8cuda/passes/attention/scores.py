@@ -7,10 +7,11 @@ import numpy as np
 from ...graph import ops
 from ...graph.ir import Graph, Node
 from ...graph.kernels import base
+from ...graph.pattern import Op, rule
 from ...support.dims import Shape
 from ..match import (
-    FLOAT_TYPES,
     either_order,
+    is_same_matrix,
     params_source,
     peel_views,
     scaled,
@@ -38,8 +39,8 @@ class Rounding:
 
     def keeps(self, earlier: "Rounding") -> bool:
         """Whether it leaves every result of `earlier` as it is."""
-        steps = np.arange(earlier.low, earlier.high + 1)
-        return np.array_equal(np.rint(np.clip(steps * self.gain, self.low, self.high)), steps)
+        levels = np.arange(earlier.low, earlier.high + 1)
+        return np.array_equal(np.rint(np.clip(levels * self.gain, self.low, self.high)), levels)
 
 
 @dataclass(frozen=True)
@@ -64,25 +65,25 @@ class Filled:
 
 @dataclass(frozen=True)
 class Scores:
-    """masked_rounding(masks(roundings(product) * scale)) * masked_step."""
+    """masked_rounding(masks(roundings(product) * scale)) * masked_scale."""
 
     product: Node
     roundings: tuple[Rounding, ...] = ()
     scale: float = 1.0
     masks: tuple[Added | Filled, ...] = ()
     masked_rounding: Rounding | None = None
-    masked_step: float = 1.0
+    masked_scale: float = 1.0
     unquantized: bool = False  # see unquantized_product
 
     @property
     def rounding_scalars(self) -> list[float]:
         """As the problem lists them."""
-        last = (*astuple(self.masked_rounding), self.masked_step) if self.masked_rounding else ()
+        last = (*astuple(self.masked_rounding), self.masked_scale) if self.masked_rounding else ()
         return [*(x for rounding in self.roundings for x in astuple(rounding)), *last]
 
     def times(self, factor: float) -> "Scores":
         if self.masked_rounding:
-            return replace(self, masked_step=self.masked_step * factor)
+            return replace(self, masked_scale=self.masked_scale * factor)
         masks = tuple(mask.times(factor) for mask in self.masks)
         return replace(self, scale=self.scale * factor, masks=masks)
 
@@ -91,19 +92,19 @@ class Scores:
             raise UnfusableError("the scores are quantized between two masks")
         return replace(self, masks=(*self.masks, mask))
 
-    def quantized(self, step: float, zero: int, dtype: str) -> "Scores":
-        """And dequantized."""
+    def quantized(self, unit: float, zero: int, dtype: str) -> "Scores":
+        """After a quantize and a dequantize with the scale `unit`."""
         bounds = np.iinfo(dtype).min - zero, np.iinfo(dtype).max - zero
         if self.masked_rounding:
             raise UnfusableError("the masked scores are quantized twice")
         if any(isinstance(m, Filled) and m.value > ABSORBING for m in self.masks):
             raise UnfusableError("its scores are filled with a small number, and then quantized")
         if self.masks:
-            return replace(self, masked_rounding=Rounding(1 / step, *bounds), masked_step=step)
-        rounding = Rounding(self.scale / step, *bounds)
+            return replace(self, masked_rounding=Rounding(1 / unit, *bounds), masked_scale=unit)
+        rounding = Rounding(self.scale / unit, *bounds)
         if self.roundings and rounding.keeps(self.roundings[-1]):
-            return replace(self, scale=step)
-        return replace(self, roundings=(*self.roundings, rounding), scale=step)
+            return replace(self, scale=unit)
+        return replace(self, roundings=(*self.roundings, rounding), scale=unit)
 
 
 def _dequantized(graph: Graph, node: Node, reach: int) -> Scores | None:
@@ -126,19 +127,18 @@ def _before_dynamic_quantizer(x: Node, zero: Node) -> tuple[Node, Node] | None:
     return (replay(quantize.inputs[0]), base(quantize.inputs[1])) if is_own_range else None
 
 
-def unquantized_product(node: Node) -> Node | None:
+@rule(Op("multiply", Op("cast", Op("int_matmul", named="sums")), "scales"))
+def unquantized_product(node: Node, sums: Node, scales: Node) -> Node | None:
     """The float product that this stands for, if it quantizes both operands at run time.
 
     The range of the probabilities is known only once all of them are, so no one kernel can do that.
     """
-    for sums, scales in either_order(node) if node.op == "multiply" else ():
-        if sums.op != "cast" or sums.inputs[0].op != "int_matmul" or base(scales).op != "multiply":
-            continue
-        a, b, a_zero, b_zero = sums.inputs[0].inputs
-        left, right = _before_dynamic_quantizer(a, a_zero), _before_dynamic_quantizer(b, b_zero)
-        if left and right and set(map(base, base(scales).inputs)) == {left[1], right[1]}:
-            return ops.matmul(left[0], right[0])
-    return None
+    (a, b, a_zero, b_zero), scales = sums.inputs, base(scales)
+    left, right = _before_dynamic_quantizer(a, a_zero), _before_dynamic_quantizer(b, b_zero)
+    if not (left and right and scales.op == "multiply"):
+        return None
+    is_rescaled = set(map(base, scales.inputs)) == {left[1], right[1]}
+    return ops.matmul(left[0], right[0]) if is_rescaled else None
 
 
 def find_scores(graph: Graph, node: Node, reach: int = _LONGEST_WAY) -> Scores | None:
@@ -149,8 +149,7 @@ def find_scores(graph: Graph, node: Node, reach: int = _LONGEST_WAY) -> Scores |
         return Scores(node)
     if product := unquantized_product(node):
         return Scores(product, unquantized=True)
-    keeps_matrix = node.op == "reshape" and node.shape[-2:] == node.inputs[0].shape[-2:]
-    if keeps_matrix or (node.op == "cast" and node.dtype in FLOAT_TYPES):
+    if is_same_matrix(node):
         return find_scores(graph, node.inputs[0], reach - 1)
     if node.op == "dequantize":
         return _dequantized(graph, node, reach - 1)

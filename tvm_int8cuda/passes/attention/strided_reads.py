@@ -30,8 +30,8 @@ class Strides(NamedTuple):
 
     @staticmethod
     def of(shape: Shape) -> "Strides":
-        steps = [dims.product(shape[i + 1 :]) for i in range(len(shape))]
-        return Strides(0, tuple(axis_of([run]) for run in zip(shape, steps, strict=True)))
+        strides = [dims.product(shape[i + 1 :]) for i in range(len(shape))]
+        return Strides(0, tuple(axis_of([run]) for run in zip(shape, strides, strict=True)))
 
     def reshaped(self, shape: Shape) -> "Strides | None":
         left, axes = list(axis_of(run for axis in self.axes for run in axis)), []
@@ -67,7 +67,8 @@ class Strides(NamedTuple):
         if move.op == "slice":
             start, run = move.attrs["start"], (move.shape[at], stride * move.attrs["step"])
         else:
-            start, run = move.inputs[1].scalar + extent * (move.inputs[1].scalar < 0), (1, 0)
+            index = move.inputs[1].scalar
+            start, run = index + extent if index < 0 else index, (1, 0)
         axes = (*self.axes[:at], axis_of([run]), *self.axes[at + 1 :])
         return Strides(self.offset + start * stride, axes).reshaped(move.shape)
 

@@ -8,7 +8,8 @@ import numpy as np
 
 from ...graph import ops
 from ...graph.ir import Node
-from ...graph.reference import ELEMENTWISE, REDUCTIONS
+from ...graph.pattern import Op, rule
+from ...problems.elementwise import ELEMENTWISE, REDUCTIONS
 from ...support import dims
 from ...support.dims import Shape
 
@@ -41,9 +42,8 @@ def _past_picks(node: Node) -> Node | None:
     axis = node.attrs["axis"]
     shape = ops.resized(image.shape, axes[axis], node.shape[axis])
     attrs = node.attrs | {"axis": axes[axis]}
-    return ops.transpose(
-        ops.make(node.op, [image, *node.inputs[1:]], shape, node.dtype, **attrs), axes
-    )
+    picked = ops.make(node.op, [image, *node.inputs[1:]], shape, node.dtype, **attrs)
+    return ops.transpose(picked, axes)
 
 
 def _channel_axes(shape: Shape, images: dims.Dim, channels: dims.Dim) -> int | None:
@@ -52,12 +52,11 @@ def _channel_axes(shape: Shape, images: dims.Dim, channels: dims.Dim) -> int | N
     return next((n for n in counts if dims.product(shape[1 : 1 + n]) == channels), None)
 
 
-def _past_reshape(node: Node) -> Node | None:
-    """One that regroups the channels among themselves, and the pixels among themselves."""
-    source = node.inputs[0] if node.op == "reshape" else node
-    if source.op != "transpose" or source is node or source.attrs["axes"][0] != 0:
+@rule(Op("reshape", Op("transpose", "image", named="source")))
+def _past_reshape(node: Node, source: Node, image: Node) -> Node | None:
+    """For a reshape that regroups the channels among themselves, and the pixels among themselves."""
+    if (axes := source.attrs["axes"])[0] != 0:
         return None
-    (image,), axes = source.inputs, source.attrs["axes"]
     # The axes that come first here are the last in memory, in any order: a shuffle of channels.
     leading = axes.index(1) - 1
     if leading == 0 or axes[1 + leading :] != tuple(range(1, source.rank - leading)):
@@ -72,16 +71,13 @@ def _past_reshape(node: Node) -> Node | None:
 
 
 def _past_other_operands(node: Node) -> Node | None:
-    """Such as a model's input, or a gate from a linear layer: those are transposed instead."""
+    """Where an image meets a model's input or a linear layer's gate, that is transposed instead."""
     if node.op not in ELEMENTWISE and node.op != "concat":
         return None
     images = [x for x in node.inputs if x.rank == node.rank and _is_image(x)]
     others = [x for x in node.inputs if x not in images and x.size != 1 and not x.is_constant]
-    if (
-        not images
-        or not others
-        or any(x.op == "transpose" or follows_convolution(x) for x in others)
-    ):
+    would_sink = (x.op == "transpose" or follows_convolution(x) for x in others)
+    if not images or not others or any(would_sink):
         return None
     axes = images[0].attrs["axes"]
     back = np.argsort(axes).tolist()

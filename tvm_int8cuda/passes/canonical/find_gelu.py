@@ -8,7 +8,7 @@ import numpy as np
 
 from ...graph import ops
 from ...graph.ir import Graph, Node, in_order
-from ...graph.reference import ELEMENTWISE
+from ...problems.elementwise import ELEMENTWISE
 from ..match import FLOAT_TYPES
 
 _SMOOTH = ("add", "subtract", "multiply", "divide", "power", "erf", "tanh")
@@ -35,7 +35,7 @@ def _sample(node: Node, source: Node, known: set[Node]) -> np.ndarray | None:
         if each.op not in _SMOOTH or any(operand is None for operand in operands):
             return None
         with np.errstate(all="ignore"):
-            values[each] = ELEMENTWISE[each.op](*(np.asarray(x, "float64") for x in operands))
+            values[each] = ELEMENTWISE[each.op].numpy(*(np.asarray(x, "float64") for x in operands))
     return values[node]
 
 
@@ -48,7 +48,7 @@ def find_gelu(graph: Graph) -> None:
         for _ in range(4 if curve.dtype in FLOAT_TYPES else 0):
             if node is None or node.op not in _SMOOTH:
                 break
-            near, expected = {node, *_sources(node), *sources}, ELEMENTWISE[kind](_POINTS)
+            near, expected = {node, *_sources(node), *sources}, ELEMENTWISE[kind].numpy(_POINTS)
             for source in sources:
                 values = _sample(node, source, near) if source.shape == node.shape else None
                 if values is not None and np.allclose(values, expected, 1e-6, tolerance):

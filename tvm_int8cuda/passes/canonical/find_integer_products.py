@@ -27,10 +27,7 @@ def _narrow(node: Node) -> Node | None:
     """The bytes that a wider integer tensor was made from."""
     if node.op == "cast" and node.inputs[0].dtype in BYTES:
         return node.inputs[0]
-    for dtype in BYTES if node.is_constant else ():
-        if (node.value.astype(dtype) == node.value).all():
-            return ops.cast(node, dtype)
-    return None
+    return next((ops.cast(node, dtype) for dtype in BYTES if node.fits(dtype)), None)
 
 
 def _integer_form(node: Node) -> tuple[Node, Node, Node] | None:
@@ -39,7 +36,7 @@ def _integer_form(node: Node) -> tuple[Node, Node, Node] | None:
     values = _narrow(wide)
     if values is None or wide.shape != node.shape:
         return None
-    if zero.is_constant and (zero.value.astype(values.dtype) == zero.value).all():
+    if zero.fits(values.dtype):
         return values, ops.const(1, "float32"), ops.cast(zero, values.dtype)
     if zero.op == "cast" and zero.inputs[0].dtype == values.dtype:
         return values, ops.const(1, "float32"), zero.inputs[0]
@@ -71,9 +68,8 @@ def _integer_product(graph: Graph, node: Node) -> Node | None:
     if node.op == "matmul" and not (a.varies_along(-1) or b.varies_along(-2)):
         sums, b_scale = ops.matmul(a.values, b.values, a.zero, b.zero), b.scale
     elif node.op == "conv" and not (a.varies_along(0, 1, 2, 3) or b.varies_along(1, 2, 3)):
-        sums = ops.conv(
-            a.values, b.values, node.attrs["window"], node.attrs["groups"], a.zero, b.zero
-        )
+        window, groups = node.attrs["window"], node.attrs["groups"]
+        sums = ops.conv(a.values, b.values, window, groups, a.zero, b.zero)
         b_scale = ops.reshape(b.scale, (-1,))
     elif (
         node.op == "matmul"

@@ -4,6 +4,7 @@ import numpy as np
 
 from ...graph import ops
 from ...graph.ir import Graph, Node
+from ...graph.pattern import Op, rule
 from ..match import FLOAT_TYPES, either_order, scaled
 
 NORMS = ("layer_norm", "rms_norm")
@@ -18,13 +19,9 @@ def _mean_of(node: Node) -> Node | None:
     return total.inputs[0] if isinstance(count, int) and abs(factor * count - 1) < 1e-6 else None
 
 
-def _root_of(node: Node | None) -> Node | None:
-    """x, if the node is its square."""
-    if node and node.op == "power" and node.inputs[1].scalar == 2:
-        return node.inputs[0]
-    if node and node.op == "multiply" and node.inputs[0] is node.inputs[1]:
-        return node.inputs[0]
-    return None
+@rule(Op("power", "x", 2), Op("multiply", "x", "x"))
+def _root_of(node: Node, x: Node) -> Node:
+    return x
 
 
 def _as_power(node: Node) -> tuple[Node, float]:
@@ -41,41 +38,31 @@ def _as_power(node: Node) -> tuple[Node, float]:
     return x, earlier * exponent
 
 
-def _normalized(node: Node) -> tuple[Node, float] | None:
-    """(x, epsilon) if the node is x / sqrt(mean(x * x) + epsilon)."""
-    wanted = {"multiply": -0.5, "divide": 0.5}.get(node.op)
-    for x, factor in either_order(node)[: 1 + (node.op == "multiply")] if wanted else ():
-        total, exponent = _as_power(factor)
-        if exponent != wanted or total.op != "add" or x.shape != node.shape:
-            continue
-        for variance, epsilon in either_order(total):
-            if epsilon.scalar is not None and _root_of(_mean_of(variance)) is x:
-                return x, epsilon.scalar
+@rule(Op(("multiply", "divide"), "x", "factor"))
+def _normalization(node: Node, x: Node, factor: Node) -> Node | None:
+    """If the node is x / sqrt(mean(x * x) + epsilon)."""
+    total, exponent = _as_power(factor)
+    divides = exponent == (0.5 if node.op == "divide" else -0.5)
+    if not divides or total.op != "add" or node.dtype not in FLOAT_TYPES or x.shape != node.shape:
+        return None
+    for variance, epsilon in either_order(total):
+        if epsilon.scalar is not None and (square := _mean_of(variance)) and _root_of(square) is x:
+            one, zero = ops.const(1, x.dtype), ops.const(0, x.dtype)
+            if x.op == "subtract" and _mean_of(x.inputs[1]) is x.inputs[0]:
+                return ops.layer_norm(x.inputs[0], one, zero, epsilon.scalar)
+            return ops.layer_norm(x, one, zero, epsilon.scalar, "rms_norm")
     return None
 
 
-def _normalization(node: Node) -> Node | None:
-    if node.dtype not in FLOAT_TYPES or not (found := _normalized(node)):
-        return None
-    x, epsilon = found
-    one, zero = ops.const(1, x.dtype), ops.const(0, x.dtype)
-    if x.op == "subtract" and _mean_of(x.inputs[1]) is x.inputs[0]:
-        return ops.layer_norm(x.inputs[0], one, zero, epsilon)
-    return ops.layer_norm(x, one, zero, epsilon, "rms_norm")
-
-
 def find_layer_norm(graph: Graph) -> None:
-    def affine(node: Node) -> Node | None:
-        for norm, vector in either_order(node) if node.op in ("multiply", "add") else ():
-            if norm.op not in NORMS or graph.only_user(norm) is not node:
-                continue
-            is_vector = vector.is_constant and np.prod(vector.value.shape[:-1]) == 1
-            if is_vector and norm.shape == node.shape:
-                x, gamma, beta = norm.inputs
-                if node.op == "multiply":
-                    gamma = ops.multiply(gamma, vector)
-                beta = ops.elementwise(node.op, beta, vector)
-                return ops.layer_norm(x, gamma, beta, norm.attrs["epsilon"], norm.op)
-        return None
+    @rule(Op(("multiply", "add"), Op(NORMS, named="norm"), "vector"))
+    def affine(node: Node, norm: Node, vector: Node) -> Node | None:
+        is_vector = vector.is_constant and np.prod(vector.value.shape[:-1]) == 1
+        if not is_vector or norm.shape != node.shape or graph.only_user(norm) is not node:
+            return None
+        x, gamma, beta = norm.inputs
+        gamma = ops.multiply(gamma, vector) if node.op == "multiply" else gamma
+        beta = ops.elementwise(node.op, beta, vector)
+        return ops.layer_norm(x, gamma, beta, norm.attrs["epsilon"], norm.op)
 
     graph.rewrite(_normalization, affine)

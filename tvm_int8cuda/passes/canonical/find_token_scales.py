@@ -15,6 +15,7 @@ import numpy as np
 from ...graph import ops
 from ...graph.ir import Graph, Node
 from ...graph.kernels import base, substitute
+from ...graph.pattern import Op, matches
 from ...problems.rows import GROUP
 from ..match import FLOAT_TYPES, either_order, is_zero, other_operand, scaled, shrink
 
@@ -100,10 +101,8 @@ def _divisor(ratio: Node, scales: dict[Node, RowScale]) -> RowScale | None:
     factor = 1.0
     if found := scaled(ratio):
         ratio, factor = found
-    if ratio.op not in ("multiply", "divide"):
-        return None
-    for x, other in either_order(ratio)[: 1 + (ratio.op == "multiply")]:
-        if (scale := scales.get(other)) and scale.x is x:
+    for way in matches(Op(("multiply", "divide"), "x", "by"), ratio):
+        if (scale := scales.get(way["by"])) and scale.x is way["x"]:
             scale = scale if ratio.op == "divide" else scale.inverse()
             return scale.times(1 / factor) if scale.power == 1 else None
     return None
@@ -112,21 +111,18 @@ def _divisor(ratio: Node, scales: dict[Node, RowScale]) -> RowScale | None:
 def _rounded(node: Node, scales: dict[Node, RowScale]) -> RowScale | None:
     """The s for which the node's values are those of quantize(s.x, s, 0)."""
     if node.op == "quantize" and node.dtype == "int8" and is_zero(shrink(node.inputs[2])):
-        x, step = node.inputs[:2]
-        if (
-            (scale := scales.get(base(step) if step.size == 1 else step))
-            and scale.x is x
-            and scale.power == 1
-        ):
+        x, divisor = node.inputs[:2]
+        scale = scales.get(base(divisor) if divisor.size == 1 else divisor)
+        if scale and scale.x is x and scale.power == 1:
             return scale
-        scale = _divisor(x, scales) if (step.scalar or 0) > 0 else None
-        return scale.times(step.scalar) if scale else None
+        scale = _divisor(x, scales) if (divisor.scalar or 0) > 0 else None
+        return scale.times(divisor.scalar) if scale else None
     low, high, rounds = -math.inf, math.inf, False
     for _ in range(3):
         if node.op == "round":
             node, rounds = node.inputs[0], True
         elif node.op in ("maximum", "minimum"):
-            inner, bound = either_order(node)[node.inputs[0].is_constant]
+            inner, bound = node.inputs[::-1] if node.inputs[0].is_constant else node.inputs
             if bound.scalar is None or not float(bound.scalar).is_integer():
                 return None
             if node.op == "maximum":
@@ -145,24 +141,19 @@ def _restored(
     graph: Graph, values: Node, scale: RowScale, scales: dict[Node, RowScale]
 ) -> list[Node]:
     """The nodes that are `values` times their scale."""
-    found, paths = (
-        [],
-        [(values, 1.0, False)],
-    )  # a node, as a multiple of the values or of the floats
+    # Each path ends in a node that is a multiple of the values or, once scaled, of the floats.
+    found, paths = [], [(values, 1.0, False)]
     for node, factor, is_scaled in paths:
         if is_scaled and _close(factor, 1):
             found.append(node)
             continue
         for user in (each for each in graph.users(node) if each.shape == node.shape):
+            dequantizes = user.op == "dequantize" and user.inputs[1].scalar
             if user.op == "cast" and user.dtype in FLOAT_TYPES:
                 paths.append((user, factor, is_scaled))
             elif (constant := scaled(user)) is not None:
                 paths.append((user, factor * constant[1], is_scaled))
-            elif (
-                user.op == "dequantize"
-                and is_zero(shrink(user.inputs[2]))
-                and user.inputs[1].scalar
-            ):
+            elif dequantizes and is_zero(shrink(user.inputs[2])):
                 paths.append((user, user.inputs[1].scalar, False))
             elif not is_scaled and (by := _multiplier(user, node, scales)) and by.is_like(scale):
                 paths.append((user, factor * by.gain / scale.gain, True))
@@ -181,13 +172,13 @@ def _multiplier(user: Node, node: Node, scales: dict[Node, RowScale]) -> RowScal
 
 
 def _rewrite(graph: Graph, node: Node, scale: RowScale, scales: dict[Node, RowScale]) -> None:
-    step, zero = scale.build(), ops.const(0, "int8")
-    values = ops.quantize(scale.x, step, zero)
-    floats = ops.dequantize(values, step, zero)
+    divisor, zero = scale.build(), ops.const(0, "int8")
+    values = ops.quantize(scale.x, divisor, zero)
+    floats = ops.dequantize(values, divisor, zero)
 
     def multiple(other: RowScale) -> Node:
         factor = other.gain / scale.gain
-        return step if _close(factor, 1) else ops.multiply(step, factor)
+        return divisor if _close(factor, 1) else ops.multiply(divisor, factor)
 
     for each in _restored(graph, node, scale, scales):
         graph.replace(each, ops.cast(floats, each.dtype))
@@ -205,10 +196,8 @@ def _rewrite(graph: Graph, node: Node, scale: RowScale, scales: dict[Node, RowSc
 def find_token_scales(graph: Graph) -> None:
     scales = row_scales(graph)
     # Last first: then a chain is met at its end, and a rewrite never changes a later scale's x.
-    for node in reversed(
-        list(graph.find("quantize", "round", "maximum", "minimum")) if scales else []
-    ):
-        if graph.users(node) and (scale := _rounded(node, scales)):
+    for node in reversed(list(graph.find("quantize", "round", "maximum", "minimum"))):
+        if scales and graph.users(node) and (scale := _rounded(node, scales)):
             _rewrite(graph, node, scale, scales)
 
 

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from ...graph import ops
 from ...graph.ir import Graph, Node
+from ...graph.pattern import Op, rule
 from .channels_last import CONVOLUTIONS
 
 
@@ -19,10 +20,9 @@ def _unpadded(x: Node, zero: Node) -> tuple[Node, list[tuple[int, int]]] | None:
         sides = ops.const(0), x.inputs[2]
         inner, outer = sides if x.op == "quantize" else sides[::-1]
         found = _unpadded(x.inputs[0], inner) if _same(outer, zero) else None
-        return found and (
-            ops.make(x.op, [found[0], *x.inputs[1:]], found[0].shape, x.dtype),
-            found[1],
-        )
+        if not found:
+            return None
+        return ops.make(x.op, [found[0], *x.inputs[1:]], found[0].shape, x.dtype), found[1]
     is_line = x.op == "reshape" and x.rank == 4 and ops.resized(x.shape, 1) == x.inputs[0].shape
     if not (is_line or x.op == "transpose") or not (found := _unpadded(x.inputs[0], zero)):
         return None
@@ -33,16 +33,15 @@ def _unpadded(x: Node, zero: Node) -> tuple[Node, list[tuple[int, int]]] | None:
     return ops.transpose(source, x.attrs["axes"]), [widths[axis] for axis in x.attrs["axes"]]
 
 
-def _join(node: Node) -> Node | None:
-    if (
-        node.op == "dynamic_params"
-        and (pad := node.inputs[0]).op == "pad"
-        and not pad.attrs["value"]
-    ):
-        return ops.make(node.op, pad.inputs, node.shape, node.dtype)  # a range holds 0 anyway
-    if node.op not in CONVOLUTIONS:
-        return None
-    x, w, *zeros = node.inputs
+@rule(Op("dynamic_params", Op("pad", "x", value=0)))
+def _range_without_pad(node: Node, x: Node) -> Node:
+    """A range holds 0 anyway."""
+    return ops.remake(node, [x])
+
+
+@rule(Op(CONVOLUTIONS, "x", "w"))
+def _join(node: Node, x: Node, w: Node) -> Node | None:
+    zeros = node.inputs[2:]
     if not (found := _unpadded(x, zeros[0] if zeros else ops.const(0))):
         return None
     image, (images, (top, bottom), (left, right), channels) = found
@@ -51,10 +50,8 @@ def _join(node: Node) -> Node | None:
     own = node.attrs["window"].padding
     padding = own[0] + top, own[1] + left, own[2] + bottom, own[3] + right
     window = replace(node.attrs["window"], padding=padding)
-    return ops.make(
-        node.op, [image, w, *zeros], node.shape, node.dtype, **node.attrs | {"window": window}
-    )
+    return ops.remake(node, [image, w, *zeros], window=window)
 
 
 def join_pads(graph: Graph) -> None:
-    graph.rewrite(_join)
+    graph.rewrite(_range_without_pad, _join)

@@ -11,12 +11,13 @@ import numpy as np
 from ...graph import ops
 from ...graph.ir import VIEWS, Graph, Node
 from ...graph.kernels import base
-from ...graph.reference import ELEMENTWISE, REDUCTIONS
-from ..match import either_order, peel_views, shrink, static_params
+from ...graph.pattern import Op, matches, rule
+from ...problems.elementwise import ELEMENTWISE, REDUCTIONS
+from ..match import ROW_MAJOR_INDEX, peel_views, shrink, static_params
 from . import channels_last
 
 
-def _remake(node: Node, inputs: list[Node]) -> Node:
+def _rebuilt(node: Node, inputs: list[Node]) -> Node:
     return ops.make(node.op, inputs, ops.broadcast_shape(*(x.shape for x in inputs)), node.dtype)
 
 
@@ -33,7 +34,7 @@ def _sink_broadcast(node: Node) -> Node | None:
     if node.op not in ELEMENTWISE or (node.op == "dequantize" and node.inputs[0].is_constant):
         return None
     small = [shrink(each) for each in node.inputs]
-    return None if small == list(node.inputs) else ops.broadcast(_remake(node, small), node.shape)
+    return None if small == list(node.inputs) else ops.broadcast(_rebuilt(node, small), node.shape)
 
 
 def _sink_transpose(node: Node) -> Node | None:
@@ -55,7 +56,7 @@ def _sink_transpose(node: Node) -> Node | None:
     elif node.op == "pad":
         inner = ops.pad(inputs[0], [node.attrs["widths"][i] for i in back], node.attrs["value"])
     else:
-        inner = _remake(node, inputs)
+        inner = _rebuilt(node, inputs)
     return ops.transpose(inner, axes)
 
 
@@ -69,11 +70,10 @@ def _requantize_alike(node: Node) -> Node | None:
     return None
 
 
-def _move_bytes(node: Node) -> Node | None:
+@rule(Op(("take", "slice", "max_pool"), "x"))
+def _move_bytes(node: Node, x: Node) -> Node | None:
     """Picks from bytes, and dequantizes only what was picked."""
-    if node.op not in ("take", "slice", "max_pool"):
-        return None
-    source, replay = peel_views(node.inputs[0])
+    source, replay = peel_views(x)
     if source.op != "dequantize" or not static_params(source):
         return None
     q, scale, zero = source.inputs
@@ -86,27 +86,25 @@ def _counts_up(indices: Node) -> bool:
     indices = base(indices)
     if indices.is_constant:
         return np.array_equal(indices.value.ravel(), np.arange(indices.value.size))
-    for starts, columns in either_order(indices) if indices.op == "add" else ():
-        for rows, step in either_order(starts) if starts.op == "multiply" else ():
-            sized = step.op == "const" and step.value.ravel().tolist() == [columns.size]
-            crossed = columns.shape[-1:] == (columns.size,) and rows.shape[-1:] == (1,)
-            if sized and crossed and _counts_up(rows) and _counts_up(columns):
-                return True
+    for found in matches(ROW_MAJOR_INDEX, indices):
+        rows, width, columns = found["rows"], found["width"], found["columns"]
+        sized = width.op == "const" and width.value.ravel().tolist() == [columns.size]
+        crossed = columns.shape[-1:] == (columns.size,) and rows.shape[-1:] == (1,)
+        if sized and crossed and _counts_up(rows) and _counts_up(columns):
+            return True
     return indices.op == "arange"
 
 
-def _take_everything(node: Node) -> Node | None:
-    if node.op != "take" or node.inputs[1].size != node.inputs[0].shape[node.attrs["axis"]]:
-        return None
-    return ops.reshape(node.inputs[0], node.shape) if _counts_up(node.inputs[1]) else None
+@rule(Op("take", "x", "indices"))
+def _take_everything(node: Node, x: Node, indices: Node) -> Node | None:
+    takes_all = indices.size == x.shape[node.attrs["axis"]] and _counts_up(indices)
+    return ops.reshape(x, node.shape) if takes_all else None
 
 
-def _unflatten_batch(node: Node) -> Node | None:
+@rule(Op(("matmul", "int_matmul"), Op("reshape", "a", named="flat"), "b"))
+def _unflatten_batch(node: Node, a: Node, flat: Node, b: Node) -> Node | None:
     """Relay's batch_matmul has one batch axis, so it hides attention's heads between reshapes."""
-    if node.op not in ("matmul", "int_matmul") or node.inputs[0].op != "reshape":
-        return None
-    flat, b, *zeros = node.inputs
-    a = flat.inputs[0]
+    zeros = node.inputs[2:]
     flattened = a.rank > flat.rank == b.rank == 3 and a.shape[-2:] == flat.shape[1:]
     if not flattened or b.shape[0] != flat.shape[0] or any(zero.rank for zero in zeros):
         return None
@@ -115,36 +113,23 @@ def _unflatten_batch(node: Node) -> Node | None:
     return ops.reshape(ops.matmul(a, b, *zeros), node.shape)
 
 
-def _unflatten_softmax(node: Node) -> Node | None:
+@rule(Op("softmax", Op("reshape", "x")))
+def _unflatten_softmax(node: Node, x: Node) -> Node | None:
     """ONNX's version converter flattens the leading axes around a softmax."""
-    if (
-        node.op != "softmax"
-        or node.attrs["axis"] != node.rank - 1
-        or node.inputs[0].op != "reshape"
-    ):
-        return None
-    x = node.inputs[0].inputs[0]
-    flattened = x.rank > node.rank and x.shape[-1] == node.shape[-1]
+    is_last = node.attrs["axis"] == node.rank - 1
+    flattened = is_last and x.rank > node.rank and x.shape[-1] == node.shape[-1]
     return ops.reshape(ops.scan("softmax", x, -1), node.shape) if flattened else None
 
 
-def _never_negative(node: Node) -> Node | None:
+@rule(Op("less_equal", 0, "x"))
+def _never_negative(node: Node, x: Node) -> Node | None:
     """Masks are built with `arange(length) >= 0`, which does not fold when the length is a symbol."""
-    if (
-        node.op == "less_equal"
-        and node.inputs[0].scalar == 0
-        and base(node.inputs[1]).op == "arange"
-    ):
-        return ops.broadcast(ops.const(True), node.shape)
-    return None
+    return ops.broadcast(ops.const(True), node.shape) if base(x).op == "arange" else None
 
 
-def _identity(node: Node) -> Node | None:
-    neutral = {"logical_and": True, "logical_or": False, "multiply": 1, "add": 0}.get(node.op)
-    for x, constant in either_order(node) if neutral is not None else ():
-        if constant.scalar == neutral:
-            return ops.reshape(x, node.shape)
-    return None
+@rule(*(Op(op, "x", e.neutral) for op, e in ELEMENTWISE.items() if e.neutral is not None))
+def _identity(node: Node, x: Node) -> Node:
+    return ops.reshape(x, node.shape)
 
 
 def _merge_equal_nodes(graph: Graph) -> None:
@@ -155,15 +140,13 @@ def _merge_equal_nodes(graph: Graph) -> None:
         if is_weight or node.op in ("input", "foreign", "kernel"):
             continue
         attrs = repr(node.value.tolist()) if node.op == "const" else tuple(node.attrs.items())
-        graph.replace(
-            node, seen.setdefault((node.op, node.inputs, node.shape, node.dtype, attrs), node)
-        )
+        key = node.op, node.inputs, node.shape, node.dtype, attrs
+        graph.replace(node, seen.setdefault(key, node))
 
 
-def _range_ignores_layout(node: Node) -> Node | None:
-    if node.op == "dynamic_params" and node.inputs[0].op in VIEWS:
-        return ops.make(node.op, node.inputs[0].inputs, node.shape, node.dtype)
-    return None
+@rule(Op("dynamic_params", Op(VIEWS, "x")))
+def _range_ignores_layout(node: Node, x: Node) -> Node:
+    return ops.remake(node, [x])
 
 
 def simplify(graph: Graph) -> None:

@@ -9,11 +9,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from ...backends.generated.operators import CUDA, REGISTERS
+from ...backends.generated.types import REGISTERS
 from ...graph.ir import Graph, Node
 from ...graph.kernels import KernelCall, base, substitute
-from ...graph.reference import ELEMENTWISE
 from ...problems import Program
+from ...problems.elementwise import ELEMENTWISE
 from ...problems.program import GATHERING, MAX_OPERANDS, MAX_RESULTS
 from ...strategy.selection import Strategy
 from ...support import dims
@@ -29,21 +29,18 @@ _SMALL = 2**16  # elements, below which a launch costs more than any work on the
 _MOVES = ("transpose", "slice", "broadcast", "arange", "const")
 _PICKS = ("take", "concat", "pad", "max_pool", "sum_pool")
 _REDUCTIONS = (*GATHERING, "cumsum")
-_COSTLY = (
-    *("divide", "floor_mod", "power", "sqrt", "exp", "log", "tanh", "sin", "cos", "erf"),
-    *("sigmoid", "gelu", "gelu_tanh", "quantize", "max_pool", "sum_pool"),
-)
+_COSTLY = ("max_pool", "sum_pool", *(op for op, entry in ELEMENTWISE.items() if entry.costly))
+_SPELLED = ("quantize", "dequantize", *(op for op, entry in ELEMENTWISE.items() if entry.cuda))
 
 
 def refusal(node: Node) -> str | None:
     """Why no generated kernel can compute the node, and what the user can do."""
-    known = (*CUDA, *_MOVES, *_PICKS, *_REDUCTIONS, *DECOMPOSITIONS, "quantize", "dequantize")
-    if node.op not in known:
+    if node.op not in (*_SPELLED, *_MOVES, *_PICKS, *_REDUCTIONS, *DECOMPOSITIONS):
         return f"no kernel of ours computes this {node.op}. Export the model without it"
     for each in (node, *node.inputs):
         if each.dtype not in REGISTERS:
             return f"it works on {each.dtype}. Export it in float32"
-        if not 0 < dims.largest(each.size) < 2**31 - 2**16:
+        if not 0 < each.elements < 2**31 - 2**16:
             return "a tensor is empty, or has 2^31 or more elements. Use a smaller batch"
     reduced = node.attrs["axes"] if node.op in (*GATHERING, "mean") else ()
     if any(dims.may_be_zero(node.inputs[0].shape[axis]) for axis in reduced):
@@ -60,16 +57,10 @@ def folded_nodes(graph: Graph) -> set[Node]:
     folded = set[Node]()
     for node in graph.nodes():
         is_fixed = not dims.symbols([*node.shape, node.attrs.get("start", 0)])
-        follows = (
-            node.op not in ("kernel", "foreign") and node.inputs and folded >= set(node.inputs)
-        )
+        follows = node.op not in ("kernel", "foreign") and node.inputs and folded >= {*node.inputs}
         if node.is_constant or (is_fixed and follows):
             folded.add(node)
     return folded
-
-
-def _elements(node: Node) -> int:
-    return dims.largest(node.size)
 
 
 def _sources(node: Node) -> list[Node]:
@@ -77,14 +68,14 @@ def _sources(node: Node) -> list[Node]:
 
 
 def _is_worth_repeating(node: Node) -> bool:
-    """Whether to compute it again in each reader, rather than write it once."""
+    """Whether to compute it again in each user, rather than write it once."""
     if node.op in _MOVES:
         return True
-    streamed = [x for x in node.inputs if not x.is_constant and _elements(x) * 4 > _elements(node)]
+    streamed = [x for x in node.inputs if not x.is_constant and x.elements * 4 > node.elements]
     if node.op not in ELEMENTWISE or node.op in _COSTLY or len(streamed) > 1:
         return False
     narrows = any(np.dtype(x.dtype).itemsize > np.dtype(node.dtype).itemsize for x in streamed)
-    return not narrows or _elements(node) < _SMALL
+    return not narrows or node.elements < _SMALL
 
 
 @dataclass
@@ -107,9 +98,8 @@ class _Generator:
         for node in nodes:
             if node.op == "kernel" or self.after_a_kernel & set(node.inputs):
                 self.after_a_kernel.add(node)
-            if node.op in _REDUCTIONS or (
-                node.op != "kernel" and self.after_a_reduction & set(node.inputs)
-            ):
+            follows = node.op != "kernel" and self.after_a_reduction & set(node.inputs)
+            if follows or node.op in _REDUCTIONS:
                 self.after_a_reduction.add(node)
         self.before_a_kernel: set[Node] = set()
         for node in reversed(nodes):
@@ -124,7 +114,7 @@ class _Generator:
         return not (node.is_constant or is_whole or refusal(node))
 
     def _is_better_apart(self, node: Node, root: Node, points: int) -> bool:
-        if node.op in _MOVES or _elements(node) * 4 > points:
+        if node.op in _MOVES or node.elements * 4 > points:
             return False
         # What reads a model's inputs runs outside the CUDA graph, and would cut it in two.
         in_the_middle = root in self.after_a_kernel and root in self.before_a_kernel
@@ -141,15 +131,11 @@ class _Generator:
         while waiting:
             node = heapq.heappop(waiting)[-1]
             new = set(_sources(node)) - leaves
-            others = [reader for reader in self.graph.readers(node) if reader not in gone]
+            others = [user for user in self.graph.readers(node) if user not in gone]
+            is_full = len(leaves) + len(new) - 1 > MAX_OPERANDS or len(region.inside) >= MOST_NODES
             if node is root:
                 others = []
-            elif (
-                node in region.cut
-                or not self.takes(node)
-                or len(leaves) + len(new) - 1 > MAX_OPERANDS
-                or len(region.inside) >= MOST_NODES
-            ):
+            elif node in region.cut or not self.takes(node) or is_full:
                 continue
             elif self._is_better_apart(node, root, points):
                 raise CutError(node)
@@ -161,7 +147,7 @@ class _Generator:
             region.inside.add(node)
             gone |= set() if others else {node}
             leaves = leaves - {node} | new
-            points = max(points, _elements(node.inputs[0] if node.op in _REDUCTIONS else root))
+            points = max(points, (node.inputs[0] if node.op in _REDUCTIONS else root).elements)
             for each in new:
                 heapq.heappush(waiting, (-self._place(each), id(each), each))
 
@@ -175,16 +161,16 @@ class _Generator:
         sizes = {node.size, *(x.size for x in node.inputs if node.op in _REDUCTIONS)}
         best, waiting = node, set(self.graph.readers(node))
         while waiting:
-            step = min(waiting, key=self._place)
-            is_alike = step.op in ELEMENTWISE or (step.op == "sum" and step.shape == node.shape)
-            is_early = step in region.inside and self._place(step) < self._place(before)
-            if not is_alike or not is_early or step.size not in sizes:
+            user = min(waiting, key=self._place)
+            is_alike = user.op in ELEMENTWISE or (user.op == "sum" and user.shape == node.shape)
+            is_early = user in region.inside and self._place(user) < self._place(before)
+            if not is_alike or not is_early or user.size not in sizes:
                 break
-            waiting.remove(step)
-            widens = np.dtype(step.dtype).itemsize > np.dtype(best.dtype).itemsize
-            if not waiting and not (widens and _elements(step) >= _SMALL):
-                best = step
-            waiting |= set(self.graph.readers(step))
+            waiting.remove(user)
+            widens = np.dtype(user.dtype).itemsize > np.dtype(best.dtype).itemsize
+            if not waiting and not (widens and user.elements >= _SMALL):
+                best = user
+            waiting |= set(self.graph.readers(user))
         return best
 
     def _cut(self, region: _Region, error: CutError) -> None:
@@ -224,10 +210,8 @@ class _Generator:
 
     def _is_watched(self, node: Node) -> bool:
         """Whether it is rounded to fp16 for another kernel's sake, and so must not overflow."""
-        problems = (
-            each.attrs["problem"] for each in self.graph.readers(node) if each.op == "kernel"
-        )
-        return not all(isinstance(problem, Program) for problem in problems)
+        kernels = (each for each in self.graph.readers(node) if each.op == "kernel")
+        return not all(isinstance(each.attrs["problem"], Program) for each in kernels)
 
     def generate(self, root: Node) -> None:
         region, call = _Region(root), None

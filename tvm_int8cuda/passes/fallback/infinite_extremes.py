@@ -3,17 +3,17 @@
 Of no values, or of nothing but -inf, the maximum is -inf. Our own kernels have that right.
 """
 
+import math
+
 from ...graph import ops
 from ...graph.ir import Graph
-from ...graph.reference import extremes
 
 
 def allow_infinite_extremes(graph: Graph) -> None:
     for node in graph.find("max", "min"):
         if "float" in node.dtype:
-            infinity = extremes(node.dtype)[node.op == "min"]
+            infinity = math.inf if node.op == "min" else -math.inf
             is_infinite = ops.cast(ops.elementwise("equal", node.inputs[0], infinity), "int32")
-            not_all = ops.elementwise(
-                "equal", ops.reduce("min", is_infinite, node.attrs["axes"]), 0
-            )
+            all_are = ops.reduce("min", is_infinite, node.attrs["axes"])
+            not_all = ops.elementwise("equal", all_are, 0)
             graph.replace(node, ops.elementwise("where", not_all, node, infinity))

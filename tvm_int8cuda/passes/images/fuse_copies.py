@@ -3,13 +3,12 @@
 One is the next layer's. The other is for a Concat, or is the float that a residual sum needs.
 """
 
-from dataclasses import replace
-
 from ...graph import ops
 from ...graph.ir import Graph, Node
-from ...graph.kernels import KernelCall, base, substitute, upgrade
+from ...graph.kernels import KernelCall, base, steps_of, substitute, upgrade, with_steps
 from ...problems import Conv2d, Copy, Product
 from ...problems.base import BYTES
+from ...problems.epilogue import BoundStep
 from ...strategy.selection import Strategy
 from ..match import static_params
 
@@ -20,13 +19,8 @@ def _is_convolution(node: Node) -> bool:
 
 def _storing(call: KernelCall, quantize: Node) -> KernelCall:
     """The call with these bytes in place of its floats."""
-    assert isinstance(call.problem, Product)
-    e, (scale, zero) = call.problem.epilogue, static_params(quantize) or (1, 0)
-    e = replace(e, out_dtype=quantize.dtype, steps=(*e.steps, "scale"), out_zero=zero != 0)
-    earlier = call.operands["scalars"].value[:-1] if "scalars" in call.operands else ()
-    scalars = ops.const([*earlier, 1 / scale, 0, zero], "float32")
-    problem = replace(call.problem, epilogue=e)
-    return replace(call, problem=problem, operands={**call.operands, "scalars": scalars})
+    (steps, _), (scale, zero) = steps_of(call), static_params(quantize) or (1, 0)
+    return with_steps(call, [*steps, BoundStep("scale", 1 / scale)], zero, out_dtype=quantize.dtype)
 
 
 def _fuse(graph: Graph, strategy: Strategy, quantize: Node, scale: float, zero: int) -> None:
@@ -50,11 +44,11 @@ def _fuse(graph: Graph, strategy: Strategy, quantize: Node, scale: float, zero: 
         other = None
     assert isinstance(call.problem, Product)
     copy = Copy(quantize.dtype, of_bytes=out.dtype in BYTES, zero=zero != 0)
-    problem = replace(call.problem, epilogue=replace(call.problem.epilogue, copy=copy))
+    problem = call.problem.with_epilogue(copy=copy)
     if strategy.candidates(problem)[:1] != strategy.candidates(old)[:1]:
         return
     scalars = ops.const([unit / scale, source_zero, zero], "float32")
-    call = replace(call, problem=problem, operands={**call.operands, "copy_scalars": scalars})
+    call = call.changed(problem, copy_scalars=scalars)
     outputs = call.outputs() if other else upgrade(graph, kernel, call)
     substitute(graph, quantize, outputs["copy"])
     if other:

@@ -11,7 +11,7 @@ import numpy as np
 
 from ...graph import ops
 from ...graph.ir import Graph, Node
-from ...graph.reference import ELEMENTWISE
+from ...problems.elementwise import ELEMENTWISE
 from ...support import dims
 from ..canonical.channels_last import MOVES, follows_convolution
 from ..canonical.simplify import simplify

@@ -27,10 +27,8 @@ def _merged(node: Node) -> Node | None:
 
     def suits(count: int) -> bool:
         row = count * channels * weights.itemsize
-        return (
-            groups % count == count * filters % 16 == row % 4 == 0
-            and max(row, count * filters) >= 32
-        )
+        is_aligned = groups % count == count * filters % 16 == row % 4 == 0
+        return is_aligned and max(row, count * filters) >= 32
 
     # The weights' zero points need the sum of each patch, which only a single group has.
     is_symmetric = (zero == middle(weights.dtype.name)).all()

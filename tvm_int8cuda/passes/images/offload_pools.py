@@ -13,9 +13,7 @@ def offload_pools(graph: Graph, strategy: Strategy) -> None:
         (x,) = pool.inputs
         if x.dtype not in BYTES:
             continue
-        images, height, width, channels = x.shape
-        problem = MaxPool(
-            images, height, width, dims.largest(channels), x.dtype, pool.attrs["window"]
-        )
+        (images, height, width, channels), window = x.shape, pool.attrs["window"]
+        problem = MaxPool(images, height, width, dims.largest(channels), x.dtype, window)
         if strategy.takes(problem):
             substitute(graph, pool, KernelCall(problem, {"x": x}).outputs()["out"])

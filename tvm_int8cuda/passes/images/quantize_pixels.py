@@ -8,6 +8,7 @@ from ...backends.conv.direct import Direct
 from ...graph import ops
 from ...graph.ir import Graph, Node
 from ...graph.kernels import KernelCall, base, upgrade
+from ...graph.pattern import Op, matches
 from ...problems import Conv2d, QuantizePixels
 from ...problems.pixels import PIXEL_BYTES
 from ...strategy.selection import Strategy
@@ -15,12 +16,11 @@ from ..match import static_params
 
 
 def _quantizer_of_planes(graph: Graph, image: Node) -> Node | None:
-    if image.op != "transpose" or image.attrs["axes"] != (0, 2, 3, 1):
-        return None
-    (quantize,) = image.inputs
-    is_static = quantize.op == "quantize" and static_params(quantize)
-    is_private = graph.only_user(image) and graph.only_user(quantize)
-    return quantize if is_static and is_private and quantize.inputs[0].dtype == "float32" else None
+    for found in matches(Op("transpose", Op("quantize", "x", named="q"), axes=(0, 2, 3, 1)), image):
+        is_private = graph.only_user(image) and graph.only_user(found["q"])
+        if is_private and static_params(found["q"]) and found["x"].dtype == "float32":
+            return found["q"]
+    return None
 
 
 def _fused(graph: Graph, strategy: Strategy, call: KernelCall) -> KernelCall | None:
@@ -49,11 +49,9 @@ def _fused(graph: Graph, strategy: Strategy, call: KernelCall) -> KernelCall | N
         return None
     source = {"x": quantize.inputs[0], "scalars": ops.const(params, "float32")}
     filters = call.operands["b"].value.reshape(conv.inputs["b"].largest_shape)
-    operands = {
-        "a": KernelCall(pixels, source, name=quantize.name).outputs()["out"],
-        "b": ops.const(np.pad(filters, [(0, 0)] * 3 + [(0, PIXEL_BYTES - conv.channels)])),
-    }
-    return replace(call, problem=staged, operands={**call.operands, **operands})
+    a = KernelCall(pixels, source, name=quantize.name).outputs()["out"]
+    b = ops.const(np.pad(filters, [(0, 0)] * 3 + [(0, PIXEL_BYTES - conv.channels)]))
+    return call.changed(staged, a=a, b=b)
 
 
 def quantize_pixels(graph: Graph, strategy: Strategy) -> None:

@@ -1,7 +1,5 @@
 """Has a convolution read channels where they lie, so that a Split or Concat needs no kernel."""
 
-from dataclasses import replace
-
 from ...graph.ir import Graph, Node
 from ...graph.kernels import KernelCall, base, upgrade
 from ...problems import Conv2d, JoinedConv2d, Part
@@ -29,16 +27,16 @@ def _with_image_in_parts(graph: Graph, call: KernelCall) -> KernelCall | None:
         return None
     if (image := base(call.operands["a"])).shape[-1:] != (conv.channels,):
         return None
-    pieces = image.inputs if _is_along_channels(image, "concat") else [image]
-    tensors, parts = zip(*map(_as_part, pieces), strict=True)
-    # One kernel can make all of a Concat, which is less than one for each of several parts.
+    inputs = image.inputs if _is_along_channels(image, "concat") else [image]
+    tensors, parts = zip(*map(_as_part, inputs), strict=True)
+    # If several parts still need a launch each, one launch for the whole Concat is cheaper.
     unmade = [x for x in tensors if base(x).op not in ("output", "input") and graph.only_user(x)]
     if tensors == (image,) or len(unmade) > 1 or len(parts) > len(PART_SLOTS):
         return None
     if any(reader.op != "kernel" for reader in graph.readers(image)) and image.op == "concat":
         return None
-    operands = {**call.operands, **dict(zip(PART_SLOTS, tensors, strict=False))}
-    return replace(call, problem=JoinedConv2d(**vars(conv), parts=parts), operands=operands)
+    operands = dict(zip(PART_SLOTS, tensors, strict=False))
+    return call.changed(JoinedConv2d(**vars(conv), parts=parts), **operands)
 
 
 def _with_residual_in_place(graph: Graph, call: KernelCall) -> KernelCall | None:
@@ -51,8 +49,7 @@ def _with_residual_in_place(graph: Graph, call: KernelCall) -> KernelCall | None
         return None
     if part.first % _ALIGNMENT or part.width % _ALIGNMENT:
         return None
-    problem = replace(conv, epilogue=replace(conv.epilogue, residual_part=part))
-    return replace(call, problem=problem, operands={**call.operands, "residual": tensor})
+    return call.changed(conv.with_epilogue(residual_part=part), residual=tensor)
 
 
 def read_parts(graph: Graph, strategy: Strategy) -> None:

@@ -43,7 +43,7 @@ def _unsign(graph: Graph, quantize: Node) -> None:
         unsigned[old].origin = old.origin and old.origin.then(lambda x: x.view("uint8") ^ 128)
     for old in readers:
         inputs = [unsigned[old.inputs[0]], *_unsigned_zero(old)[1:]]
-        graph.replace(old, ops.make(old.op, inputs, old.shape, old.dtype, **old.attrs))
+        graph.replace(old, ops.remake(old, inputs))
 
 
 def unsign_padded_images(graph: Graph) -> None:

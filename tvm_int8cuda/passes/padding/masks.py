@@ -9,8 +9,8 @@ from ...graph import ops
 from ...graph.interpreter import interpret
 from ...graph.ir import Graph, Node, in_order
 from ...graph.kernels import KernelCall, base
-from ...graph.reference import ELEMENTWISE, REDUCTIONS
 from ...problems import Arrays, Attention, PlaceTokens
+from ...problems.elementwise import ELEMENTWISE, REDUCTIONS
 from ...support import dims
 from ..match import either_order
 
@@ -33,11 +33,8 @@ def sources(node: Node) -> set[Node]:
 
 def masking_operands(call: KernelCall) -> dict[str, Node]:
     """Of an attention. DeBERTa's terms are scores like any other, and hide no key."""
-    return {
-        name: x
-        for name, x in call.operands.items()
-        if name in ("mask", "outside", "bias") and base(x).attrs.get("name") != "scores"
-    }
+    given = (name for name in call.operands if name in ("mask", "outside", "bias"))
+    return {n: x for n in given if base(x := call.operands[n]).attrs.get("name") != "scores"}
 
 
 class MaskTrials:

@@ -94,13 +94,10 @@ class _Region:
     def _can_join(self, node: Node) -> bool:
         if (by_row := self.row_operands(node)) is None:
             return False
-        if any(
-            self.is_packed(x) and not is_row for x, is_row in zip(node.inputs, by_row, strict=True)
-        ):
+        if any(self.is_packed(x) for x, row in zip(node.inputs, by_row, strict=True) if not row):
             return False
-        return node.op != "kernel" or self.strategy.takes(
-            node.attrs["problem"].packed(self.rows)[0]
-        )
+        problem = node.attrs["problem"] if node.op == "kernel" else None
+        return not problem or self.strategy.takes(problem.packed(self.rows)[0])
 
     def _feeds_only_rows(self, kernel: Node) -> bool:
         for output in self.graph.users(kernel):
@@ -176,12 +173,8 @@ class _Packer:
         graph = self.region.graph
         call = self.calls.get(tensor.inputs[0]) if tensor.op == "output" else None
         is_last = self.region.nodes.isdisjoint(graph.readers(tensor))
-        if (
-            call
-            and is_last
-            and isinstance(call.problem, Norm)
-            and list(call.problem.outputs) == ["out"]
-        ):
+        only_floats = call and list(call.problem.outputs) == ["out"]
+        if call and is_last and only_floats and isinstance(call.problem, Norm):
             return replace(call, problem=replace(call.problem, unpacks=True)).outputs()["out"]
         return ops.reshape(self._move(self.new[tensor], unpacks=True), tensor.shape)
 
@@ -196,13 +189,9 @@ def _skip(graph: Graph, strategy: Strategy, is_forced: bool) -> None:
     alike = {(c.problem, *masking_operands(c).values()): c for c in calls.values()}
 
     def leading_if_unseen() -> int:
-        if any(
-            "range" in node.attrs["problem"].outputs for node in region.nodes if node.op == "kernel"
-        ):
+        if any("range" in k.attrs["problem"].outputs for k in region.nodes if k.op == "kernel"):
             raise CannotSkipError("the file's dynamic scales depend on the padded positions")
-        leading = leading_tokens_needed(
-            graph, trials, [x for pairs in exits.values() for x in pairs]
-        )
+        leading = leading_tokens_needed(graph, trials, [x for xs in exits.values() for x in xs])
         if leading and not all(trials.hides_padding(call, leading) for call in alike.values()):
             raise CannotSkipError("a first token that is padding would attend to the other padding")
         return leading

@@ -10,15 +10,17 @@ import numpy as np
 
 from ...graph.ir import Graph, Magnitude, Node, in_order
 from ...problems.base import BYTES
+from ...problems.elementwise import ELEMENTWISE
 from ...support import dims
 
 LARGEST_HALF = 65504
-# Trained models have tokens that are some hundred times as loud as the guess for their tensor.
+# Trained models have tokens that are some hundred times as large as the guess for their tensor.
 _HEADROOM = 512
-_FAINTEST = 2**-12  # below this, many of a tensor's values would be subnormal
-_STEPS = 32.0  # from the zero point, for a usual quantized value
+_SMALLEST = 2**-12  # below this, many of a tensor's values would be subnormal
+_USUAL_BYTE = 32.0  # a usual quantized value's distance from the zero point
 _UNIT = Magnitude(1, 1, 1)
-_BOUNDED = ("softmax", "sigmoid", "sin", "cos", "sign", "log")
+_BOUNDED = ["softmax", "log"]  # the size of their results hardly depends on their operands'
+_BOUNDED += [op for op, entry in ELEMENTWISE.items() if max(map(abs, entry.limits)) <= 1]
 
 
 def _of_constant(value: np.ndarray) -> Magnitude:
@@ -56,11 +58,8 @@ def _product(node: Node) -> Magnitude:
         depth = node.inputs[0].shape[-1]
     both, root = _times(a, b), math.sqrt(dims.largest(depth))
     is_average = "softmax" in (node.inputs[0].op, *(x.op for x in node.inputs[0].inputs))
-    return (
-        b
-        if is_average
-        else Magnitude(both.least * root, both.usual * root, max(both.usual * root, both.loudest))
-    )
+    usual = both.usual * root
+    return b if is_average else Magnitude(both.least * root, usual, max(usual, both.peak))
 
 
 def _inverse(x: Magnitude) -> Magnitude:
@@ -69,7 +68,7 @@ def _inverse(x: Magnitude) -> Magnitude:
 
 
 def _quotient(node: Node, a: Magnitude, b: Magnitude) -> Magnitude:
-    """Dividing by a statistic of the same values normalizes them, however faint they were."""
+    """Dividing by a statistic of the same values normalizes them, however small they were."""
     result = _times(a, _inverse(b))
     return result if node.inputs[1].is_constant or b.least else result._replace(least=result.usual)
 
@@ -85,11 +84,13 @@ def _power(x: Magnitude, exponent: float | None) -> Magnitude:
 def _guess(node: Node) -> Magnitude:
     op, x = node.op, [each.magnitude or _UNIT for each in node.inputs]
     if node.dtype in BYTES:
-        return Magnitude(_STEPS, _STEPS, 4 * _STEPS)
+        return Magnitude(_USUAL_BYTE, _USUAL_BYTE, 4 * _USUAL_BYTE)
     if node.is_constant:
         return _of_constant(node.value)
     if op == "input" and "float" in node.dtype:
         return Magnitude(0, 1, 1)
+    if op in ("tanh", "erf"):  # small values stay small
+        return _each(lambda size: min(size, 1), x[0])
     if not x or op in (*_BOUNDED, "kernel", "output", "foreign") or node.dtype == "bool":
         return _UNIT
     if op in ("matmul", "int_matmul", "conv", "int_conv"):
@@ -99,9 +100,7 @@ def _guess(node: Node) -> Magnitude:
     if op == "where":
         return _each(max, *x[1:])
     if op == "concat":
-        return Magnitude(
-            min(m.least for m in x), max(m.usual for m in x), max(m.loudest for m in x)
-        )
+        return Magnitude(min(m.least for m in x), max(m.usual for m in x), max(m.peak for m in x))
     if op in ("maximum", "minimum"):  # a constant is a bound, which few values reach
         free = [m for m, each in zip(x, node.inputs, strict=True) if not each.is_constant]
         return _each(lambda *sizes: max(sizes), *free or x)
@@ -111,22 +110,18 @@ def _guess(node: Node) -> Magnitude:
         return _quotient(node, *x)
     if op in ("power", "sqrt"):
         return _power(x[0], 0.5 if op == "sqrt" else node.inputs[1].scalar)
-    if op in ("tanh", "erf"):
-        return _each(lambda size: min(size, 1), x[0])
     if op == "exp":
         return Magnitude(1, 1, math.exp(min(4 * x[0].usual, 99)))
     if op.endswith("_norm"):
         return _each(math.hypot, *x[1:])
     if op == "dynamic_params":
-        return _scaled(x[0]._replace(loudest=x[0].usual), 1 / _STEPS)
+        return _scaled(x[0]._replace(peak=x[0].usual), 1 / _USUAL_BYTE)
     if op in ("max", "min"):
-        return _scaled(x[0]._replace(loudest=x[0].usual), 4)
+        return _scaled(x[0]._replace(peak=x[0].usual), 4)
     if op == "mean":
-        return x[0]._replace(loudest=x[0].usual)
+        return x[0]._replace(peak=x[0].usual)
     if op in ("sum", "sum_pool"):
-        return _scaled(
-            x[0], max(dims.largest(node.inputs[0].size) / (dims.largest(node.size) or 1), 1)
-        )
+        return _scaled(x[0], max(node.inputs[0].elements / (node.elements or 1), 1))
     return x[0]
 
 
@@ -146,10 +141,10 @@ def guess_magnitudes(graph: Graph) -> None:
 def fits_half(node: Node) -> bool:
     """Whether fp16 is likely to hold it. For a choice in which fp32 would cost a good kernel."""
     guess = magnitude(node)
-    return guess.usual >= _FAINTEST / 16 and guess.loudest * 8 <= LARGEST_HALF
+    return guess.usual >= _SMALLEST / 16 and guess.peak * 8 <= LARGEST_HALF
 
 
 def surely_fits_half(node: Node) -> bool:
-    """With room for outliers, and however faint the model's inputs are."""
+    """With room for outliers, and however small the model's inputs are."""
     guess = magnitude(node)
-    return guess.least >= _FAINTEST and guess.loudest * _HEADROOM <= LARGEST_HALF
+    return guess.least >= _SMALLEST and guess.peak * _HEADROOM <= LARGEST_HALF

@@ -33,8 +33,7 @@ def _narrowed_program(program: Program, slot: str) -> Program | None:
 def _narrowed(problem: Problem, slot: str) -> Problem | None:
     """The problem with that operand or output in fp16, if it can be."""
     if isinstance(problem, Product) and slot in ("out", "residual"):
-        field = {f"{slot}_dtype": "float16"}
-        return replace(problem, epilogue=replace(problem.epilogue, **field))  # type: ignore[arg-type]
+        return problem.with_epilogue(**{f"{slot}_dtype": "float16"})
     if isinstance(problem, Norm | Attention) and slot == "out":
         return replace(problem, out_dtype="float16")
     if isinstance(problem, Norm) and slot == "sum":
@@ -45,11 +44,9 @@ def _narrowed(problem: Problem, slot: str) -> Problem | None:
         return replace(problem, terms=tuple(terms))
     if isinstance(problem, Program):
         return _narrowed_program(problem, slot)
-    return (
-        replace(problem, dtype="float16")
-        if isinstance(problem, FlatProblem | QuantizeRows) and slot == "x"
-        else None
-    )
+    if isinstance(problem, FlatProblem | QuantizeRows) and slot == "x":
+        return replace(problem, dtype="float16")
+    return None
 
 
 def _is_cast_to_half(node: Node) -> bool:
@@ -64,9 +61,8 @@ def _changes(graph: Graph, tensor: Node) -> dict[Node, Problem] | None:
             continue
         if reader.op != "kernel":
             return None
-        touches += [
-            (reader, n) for n, x in KernelCall.of(reader).operands.items() if base(x) is tensor
-        ]
+        operands = KernelCall.of(reader).operands
+        touches += [(reader, name) for name, x in operands.items() if base(x) is tensor]
     changes: dict[Node, Problem] = {}
     for kernel, slot in touches:
         if not (problem := _narrowed(changes.get(kernel, kernel.attrs["problem"]), slot)):

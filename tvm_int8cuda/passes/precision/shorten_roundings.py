@@ -3,38 +3,28 @@
 That is how a file spells a layer whose result is quantized before a residual or an activation.
 """
 
-from dataclasses import replace
-
-from ...graph import ops
 from ...graph.ir import Graph
-from ...graph.kernels import KernelCall, upgrade
+from ...graph.kernels import KernelCall, steps_of, upgrade, with_steps
 from ...problems import Product
+from ...problems.epilogue import BoundStep
 from ...strategy.selection import Strategy
 
-_STEP_FOR_BOUNDS = {(-128, 127): "as_int8", (0, 255): "as_uint8"}
+_STEP_FOR_BOUNDS: dict[tuple[float, float], str] = {(-128, 127): "as_int8", (0, 255): "as_uint8"}
 
 
 def _shortened(call: KernelCall) -> KernelCall | None:
     problem = call.problem
     if not isinstance(problem, Product) or "round" not in problem.epilogue.steps:
         return None
-    if problem.epilogue.gate:  # it counts steps
+    if problem.epilogue.gate:  # a gate refers to steps by their places
         return None
-    *pairs, zero = call.operands["scalars"].value.ravel().tolist()
-    waiting, steps, scalars = list(problem.epilogue.steps), list[str](), list[float]()
-    while waiting:
-        name, count, (x, y) = waiting[0], 1, pairs[:2]
-        if waiting[:2] == ["clip", "round"] and (x, y) in _STEP_FOR_BOUNDS:
-            name, count = _STEP_FOR_BOUNDS[x, y], 2 + (waiting[2:3] == ["scale"])
-            x, y = pairs[4] if count == 3 else 1, 0
-        steps.append(name)
-        scalars += [x, y]
-        del waiting[:count], pairs[: 2 * count]
-    return replace(
-        call,
-        problem=replace(problem, epilogue=replace(problem.epilogue, steps=tuple(steps))),
-        operands={**call.operands, "scalars": ops.const([*scalars, zero], "float32")},
-    )
+    steps, out_zero = steps_of(call)
+    for at, step in enumerate(steps):
+        names = [each.name for each in steps[at : at + 3]]
+        if names[:2] == ["clip", "round"] and (name := _STEP_FOR_BOUNDS.get((step.x, step.y))):
+            count, scale = (3, steps[at + 2].x) if names[2:] == ["scale"] else (2, 1)
+            steps[at : at + count] = [BoundStep(name, scale)]
+    return with_steps(call, steps, out_zero)
 
 
 def shorten_roundings(graph: Graph, strategy: Strategy) -> None:

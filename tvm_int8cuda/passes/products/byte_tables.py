@@ -6,8 +6,9 @@ That is how a file spells an activation when each of its operators is quantized.
 import numpy as np
 
 from ...graph.ir import Graph, Node
-from ...graph.reference import ELEMENTWISE, compute
+from ...graph.reference import compute
 from ...problems.base import BYTES
+from ...problems.elementwise import ELEMENTWISE
 
 _MOST_OPERATORS = 64
 

@@ -6,16 +6,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from ...graph.ir import Graph, Node
-from ...graph.reference import ELEMENTWISE
+from ...problems.elementwise import ELEMENTWISE
 from ...problems.steps import NUMPY, STEPS
 from ...support import dims
 from ..match import FLOAT_TYPES
 
-# Nothing here rounds, so nothing can hide between the points.
-_OPERATORS = (
-    *("add", "subtract", "multiply", "divide", "negative", "exp", "sigmoid", "tanh", "cast"),
-    *("relu", "maximum", "minimum", "less", "less_equal", "where"),
-)
+# None of these rounds, so nothing can hide between the points.
+_OPERATORS = [op for op, entry in ELEMENTWISE.items() if entry.fuses]
 _MOST_OPERATORS = 8
 _FAR, _NEAR = 1e30, 1e-3
 _POSITIVE = np.concatenate([[_FAR, _NEAR], np.linspace(0, 10, 161), np.geomspace(1e-6, _FAR, 145)])
@@ -69,7 +66,7 @@ def _functions_of(
         operands = [
             values[x] if x in values else x.value.ravel().astype(float) for x in node.inputs
         ]
-        values[node] = ELEMENTWISE[node.op](*operands)
+        values[node] = ELEMENTWISE[node.op].numpy(*operands)
         waiting.remove(node)
         if not waiting and node.dtype in FLOAT_TYPES:
             yield node, values[node]
@@ -87,9 +84,8 @@ def curve_after(graph: Graph, source: Node) -> Curve | None:
                 is_plainer = name == "leaky_relu" and (y == 0 or abs(y - 1) < 1e-9)
                 if is_plainer or not (np.isfinite([x, y]).all() and x > 0):
                     continue
-                if np.allclose(
-                    values, STEPS[name].formula(NUMPY, _POINTS, x, y, None), 1e-6, 1e-6 * x
-                ):
+                expected = STEPS[name].formula(NUMPY, _POINTS, x, y, None)
+                if np.allclose(values, expected, 1e-6, 1e-6 * x):
                     return Curve(end, name, float(x), float(y))
     return None
 

@@ -11,6 +11,7 @@ from ...graph.ir import Graph, Node
 from ...graph.kernels import base
 from ...problems import Epilogue
 from ...problems.base import BYTES
+from ...problems.epilogue import BoundStep, step_scalars
 from ...problems.steps import STEPS, Factor
 from ...support.dims import Dim
 from ..match import FLOAT_TYPES, either_order, other_operand, static_params, stored_form
@@ -18,18 +19,12 @@ from .byte_tables import furthest_table
 from .curves import curve_after, slopes_after
 
 _MOST_STEPS = 12
+_BOUNDS = ("maximum", "minimum")
 _STEP_FOR = {step.operator: name for name, step in STEPS.items() if step.operator}
 
 
 @dataclass
-class Step:
-    name: str
-    x: float = 0
-    y: float = 0
-
-
-@dataclass
-class Tail:
+class Fusion:
     """What turns a product's sums into the value of `node`."""
 
     VECTORS: ClassVar = ("offset", "scale", "bias", "gain")
@@ -44,7 +39,7 @@ class Tail:
     runtime_scale: Node | None = None
     takes_row_scales: bool = False
     row_scales: Node | None = None  # one for each row of the operand a, or for each group in it
-    steps: list[Step] = field(default_factory=list)
+    steps: list[BoundStep] = field(default_factory=list)
     residual: Node | None = None
     out_zero: int = 0
     table: np.ndarray | None = None  # for a step "lookup"; else read at what is stored as uint8
@@ -61,10 +56,10 @@ class Tail:
     def has(self, name: str) -> bool:
         return any(step.name == name for step in self.steps)
 
-    def copy(self) -> "Tail":
+    def copy(self) -> "Fusion":
         return replace(self, steps=copy.deepcopy(self.steps))
 
-    def narrowed(self, node: Node, columns: np.ndarray) -> "Tail":
+    def narrowed(self, node: Node, columns: np.ndarray) -> "Fusion":
         """For a node that is some of the columns."""
         vectors = {name: getattr(self, name)[columns] for name in self.VECTORS}
         return replace(self, node=node, columns=len(columns), **vectors)
@@ -85,8 +80,7 @@ class Tail:
 
     def operands(self, n: Dim) -> dict[str, Node]:
         """Of that epilogue, for a product of n columns."""
-        scalars = [number for step in self.steps for number in (step.x, step.y)]
-        found = {"scalars": ops.const([*scalars, self.out_zero], "float32")}
+        found = {"scalars": ops.const(step_scalars(self.steps, self.out_zero))}
         for name in self.VECTORS:
             vector = ops.const(getattr(self, name), "int32" if name == "offset" else "float32")
             found[name] = ops.broadcast(vector, (n,))
@@ -106,7 +100,7 @@ class Tail:
         elif self.uses_gain:
             return False
         else:
-            self.steps.append(Step("gain", 1))
+            self.steps.append(BoundStep("gain", 1))
             self.gain = factors
         return True
 
@@ -117,7 +111,7 @@ class Tail:
             kind = STEPS[step.name]
             if kind.factor is Factor.STAYS:
                 if abs(factor - 1) > 1e-12:
-                    self.steps.insert(at + 1, Step("scale", factor))
+                    self.steps.insert(at + 1, BoundStep("scale", factor))
                 return
             step.x *= factor
             if kind.operand == "bias":
@@ -146,26 +140,29 @@ class Tail:
 
     def dequantize(self, scale: float, zero: int, dtype: str) -> None:
         limits = np.iinfo(dtype)
-        self.steps += [Step("clip", limits.min - zero, limits.max - zero), Step("round")]
+        self.steps += [BoundStep("clip", limits.min - zero, limits.max - zero), BoundStep("round")]
         self.out_zero = 0
         self.multiply(scale)
 
 
-def _per_column(tail: Tail, node: Node) -> np.ndarray | None:
+def _clip(op: str, bound: float) -> BoundStep:
+    return BoundStep("clip", *((bound, np.inf) if op == "maximum" else (-np.inf, bound)))
+
+
+def _per_column(fusion: Fusion, node: Node) -> np.ndarray | None:
     """A constant as a vector along the product's columns."""
     if not node.is_constant or not np.isfinite(node.value).all():
         return None
-    if node.size != 1 and not (node.shape[-1] == node.size == tail.node.shape[-1] == tail.columns):
+    columns = fusion.columns
+    if node.size != 1 and not (node.shape[-1] == node.size == fusion.node.shape[-1] == columns):
         return None
-    return np.broadcast_to(node.value.ravel(), tail.columns).astype("float64")
+    return np.broadcast_to(node.value.ravel(), fusion.columns).astype("float64")
 
 
-def _is_by_row(tail: Tail, factor: Node) -> bool:
-    fits = (
-        ops.resized(tail.node.shape, tail.node.rank - 1, 1)
-        == ops.with_rank(factor, tail.node.rank).shape
-    )
-    return tail.takes_row_scales and fits and tail.node.shape[-1] == tail.columns
+def _is_by_row(fusion: Fusion, factor: Node) -> bool:
+    *rows, columns = fusion.node.shape
+    fits = ops.with_rank(factor, fusion.node.rank).shape == (*rows, 1)
+    return fusion.takes_row_scales and fits and columns == fusion.columns
 
 
 def _is_per_tensor(factor: Node) -> bool:
@@ -174,167 +171,155 @@ def _is_per_tensor(factor: Node) -> bool:
     return factor.size == 1 and any(base(each).op in ("slice", "input") for each in parts)
 
 
-def _scale_by(tail: Tail, factor: Node) -> bool:
-    if (vector := _per_column(tail, factor)) is not None:
-        return tail.scale_columns(vector)
-    if not tail.is_affine or tail.bias.any() or tail.runtime_scale or tail.row_scales:
+def _scale_by(fusion: Fusion, factor: Node) -> bool:
+    if (vector := _per_column(fusion, factor)) is not None:
+        return fusion.scale_columns(vector)
+    if not fusion.is_affine or fusion.bias.any() or fusion.runtime_scale or fusion.row_scales:
         return False
-    if _is_by_row(tail, factor) and not _is_per_tensor(factor):
-        tail.row_scales = ops.cast(factor, "float32")
+    if _is_by_row(fusion, factor) and not _is_per_tensor(factor):
+        fusion.row_scales = ops.cast(factor, "float32")
         return True
     if factor.op == "multiply":
         for runtime, constant in either_order(factor):
-            if (runtime.size == 1 or _is_by_row(tail, runtime)) and constant.is_constant:
-                return _scale_by(tail, constant) and _scale_by(tail, runtime)
-    if factor.size == 1 and tail.takes_runtime_scale:
-        tail.runtime_scale = ops.cast(base(factor), "float32")
-    return tail.runtime_scale is not None
+            if (runtime.size == 1 or _is_by_row(fusion, runtime)) and constant.is_constant:
+                return _scale_by(fusion, constant) and _scale_by(fusion, runtime)
+    if factor.size == 1 and fusion.takes_runtime_scale:
+        fusion.runtime_scale = ops.cast(base(factor), "float32")
+    return fusion.runtime_scale is not None
 
 
-def _add(tail: Tail, other: Node) -> bool:
-    vector = _per_column(tail, other)
-    if vector is not None and (tail.is_affine or tail.steps[-1].name == "bias"):
-        tail.bias = tail.bias + vector
+def _add(fusion: Fusion, other: Node) -> bool:
+    vector = _per_column(fusion, other)
+    if vector is not None and (fusion.is_affine or fusion.steps[-1].name == "bias"):
+        fusion.bias = fusion.bias + vector
         return True
-    if vector is not None and not tail.bias.any():
-        tail.steps = [*(step for step in tail.steps if step.name != "bias"), Step("bias")]
-        tail.bias = vector
+    if vector is not None and not fusion.bias.any():
+        fusion.steps = [*(step for step in fusion.steps if step.name != "bias"), BoundStep("bias")]
+        fusion.bias = vector
         return True
-    if tail.residual or other.shape != tail.node.shape:
+    if fusion.residual or other.shape != fusion.node.shape:
         return False
-    tail.residual, scale, zero = stored_form(other)
-    tail.steps.append(Step("residual", scale, zero))
+    fusion.residual, scale, zero = stored_form(other)
+    fusion.steps.append(BoundStep("residual", scale, zero))
     return True
 
 
-def _absorb_float(tail: Tail, user: Node) -> bool:
-    is_first = user.inputs[0] is tail.node
-    other = other_operand(user, tail.node) if len(user.inputs) == 2 else user
+def _absorb_float(fusion: Fusion, user: Node) -> bool:
+    is_first = user.inputs[0] is fusion.node
+    other = other_operand(user, fusion.node) if len(user.inputs) == 2 else user
     if user.op == "cast":
         return user.dtype in FLOAT_TYPES
     if user.op == "multiply":
-        return _scale_by(tail, other)
+        return _scale_by(fusion, other)
     if user.op == "divide" and is_first and other.is_constant:
         with np.errstate(divide="ignore"):
-            return _scale_by(tail, ops.const(1 / other.value.astype("float64")))
+            return _scale_by(fusion, ops.const(1 / other.value.astype("float64")))
     if user.op == "add":
-        return _add(tail, other)
+        return _add(fusion, other)
     if user.op == "subtract" and is_first and other.is_constant:
-        return _add(tail, ops.elementwise("negative", other))
+        return _add(fusion, ops.elementwise("negative", other))
     if user.op in _STEP_FOR:
-        tail.steps.append(Step(_STEP_FOR[user.op], 1))
+        fusion.steps.append(BoundStep(_STEP_FOR[user.op], 1))
     elif user.op == "maximum" and other.scalar == 0:
-        tail.steps.append(Step("relu"))
-    elif (
-        user.op in ("maximum", "minimum") and other.scalar is not None and np.isfinite(other.scalar)
-    ):
-        bounds = (other.scalar, np.inf) if user.op == "maximum" else (-np.inf, other.scalar)
-        tail.steps.append(Step("clip", *bounds))
+        fusion.steps.append(BoundStep("relu"))
+    elif user.op in _BOUNDS and other.scalar is not None and np.isfinite(other.scalar):
+        fusion.steps.append(_clip(user.op, other.scalar))
     elif user.op == "quantize" and (params := static_params(user)):
-        tail.quantize(*params, user.dtype)
+        fusion.quantize(*params, user.dtype)
     else:
         return False
     return True
 
 
-def _absorb(tail: Tail, user: Node) -> bool:
+def _absorb(fusion: Fusion, user: Node) -> bool:
     if user.op == "reshape":
         return True
-    if user.shape != tail.node.shape or len(tail.steps) >= _MOST_STEPS:
+    if user.shape != fusion.node.shape or len(fusion.steps) >= _MOST_STEPS:
         return False
-    if tail.node.dtype in FLOAT_TYPES:
-        return _absorb_float(tail, user)
-    if tail.node.dtype == "int32":
-        if (
-            user.op == "add"
-            and (vector := _per_column(tail, other_operand(user, tail.node))) is not None
-        ):
-            tail.offset = tail.offset + vector.astype("int64")
+    if fusion.node.dtype in FLOAT_TYPES:
+        return _absorb_float(fusion, user)
+    other = other_operand(user, fusion.node) if len(user.inputs) == 2 else user
+    if fusion.node.dtype == "int32":
+        if user.op == "add" and (vector := _per_column(fusion, other)) is not None:
+            fusion.offset = fusion.offset + vector.astype("int64")
             return True
         return user.op == "cast" and user.dtype == "float32"
-    if (
-        user.op in ("maximum", "minimum")
-        and (bound := other_operand(user, tail.node).scalar) is not None
-    ):
-        bound -= tail.out_zero
-        tail.steps.append(
-            Step("clip", *((bound, np.inf) if user.op == "maximum" else (-np.inf, bound)))
-        )
+    if user.op in _BOUNDS and other.scalar is not None:
+        fusion.steps.append(_clip(user.op, other.scalar - fusion.out_zero))
         return True
     params = static_params(user) if user.op == "dequantize" else None
-    if params is None or params[1] != tail.out_zero:
+    if params is None or params[1] != fusion.out_zero:
         return False
-    tail.dequantize(*params, tail.node.dtype)
+    fusion.dequantize(*params, fusion.node.dtype)
     return True
 
 
-def _ending_in_table(graph: Graph, chain: list[Tail]) -> Tail | None:
-    """From the first bytes in the chain from which a table reaches further than the steps do."""
-    reached = {tail.node for tail in chain}
-    for tail in chain:
-        found = furthest_table(graph, tail.node) if tail.node.dtype in BYTES else None
+def _ending_in_table(graph: Graph, chain: list[Fusion]) -> Fusion | None:
+    """The first fusion of bytes in the chain that a table takes further than steps can."""
+    reached = {fusion.node for fusion in chain}
+    for fusion in chain:
+        found = furthest_table(graph, fusion.node) if fusion.node.dtype in BYTES else None
         if found and found[0] not in reached:
-            zero = tail.out_zero - np.iinfo(tail.node.dtype).min
-            return replace(tail, node=found[0], table=found[1], out_zero=zero)
+            zero = fusion.out_zero - np.iinfo(fusion.node.dtype).min
+            return replace(fusion, node=found[0], table=found[1], out_zero=zero)
     return None
 
 
-def _past_table(graph: Graph, tail: Tail) -> list[Tail]:
-    """The tails that read the table on their way, as one must that adds a residual to it."""
-    user = graph.only_user(tail.node)
+def _past_table(graph: Graph, fusion: Fusion) -> list[Fusion]:
+    """Longer fusions, which read the table in a step, so that a residual can follow it."""
+    user = graph.only_user(fusion.node)
     params = static_params(user) if user and user.op == "dequantize" else None
-    if not user or not params or tail.table is None or len(tail.steps) + 2 >= _MOST_STEPS:
+    if not user or not params or fusion.table is None or len(fusion.steps) + 2 >= _MOST_STEPS:
         return []
-    lowest, zero = np.iinfo(tail.node.dtype).min, tail.out_zero
-    steps = [Step("clip", -zero, 255 - zero), Step("lookup", params[0], params[1] - lowest)]
-    table = np.roll(tail.table.astype("int16") - lowest, -zero).astype("uint8")
-    return follow(
-        graph, replace(tail, node=user, steps=tail.steps + steps, table=table, out_zero=0)
-    )
+    lowest, zero = np.iinfo(fusion.node.dtype).min, fusion.out_zero
+    lookup = BoundStep("lookup", params[0], params[1] - lowest)
+    steps = [*fusion.steps, BoundStep("clip", -zero, 255 - zero), lookup]
+    table = np.roll(fusion.table.astype("int16") - lowest, -zero).astype("uint8")
+    return follow(graph, replace(fusion, node=user, steps=steps, table=table, out_zero=0))
 
 
-def _slopes(graph: Graph, tail: Tail) -> tuple[Node, np.ndarray] | None:
-    has_room = len(tail.steps) < _MOST_STEPS and not tail.uses_gain
-    by_column = tail.node.shape[-1:] == (tail.columns,) and not tail.gate
-    return slopes_after(graph, tail.node) if has_room and by_column else None
+def _slopes(graph: Graph, fusion: Fusion) -> tuple[Node, np.ndarray] | None:
+    has_room = len(fusion.steps) < _MOST_STEPS and not fusion.uses_gain
+    by_column = fusion.node.shape[-1:] == (fusion.columns,) and not fusion.gate
+    return slopes_after(graph, fusion.node) if has_room and by_column else None
 
 
-def empty_tail(node: Node) -> Tail:
+def empty_fusion(node: Node) -> Fusion:
     """The start of a chain. Only an integer product takes scales that are not constant."""
     columns = node.shape[-1] if isinstance(node.shape[-1], int) else 1
     ones, zeros = np.ones(columns), np.zeros(columns)
-    tail = Tail(node, columns, zeros.astype("int64"), scale=ones, bias=zeros, gain=ones)
-    tail.takes_runtime_scale = node.op in ("int_matmul", "int_conv")
-    tail.takes_row_scales = node.op == "int_matmul" and node.inputs[1].rank == 2
-    return tail
+    fusion = Fusion(node, columns, zeros.astype("int64"), scale=ones, bias=zeros, gain=ones)
+    fusion.takes_runtime_scale = node.op in ("int_matmul", "int_conv")
+    fusion.takes_row_scales = node.op == "int_matmul" and node.inputs[1].rank == 2
+    return fusion
 
 
-def follow(graph: Graph, tail: Tail) -> list[Tail]:
-    """The tail, and each longer one. Each value has one reader, so nothing is computed twice."""
-    chain = [tail]
+def follow(graph: Graph, fusion: Fusion) -> list[Fusion]:
+    """The fusion, and each longer one. Each value has one reader, so nothing is computed twice."""
+    chain = [fusion]
     while True:
-        tail = tail.copy()
-        if len(tail.steps) < _MOST_STEPS and (curve := curve_after(graph, tail.node)):
+        fusion = fusion.copy()
+        if len(fusion.steps) < _MOST_STEPS and (curve := curve_after(graph, fusion.node)):
             user: Node | None = curve.end
-            tail.steps.append(Step(curve.name, curve.x, curve.y))
-        elif found := _slopes(graph, tail):
-            user, tail.gain = found
-            tail.steps.append(Step("prelu", 1))
-        elif (user := graph.only_user(tail.node)) and not _absorb(tail, user):
+            fusion.steps.append(BoundStep(curve.name, curve.x, curve.y))
+        elif found := _slopes(graph, fusion):
+            user, fusion.gain = found
+            fusion.steps.append(BoundStep("prelu", 1))
+        elif (user := graph.only_user(fusion.node)) and not _absorb(fusion, user):
             break
         if user is None:
             break
-        if user.op in ("reshape", "cast") and tail.node.dtype in FLOAT_TYPES and not user.origin:
-            user.origin = tail.node.origin  # the same values, so `verify` can still find them
-        tail.node = user
-        chain.append(tail)
+        if user.op in ("reshape", "cast") and fusion.node.dtype in FLOAT_TYPES and not user.origin:
+            user.origin = fusion.node.origin  # the same values, so `verify` can still find them
+        fusion.node = user
+        chain.append(fusion)
     return chain
 
 
-def best_tail(graph: Graph, chain: list[Tail]) -> Tail:
-    def is_stored(tail: Tail) -> bool:
+def best_fusion(graph: Graph, chain: list[Fusion]) -> Fusion:
+    def is_stored(fusion: Fusion) -> bool:
         """Bytes that are only dequantized are best stored as bytes."""
-        return base(tail.node).op != "dequantize" or graph.users(tail.node)[0].op == "result"
+        return base(fusion.node).op != "dequantize" or graph.users(fusion.node)[0].op == "result"
 
     if tabled := _ending_in_table(graph, chain):
         further = [] if tabled.gate else _past_table(graph, tabled)
@@ -342,5 +327,6 @@ def best_tail(graph: Graph, chain: list[Tail]) -> Tail:
     return next(filter(is_stored, reversed(chain)))
 
 
-def longest_tail(graph: Graph, product: Node, group_scales: Node | None = None) -> Tail:
-    return best_tail(graph, follow(graph, replace(empty_tail(product), row_scales=group_scales)))
+def longest_fusion(graph: Graph, product: Node, group_scales: Node | None = None) -> Fusion:
+    start = replace(empty_fusion(product), row_scales=group_scales)
+    return best_fusion(graph, follow(graph, start))

@@ -7,7 +7,9 @@ import numpy as np
 from ...graph import ops
 from ...graph.ir import Graph, Node
 from ...graph.kernels import KernelCall, substitute
+from ...graph.pattern import Op, rule
 from ...problems import Conv2d, DepthwiseConv2d, Epilogue, Gemm, GroupedConv2d, Product
+from ...problems.product import P
 from ...strategy.selection import Strategy
 from ...support import dims
 from ..canonical.find_integer_products import describe
@@ -15,9 +17,9 @@ from ..canonical.find_token_scales import grouped_product
 from ..images.merge_groups import is_depthwise
 from ..images.patch_embeddings import patch_embeddings
 from ..match import FLOAT_TYPES, is_zero, params_source
-from .epilogue_builder import Tail, longest_tail
+from .epilogue_builder import Fusion, longest_fusion
 from .float_products import float_operands
-from .gates import Meeting, find_meetings, gate_at
+from .gates import SidePair, find_side_pairs, gate_at
 
 
 def _as_gemm(node: Node) -> tuple[Gemm, Node, Node]:
@@ -43,6 +45,11 @@ def _as_conv(node: Node) -> tuple[Conv2d, Node, Node]:
     return (GroupedConv2d(**vars(conv), groups=groups) if groups > 1 else conv), x, w
 
 
+def _typed(problem: P, a: Node, b: Node, epilogue: Epilogue) -> P:
+    problem = replace(problem, a_dtype=a.dtype, b_dtype=b.dtype, constant_b=b.is_constant)
+    return replace(problem, epilogue=epilogue)
+
+
 def _only_columns(zero: Node, axis: int) -> bool:
     return zero.size == 1 or zero.shape[axis] == zero.size
 
@@ -66,7 +73,7 @@ def _row_sums(strategy: Strategy, problem: Product, operands: dict[str, Node]) -
     return None
 
 
-def _call(strategy: Strategy, node: Node, tail: Tail) -> KernelCall | str:
+def _call(strategy: Strategy, node: Node, fusion: Fusion) -> KernelCall | str:
     """The kernel, or why there is none."""
     problem, a, b = _as_conv(node) if node.op == "int_conv" else _as_gemm(node)
     _, _, n, k = problem.extents
@@ -77,26 +84,22 @@ def _call(strategy: Strategy, node: Node, tail: Tail) -> KernelCall | str:
     operands = {"a": a, "b": b, "b_zero": ops.broadcast(ops.reshape(b_zero, (-1,)), (n,))}
     b_matrix = ops.reshape(b, (-1, n, k))
 
-    offset = tail.offset
-    foldable = (
-        a_zero.is_constant and b.is_constant and b_zero.is_constant and b_matrix.shape[0] == 1
-    )
-    a_params = bool(tail.runtime_scale) or not (foldable or is_zero(a_zero))
+    offset = fusion.offset
+    foldable = all(x.is_constant for x in (a_zero, b, b_zero)) and b_matrix.shape[0] == 1
+    a_params = bool(fusion.runtime_scale) or not (foldable or is_zero(a_zero))
     if b.is_constant:
         operands["b_sums"] = ops.const(b_matrix.value.sum(-1, "int32"))
     if a_params:
-        scale = tail.runtime_scale or ops.const(1, "float32")
+        scale = fusion.runtime_scale or ops.const(1, "float32")
         pair = [ops.reshape(ops.cast(x, "float32"), (1,)) for x in (scale, a_zero)]
         operands["a_params"] = params_source(scale, a_zero) or ops.concat(pair, 0)
     elif foldable:
         centred_sums = operands["b_sums"].value[0] - k * operands["b_zero"].value.astype("int64")
         offset = offset - a_zero.scalar * centred_sums
-    tail = replace(tail, offset=offset)
-    operands |= tail.operands(n)
-    epilogue = replace(tail.epilogue(), a_params=a_params, b_zero=not is_zero(b_zero))
-    problem = replace(
-        problem, a_dtype=a.dtype, b_dtype=b.dtype, constant_b=b.is_constant, epilogue=epilogue
-    )
+    fusion = replace(fusion, offset=offset)
+    operands |= fusion.operands(n)
+    epilogue = replace(fusion.epilogue(), a_params=a_params, b_zero=not is_zero(b_zero))
+    problem = _typed(problem, a, b, epilogue)
     if isinstance(problem, Conv2d) and not a_params and any(problem.window.padding):
         problem = replace(problem, pad_value=a_zero.scalar)
     if not strategy.takes(problem):
@@ -110,20 +113,14 @@ def _call(strategy: Strategy, node: Node, tail: Tail) -> KernelCall | str:
     return KernelCall(problem, operands, int8_ops=1, name=node.name)
 
 
-def _float_call(graph: Graph, strategy: Strategy, node: Node, tail: Tail) -> KernelCall | str:
+def _float_call(graph: Graph, strategy: Strategy, node: Node, fusion: Fusion) -> KernelCall | str:
     problem, a, b = _as_conv(node) if node.op == "conv" else _as_gemm(node)
     a, b, factors = float_operands(graph, node, a, b)
     b = ops.const(np.ascontiguousarray(b.value)) if b.is_constant else b
-    problem = replace(
-        problem,
-        a_dtype=a.dtype,
-        b_dtype=b.dtype,
-        constant_b=b.is_constant,
-        epilogue=tail.epilogue(),
-    )
+    problem = _typed(problem, a, b, fusion.epilogue())
     if not strategy.takes(problem):
         return strategy.why_not(problem)
-    operands = replace(tail, scale=tail.scale * factors).operands(problem.extents[2])
+    operands = replace(fusion, scale=fusion.scale * factors).operands(problem.extents[2])
     return KernelCall(problem, {"a": a, "b": b, **operands}, name=node.name)
 
 
@@ -131,55 +128,46 @@ def _summed_by_tvm(matrix: Node, k: dims.Dim) -> Node:
     return ops.reduce("sum", ops.cast(ops.reshape(matrix, (-1, k)), "int32"), [1])
 
 
-def _without_odd_zeros(node: Node) -> Node | None:
+@rule(Op("int_matmul", "a", "b", "a_zero", "b_zero"))
+def _without_odd_zeros(node: Node, a: Node, b: Node, a_zero: Node, b_zero: Node) -> Node | None:
     """Zero points for each row or batch entry become corrections that follow the product."""
-    if node.op != "int_matmul":
-        return None
-    a, b, a_zero, b_zero = node.inputs
     if a_zero.size != 1:
         rest = ops.matmul(a, b, ops.const(0, a.dtype), b_zero)
-        zero, other, axis = (
-            a_zero,
-            ops.subtract(ops.cast(b, "int32"), ops.cast(b_zero, "int32")),
-            -2,
-        )
+        zero, other, other_zero, axis = a_zero, b, b_zero, -2
     elif not _only_columns(b_zero, -1):
         rest = ops.matmul(a, b, a_zero, ops.const(0, b.dtype))
-        zero, other, axis = (
-            b_zero,
-            ops.subtract(ops.cast(a, "int32"), ops.cast(a_zero, "int32")),
-            -1,
-        )
+        zero, other, other_zero, axis = b_zero, a, a_zero, -1
     else:
         return None
-    return ops.subtract(
-        rest, ops.multiply(ops.cast(zero, "int32"), ops.reduce("sum", other, [axis]))
-    )
+    sums = ops.reduce("sum", ops.centred(other, other_zero), [axis])
+    return ops.subtract(rest, ops.multiply(ops.cast(zero, "int32"), sums))
 
 
 def _fuse_grouped(graph: Graph, strategy: Strategy, node: Node) -> None:
     if not (found := grouped_product(node)):
         return
-    tail = longest_tail(graph, node, group_scales=found[1])
-    if isinstance(call := _call(strategy, found[0], tail), str):
+    fusion = longest_fusion(graph, node, group_scales=found[1])
+    if isinstance(call := _call(strategy, found[0], fusion), str):
         graph.notes.append(f"{describe(node)} runs in float: {call}")
     else:
-        substitute(graph, tail.node, call.outputs()["out"])
+        substitute(graph, fusion.node, call.outputs()["out"])
 
 
-def _fuse(graph: Graph, strategy: Strategy, node: Node, tail: Tail, count: int = 1) -> str | None:
+def _fuse(
+    graph: Graph, strategy: Strategy, node: Node, fusion: Fusion, count: int = 1
+) -> str | None:
     """`node` stands for `count` of the model's products. Returns why it has no kernel."""
     is_float = node.dtype in FLOAT_TYPES
-    call = _float_call(graph, strategy, node, tail) if is_float else _call(strategy, node, tail)
+    call = _float_call(graph, strategy, node, fusion) if is_float else _call(strategy, node, fusion)
     if isinstance(call, str):
         return call
-    substitute(graph, tail.node, replace(call, int8_ops=count * call.int8_ops).outputs()["out"])
+    substitute(graph, fusion.node, replace(call, int8_ops=count * call.int8_ops).outputs()["out"])
     return None
 
 
-def _fuse_gate(graph: Graph, strategy: Strategy, meeting: Meeting | None) -> bool:
-    gate = gate_at(graph, meeting) if meeting else None
-    return gate is not None and not _fuse(graph, strategy, gate.product, gate.tail, gate.replaces)
+def _fuse_gate(graph: Graph, strategy: Strategy, pair: SidePair | None) -> bool:
+    gate = gate_at(graph, pair) if pair else None
+    return gate is not None and not _fuse(graph, strategy, gate.product, gate.fusion, gate.replaces)
 
 
 def fuse_products(graph: Graph, strategy: Strategy) -> None:
@@ -189,10 +177,10 @@ def fuse_products(graph: Graph, strategy: Strategy) -> None:
         _fuse_grouped(graph, strategy, node)
     floats = {node for node in graph.find("matmul", "conv") if node.dtype in FLOAT_TYPES}
     products = [n for n in graph.nodes() if n in floats or n.op in ("int_matmul", "int_conv")]
-    meetings = find_meetings(graph, products)
+    pairs = find_side_pairs(graph, products)
     # Last first: of two products that meet in a sum, the later one takes the other as its residual.
     for node in reversed(products):
-        if not graph.users(node) or _fuse_gate(graph, strategy, meetings.get(node)):
+        if not graph.users(node) or _fuse_gate(graph, strategy, pairs.get(node)):
             continue
-        if reason := _fuse(graph, strategy, node, longest_tail(graph, node)):
+        if reason := _fuse(graph, strategy, node, longest_fusion(graph, node)):
             graph.notes.append(f"{describe(node)} runs on TVM's default schedule: {reason}")

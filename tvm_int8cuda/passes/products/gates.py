@@ -14,15 +14,16 @@ import numpy as np
 from ...graph import ops
 from ...graph.ir import Graph, Node
 from ...graph.kernels import base
+from ...problems.epilogue import BoundStep
 from ...support import dims
 from ..match import FLOAT_TYPES
-from .epilogue_builder import Step, Tail, best_tail, empty_tail, follow
+from .epilogue_builder import Fusion, best_fusion, empty_fusion, follow
 
 
 @dataclass(frozen=True)
 class Gate:
     product: Node  # not in the graph
-    tail: Tail
+    fusion: Fusion
     replaces: int  # of the model's products
 
 
@@ -32,7 +33,7 @@ class _Side:
 
     product: Node
     columns: np.ndarray
-    tail: Tail
+    fusion: Fusion
 
     def by_column(self, operand: Node) -> np.ndarray:
         """Its share of the weights, or of their zero points."""
@@ -50,7 +51,7 @@ def _picked_columns(part: Node) -> np.ndarray | None:
 
 
 def _sides(graph: Graph, product: Node) -> Iterator[_Side]:
-    whole = follow(graph, empty_tail(product))[-1]
+    whole = follow(graph, empty_fusion(product))[-1]
     if whole.node.shape[-1:] != (whole.columns,):
         return
     if graph.only_user(whole.node):
@@ -65,7 +66,7 @@ def _is_same(x: Node | None, y: Node | None) -> bool:
 
 
 def _can_pair(one: _Side, other: _Side) -> bool:
-    p, q, s, t = one.product, other.product, one.tail, other.tail
+    p, q, s, t = one.product, other.product, one.fusion, other.fusion
     return (
         (p is q or all(len(side.columns) == side.product.shape[-1] for side in (one, other)))
         and (p.inputs[1].dtype, p.shape[:-1], s.columns)
@@ -81,18 +82,17 @@ def _interleaved(even: np.ndarray, odd: np.ndarray) -> np.ndarray:
     return np.stack([even, odd], -1).reshape(*even.shape[:-1], -1)
 
 
-def _joined(even: Tail, odd: Tail, after: Tail) -> Tail | None:
+def _joined(even: Fusion, odd: Fusion, after: Fusion) -> Fusion | None:
     """None if one epilogue cannot do all three."""
     odd = odd.copy()
     is_plain = not (after.bias.any() or after.residual or after.uses_gain or after.has("bias"))
     if not (is_plain and odd.scale_columns(after.scale)):
         return None
     is_late = even.has("bias") or odd.has("bias")
-    first, second = (
-        [Step("bias")] * (is_late and not t.has("bias")) + t.steps for t in (even, odd)
-    )
+    late = [BoundStep("bias")] if is_late else []
+    first, second = (t.steps if t.has("bias") else late + t.steps for t in (even, odd))
     vectors: dict[str, Any] = {
-        name: _interleaved(getattr(even, name), getattr(odd, name)) for name in Tail.VECTORS
+        name: _interleaved(getattr(even, name), getattr(odd, name)) for name in Fusion.VECTORS
     }
     return replace(
         even,
@@ -107,44 +107,44 @@ def _joined(even: Tail, odd: Tail, after: Tail) -> Tail | None:
 
 
 @dataclass(frozen=True)
-class Meeting:
-    """The multiplication of two sides."""
+class SidePair:
+    """Two sides, and the node that multiplies them."""
 
     node: Node
     sides: list[_Side]
 
 
-def gate_at(graph: Graph, meeting: Meeting) -> Gate | None:
+def gate_at(graph: Graph, pair: SidePair) -> Gate | None:
     # A factor that follows is folded into the odd side, so that should be the plainer one.
-    even, odd = sorted(meeting.sides, key=lambda side: -len(side.tail.steps))
-    chain = follow(graph, empty_tail(meeting.node))
-    chain = list(takewhile(lambda after: _joined(even.tail, odd.tail, after), chain))
-    tail = _joined(even.tail, odd.tail, best_tail(graph, chain))
-    if tail is None:
+    even, odd = sorted(pair.sides, key=lambda side: -len(side.fusion.steps))
+    chain = follow(graph, empty_fusion(pair.node))
+    chain = list(takewhile(lambda after: _joined(even.fusion, odd.fusion, after), chain))
+    fusion = _joined(even.fusion, odd.fusion, best_fusion(graph, chain))
+    if fusion is None:
         return None
     operands = list(even.product.inputs)
     for at in range(1, len(operands), 2):  # the weights, and their zero points
-        halves = (side.by_column(side.product.inputs[at]) for side in (even, odd))
-        operands[at] = ops.const(_interleaved(*halves))
+        sides = (side.by_column(side.product.inputs[at]) for side in (even, odd))
+        operands[at] = ops.const(_interleaved(*sides))
     product = ops.matmul(*operands)
     product.name, product.origin = even.product.name, even.product.origin
-    return Gate(product, tail, len({even.product, odd.product}))
+    return Gate(product, fusion, len({even.product, odd.product}))
 
 
-def _meets(user: Node | None, tail: Tail) -> bool:
+def _multiplies(user: Node | None, fusion: Fusion) -> bool:
     if user is None or user.op != "multiply" or user.dtype not in FLOAT_TYPES:
         return False
-    return user.shape == tail.node.shape and user.shape[-1:] == (tail.columns,)
+    return user.shape == fusion.node.shape and user.shape[-1:] == (fusion.columns,)
 
 
-def find_meetings(graph: Graph, products: list[Node]) -> dict[Node, Meeting]:
+def find_side_pairs(graph: Graph, products: list[Node]) -> dict[Node, SidePair]:
     """For each product that is a side of a gate."""
     found: dict[Node, list[_Side]] = defaultdict(list)
     for product in products:
         is_fixed = all(each.is_constant and each.rank <= 2 for each in product.inputs[1::2])
         for side in _sides(graph, product) if is_fixed else ():
-            if _meets(user := graph.only_user(side.tail.node), side.tail):
+            if _multiplies(user := graph.only_user(side.fusion.node), side.fusion):
                 assert user
                 found[user].append(side)
-    pairs = (Meeting(*each) for each in found.items() if len(each[1]) == 2 and _can_pair(*each[1]))
-    return {side.product: meeting for meeting in pairs for side in meeting.sides}
+    pairs = (SidePair(*each) for each in found.items() if len(each[1]) == 2 and _can_pair(*each[1]))
+    return {side.product: pair for pair in pairs for side in pair.sides}

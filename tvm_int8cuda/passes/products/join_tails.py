@@ -2,14 +2,18 @@
 
 import itertools
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from ...graph import ops
 from ...graph.ir import Graph, Node
-from ...graph.kernels import KernelCall, base, upgrade
+from ...graph.kernels import KernelCall, base, steps_of, upgrade, with_steps
 from ...problems import Attention, Gemm, HeadedGemm, Norm, NormedGemm, PrepareHeads, Term
-from ...problems.heads import PARTS
+from ...problems.base import floats
+from ...problems.epilogue import BoundStep
+from ...problems.heads import PARTS, PartScalars
+from ...problems.norm import NormScalars
 from ...strategy.selection import Strategy
 from ...support import dims
 from ...support.dims import Dim
@@ -32,33 +36,27 @@ def _with_norm(graph: Graph, kernel: Node, nth: int) -> KernelCall | None:
     call = KernelCall.of(kernel)
     norm, tensor = call.problem, base(call.operands[f"data{nth}"])
     assert isinstance(norm, Norm)
-    scalars = call.operands["scalars"].value.ravel()
-    affine = scalars[3:].reshape(-1, 2)
+    scalars = NormScalars.of(call.operands["scalars"].value)
     product = _product_behind(tensor, norm.rows, norm.width, norm.ragged)
-    if not product or tuple(affine[nth]) != (1, 0) or graph.readers(tensor) != [kernel]:
+    if not product or tuple(scalars.terms[nth]) != (1, 0) or graph.readers(tensor) != [kernel]:
         return None
-    assert isinstance(product.problem, Gemm)
-    epilogue = replace(product.problem.epilogue, out_dtype="float32")
-    operands = {name: x for name, x in call.operands.items() if name != "scalars"}
-    operands |= {"norm_scalars": ops.const([*scalars[:3], 1, 0], "float32"), **product.operands}
     if len(norm.terms) == 2:
         residual = call.operands[f"data{1 - nth}"]
-        if epilogue.residual_dtype or base(residual) is tensor:
+        if "residual" in product.operands or base(residual) is tensor:
             return None
-        earlier = operands["scalars"].value.ravel()[:-1] if epilogue.steps else np.zeros(0)
-        steps = (*epilogue.steps, "residual")
-        epilogue = replace(epilogue, steps=steps, residual_dtype=residual.dtype)
-        operands["residual"] = residual
-        operands["scalars"] = ops.const(np.r_[earlier, affine[1 - nth], 0], "float32")
-    problem = NormedGemm(
-        replace(product.problem, epilogue=epilogue),
-        replace(norm, terms=(Term("float32", norm.rows),)),
-    )
-    return replace(product, problem=problem, operands=operands)
+        steps = [*steps_of(product)[0], BoundStep("residual", *scalars.terms[1 - nth])]
+        product = with_steps(product, steps, 0, residual_dtype=residual.dtype)
+        product = product.changed(product.problem, residual=residual)
+    assert isinstance(product.problem, Gemm)
+    gemm = product.problem.with_epilogue(out_dtype="float32")
+    problem = NormedGemm(gemm, replace(norm, terms=(Term("float32", norm.rows),)))
+    norm_scalars = ops.const(floats(scalars._replace(terms=[(1, 0)])))
+    operands = {**call.operands, **product.operands, "norm_scalars": norm_scalars}
+    return product.changed(problem, **operands)
 
 
 def _is_faster_inside(norm: Norm) -> bool:
-    """Measured: one that also stores floats is not, nor one of few rows."""
+    """Timings show no gain for a norm that also stores floats, or that has few rows."""
     plain = len(norm.terms) <= 2 and all(term == Term(term.dtype, norm.rows) for term in norm.terms)
     only_bytes = list(norm.outputs) == ["quantized"] and not norm.smoothed
     return plain and only_bytes and dims.largest(norm.rows) > 128
@@ -87,14 +85,14 @@ def _join_norms(graph: Graph, strategy: Strategy) -> None:
 
 
 def _with_heads(call: KernelCall) -> KernelCall | None:
-    """The heads inside their projection. Its columns after theirs become a part that stays as it is."""
+    """PrepareHeads inside its projection, whose remaining columns pass through as one more part."""
     heads, tensor = call.problem, base(call.operands["x0"])
     assert isinstance(heads, PrepareHeads)
-    width, scalars = heads.widths[0], call.operands["scalars"].value.reshape(-1, 4)
+    width, scalars = heads.widths[0], call.operands["scalars"].value
     product = _product_behind(tensor, heads.batch * heads.length, width, heads.ragged)
     counts = heads.heads
     if rest := width // heads.head_size - sum(counts):
-        counts, scalars = (*counts, rest), np.r_[scalars, [[0, 1, 0, 0]]]
+        counts, scalars = (*counts, rest), np.vstack([scalars, PartScalars()])
     *offsets, end = itertools.accumulate((n * heads.head_size for n in counts), initial=0)
     sources = {base(x) for name, x in call.operands.items() if name in PARTS}
     in_order = heads.offsets == tuple(offsets[: len(heads.heads)]) and end == width
@@ -102,18 +100,15 @@ def _with_heads(call: KernelCall) -> KernelCall | None:
         return None
     gemm = product.problem
     assert isinstance(gemm, Gemm)
-    problem = HeadedGemm(
-        replace(gemm, epilogue=replace(gemm.epilogue, out_dtype="float32")),
-        replace(
-            heads, dtype="float32", heads=counts, widths=(width,) * len(counts), offsets=(*offsets,)
-        ),
-    )
+    layout: Any = {"heads": counts, "widths": (width,) * len(counts), "offsets": tuple(offsets)}
+    heads = replace(heads, dtype="float32", **layout)
+    problem = HeadedGemm(gemm.with_epilogue(out_dtype="float32"), heads)
     operands = {**call.operands, **product.operands, "head_scalars": ops.const(scalars, "float32")}
     return replace(product, problem=problem, operands=operands)
 
 
 def _join_heads(graph: Graph, strategy: Strategy, kernel: Node) -> None:
-    """Attention must be all that reads the heads and the projection, which then are one tensor."""
+    """The heads and the projection become one tensor, so only one attention may read them."""
     call = KernelCall.of(kernel)
     tensor, (prepared,) = base(call.operands["x0"]), graph.users(kernel)
     readers = {*graph.readers(tensor), *graph.readers(prepared)} - {kernel}

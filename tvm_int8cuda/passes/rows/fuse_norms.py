@@ -7,7 +7,8 @@ from ...graph.ir import Graph, Node
 from ...graph.kernels import KernelCall, base, substitute
 from ...graph.reference import reduced_in
 from ...problems import Norm, Term
-from ...problems.norm import MAX_TERMS
+from ...problems.base import floats
+from ...problems.norm import MAX_TERMS, NormScalars
 from ...strategy.selection import Strategy
 from ...support import dims
 from ...support.dims import Dim, Shape
@@ -17,7 +18,7 @@ from ..match import FLOAT_TYPES, either_order, scaled, stored_form
 
 
 def _is_product(node: Node) -> bool:
-    """Or one that is only scaled."""
+    """Whether it is a product, apart from scales and casts."""
     node = base(node)
     while node.op in ("multiply", "cast"):
         node = base(max(node.inputs, key=lambda x: (not x.is_constant, x.size == node.size)))
@@ -73,7 +74,7 @@ def _lookup(addend: Node) -> tuple[Node, Node, float, float] | None:
 def _call(graph: Graph, norm: Node) -> KernelCall:
     x, gamma, beta = norm.inputs
     operands = {"gamma": ops.cast(gamma, "float32"), "beta": ops.cast(beta, "float32")}
-    terms, scalars = [], [norm.attrs["epsilon"], 1, 0]
+    terms, params = [], []
     addends = _addends(graph, x)
     for i, addend in enumerate(addends):
         period = _period(addend.shape, x.shape)
@@ -86,12 +87,13 @@ def _call(graph: Graph, norm: Node) -> KernelCall:
             data, scale, zero = stored_form(addend)
             terms.append(Term(data.dtype, period))
         operands[f"data{i}"] = data
-        scalars += [scale, zero]
+        params.append((scale, zero))
     rows, width = dims.product(x.shape[:-1]), dims.largest(x.shape[-1])
     problem = Norm(rows, width, tuple(terms), x.dtype, centres=norm.op == "layer_norm")
     if graph.only_user(x) is None and (len(addends) > 1 or _lookup(x)):
         problem = replace(problem, sum_dtype=x.dtype)
-    operands["scalars"] = ops.const(scalars, "float32")
+    scalars = NormScalars(norm.attrs["epsilon"], gain=1, zero=0, terms=params)
+    operands["scalars"] = ops.const(floats(scalars))
     return KernelCall(problem, operands, name=norm.name)
 
 

@@ -6,6 +6,9 @@ from ...graph import ops
 from ...graph.ir import Graph, Node
 from ...graph.kernels import KernelCall, base, substitute, upgrade
 from ...problems import Attention, DynamicQuantize, FindRange, Norm, Problem, Product
+from ...problems.attention import AttentionScalars
+from ...problems.base import floats
+from ...problems.norm import NormScalars
 from ...strategy.selection import Strategy
 from ..match import FLOAT_TYPES, params_source, static_params, unsmoothed
 
@@ -21,28 +24,29 @@ def fuse_static_quantizers(graph: Graph) -> None:
         call, rounded = KernelCall.of(kernel), base(quantize.inputs[0])
         alone = graph.readers(rounded) == [quantize]
         alone &= not factors or graph.readers(source) == [rounded]
-        problem, scalars = call.problem, call.operands["scalars"].value.copy()
+        problem, vector = call.problem, call.operands["scalars"].value
         if factors and not (isinstance(problem, Norm) and problem.width == x.shape[-1]):
             continue
         if isinstance(problem, Norm) and not problem.quantized_dtype:
-            name, scalars[1:3] = "quantized", (1 / scale, zero)
+            name = "quantized"
+            scalars = floats(NormScalars.of(vector)._replace(gain=1 / scale, zero=zero))
             kept = None if alone else problem.out_dtype
             problem = replace(problem, out_dtype=kept, smoothed=bool(factors))
             problem = replace(problem, quantized_dtype=quantize.dtype, out_zero=zero != 0)
         elif isinstance(problem, Attention) and alone:
-            name, scalars[2:4] = "out", (scalars[2] / scale, zero)
+            name, old = "out", AttentionScalars.of(vector)
+            scalars = floats(old._replace(out_scale=old.out_scale / scale, out_zero=zero))
             problem = replace(problem, out_dtype=quantize.dtype, out_zero=zero != 0)
         else:
             continue
-        operands = {**call.operands, **factors, "scalars": ops.const(scalars)}
-        call = replace(call, problem=problem, operands=operands)
+        call = call.changed(problem, **factors, scalars=ops.const(scalars))
         outputs = call.outputs() if name == "out" else upgrade(graph, kernel, call)
         substitute(graph, quantize, outputs[name])
 
 
 def _gathering(problem: Problem) -> Problem | None:
     if isinstance(problem, Product):
-        return replace(problem, epilogue=replace(problem.epilogue, range=True))
+        return problem.with_epilogue(range=True)
     return replace(problem, range=True) if isinstance(problem, Norm | Attention) else None
 
 

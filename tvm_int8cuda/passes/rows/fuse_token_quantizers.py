@@ -26,30 +26,24 @@ def _in_producer(
     producer = KernelCall.of(source.inputs[0])
     problem = producer.problem
     more = {name: x for name, x in call.operands.items() if name != "x"}
-    operands = {**producer.operands, **more}
     if isinstance(problem, Norm) and problem.width == alone.group == alone.width:
         if problem.quantized_dtype:
             return None
         problem = replace(problem, quantized_dtype="int8", row_scales=True, smoothed=alone.smoothed)
         if _is_only_quantized(graph, source, quantize):
             problem = replace(problem, out_dtype=None)
-        outputs = upgrade(
-            graph, source.inputs[0], replace(producer, problem=problem, operands=operands)
-        )
+        outputs = upgrade(graph, source.inputs[0], producer.changed(problem, **more))
         return {"out": outputs["quantized"], "scales": outputs["scales"]}
     if not isinstance(problem, Gemm) or alone.group != GROUP or alone.smoothed:
         return None
     width = problem.outputs["out"].shape[-1]
-    if (
-        dims.symbols([width])
-        or dims.largest(width) % GROUP
-        or not _is_only_quantized(graph, source, quantize)
-    ):
+    has_whole_groups = isinstance(width, int) and width % GROUP == 0
+    if not (has_whole_groups and _is_only_quantized(graph, source, quantize)):
         return None
-    fused = replace(problem, epilogue=replace(problem.epilogue, out_dtype="int8", out_scales=True))
+    fused = problem.with_epilogue(out_dtype="int8", out_scales=True)
     if strategy.candidates(fused)[:1] != strategy.candidates(problem)[:1]:
         return None
-    outputs = replace(producer, problem=fused, operands=operands).outputs()
+    outputs = producer.changed(fused, **more).outputs()
     return {"out": outputs["out"], "scales": outputs["out_scales"]}
 
 
@@ -85,13 +79,13 @@ def fuse_token_quantizers(graph: Graph, strategy: Strategy) -> None:
     scales = row_scales(graph)
     # Last first, so that no scale's x is replaced before its turn.
     for quantize in reversed(list(graph.find("quantize"))):
-        x, step, zero = quantize.inputs
-        step = base(step) if step.size == 1 else step  # one row's scale has lost its shape
-        scale = scales.get(step)
+        x, divisor, zero = quantize.inputs
+        divisor = base(divisor) if divisor.size == 1 else divisor  # a lone scale has lost its shape
+        scale = scales.get(divisor)
         if not (scale and scale.x is x and scale.power == 1 and quantize.dtype == "int8"):
             continue
         call = _alone(scale, quantize) if is_zero(zero) else None
         if call and strategy.takes(call.problem):
             outputs = _in_producer(graph, strategy, call, quantize) or call.outputs()
             substitute(graph, quantize, outputs["out"])
-            substitute(graph, step, outputs["scales"])
+            substitute(graph, divisor, outputs["scales"])

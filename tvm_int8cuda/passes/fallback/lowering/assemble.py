@@ -31,10 +31,9 @@ class _Assembler:
         if value not in self._numbers:
             at, args = self.address(value.at) if value.at else (None, ())
             args += tuple(map(self.number, value.args))
+            source = value.source
             sources = self.operands if value.op == "load" else self.scalars
-            number = (
-                sources.setdefault(value.source, len(sources)) if value.source else value.number
-            )
+            number = sources.setdefault(source, len(sources)) if source else value.number
             guard = self.number(value.guard) if value.guard else None
             line = Line(value.op, value.dtype, args, at, number, guard)
             self._numbers[value] = self.lines.setdefault(line, len(self.lines))

@@ -7,20 +7,15 @@ import numpy as np
 from ....backends.generated.layout import LINE_BYTES
 from ....graph import ops
 from ....graph.ir import VIEWS, Node
-from ....graph.reference import ELEMENTWISE, extremes, reduced_in
-from ....problems import Window
+from ....graph.reference import reduced_in
+from ....problems.elementwise import ELEMENTWISE, extremes
 from ....problems.program import GATHERING
 from ....support import dims
-from ....support.dims import Dim
 
 MOST_PARTS = 5  # of a concatenation: each may bring a tensor, a scale and a zero point
 MOST_TAPS = 49  # a pool's window is unrolled
 MOST_DEPTH = 4  # of a matrix product that is no work for tensor cores
 _LONG = 2**17  # bytes that one block takes longer for than a second launch does
-
-
-def _number(size: Dim, dtype: str) -> Node:
-    return ops.cast(ops.const(np.array(size, object)), dtype)
 
 
 def _widened(x: Node) -> Node:
@@ -30,7 +25,7 @@ def _widened(x: Node) -> Node:
 def _mean(node: Node) -> Node:
     x, axes = _widened(node.inputs[0]), node.attrs["axes"]
     x = x if x.dtype == "float32" else ops.cast(x, "int64")
-    count = _number(dims.product(x.shape[axis] for axis in axes), x.dtype)
+    count = ops.sizes(dims.product(x.shape[axis] for axis in axes), x.dtype)
     return ops.divide(ops.reduce("sum", x, axes), count)
 
 
@@ -63,8 +58,8 @@ def _dynamic_params(node: Node) -> Node:
         ops.elementwise(bound, ops.reshape(ops.reduce(op, x, range(x.rank)), (1,)), 0)
         for op, bound in (("min", "minimum"), ("max", "maximum"))
     )
-    step = ops.divide(ops.subtract(high, low), 255)
-    scale = ops.elementwise("where", ops.elementwise("equal", low, high), 1, step)
+    spread = ops.divide(ops.subtract(high, low), 255)
+    scale = ops.elementwise("where", ops.elementwise("equal", low, high), 1, spread)
     zero = ops.elementwise("round", ops.divide(ops.elementwise("negative", low), scale))
     return ops.concat([scale, ops.elementwise("minimum", zero, 255)], 0)
 
@@ -95,10 +90,7 @@ def _wide_pool(node: Node) -> Node | None:
     x, w = node.inputs[0], node.attrs["window"]
     if w.taps <= MOST_TAPS:
         return None
-    top, left, bottom, right = w.padding
-    across = Window((1, w.size[1]), (1, w.stride[1]), (1, w.dilation[1]), (0, left, 0, right))
-    down = Window((w.size[0], 1), (w.stride[0], 1), (w.dilation[0], 1), (top, 0, bottom, 0))
-    return ops.pool(node.op, ops.pool(node.op, x, across), down)
+    return ops.pool(node.op, ops.pool(node.op, x, w.along(1)), w.along(0))
 
 
 DECOMPOSITIONS: dict[str, Callable[[Node], Node | None]] = {
@@ -121,21 +113,19 @@ def decompose(node: Node) -> Node | None:
 
 def _neutral(node: Node) -> float:
     """The value that adds nothing to this reduction."""
-    return extremes(node.dtype)[node.op == "min"] if node.op in ("max", "min") else 0
+    return dict(zip(("max", "min"), extremes(node.dtype), strict=True)).get(node.op, 0)
 
 
 def _stored_itemsize(x: Node) -> int:
     """Of the tensor that the values are likely to be computed from."""
-    while (
-        x.op in (*ELEMENTWISE, *VIEWS) and (source := max(x.inputs, key=_elements)).size == x.size
-    ):
+    while x.op in (*ELEMENTWISE, *VIEWS) and (source := _largest_input(x)).size == x.size:
         x = source
     is_narrowed_later = x.op == "output" and x.dtype == "float32"
     return 2 if is_narrowed_later else np.dtype(x.dtype).itemsize
 
 
-def _elements(x: Node) -> int:
-    return dims.largest(x.size)
+def _largest_input(node: Node) -> Node:
+    return max(node.inputs, key=lambda x: x.elements)
 
 
 def _results_per_block(x: Node, wide: list[int], reduced: list[int], itemsize: int) -> int:
@@ -148,15 +138,15 @@ def _results_per_block(x: Node, wide: list[int], reduced: list[int], itemsize: i
 
 
 def split_reduction(node: Node, sm_count: int) -> Node | None:
-    """In two steps, if it has too few results to keep the GPU busy."""
+    """In two stages, if it has too few results to keep the GPU busy."""
     if node.op not in GATHERING:
         return None
     x = ops.cast(node.inputs[0], "float32") if node.dtype == "float16" else node.inputs[0]
     wide = [axis for axis, extent in enumerate(x.shape) if extent != 1]
     axes = [axis for axis in wide if axis in node.attrs["axes"]]
     itemsize = _stored_itemsize(node.inputs[0])
-    blocks = max(dims.largest(node.size) // _results_per_block(x, wide, axes, itemsize), 1)
-    share = dims.largest(x.size) * itemsize // blocks
+    blocks = max(node.elements // _results_per_block(x, wide, axes, itemsize), 1)
+    share = x.elements * itemsize // blocks
     if 3 * blocks >= 2 * sm_count or share < _LONG:
         return None
     wanted = min(4 * sm_count // blocks, share // 2**14)
@@ -171,11 +161,11 @@ def split_reduction(node: Node, sm_count: int) -> Node | None:
     elif isinstance(extent, int):
         near = [n for n in range(max(wanted // 4, 2), 4 * wanted) if extent % n == 0 and n < extent]
         if near:
-            # Pieces of whole vectors are worth more than the right number of them.
+            # Parts that are whole vectors matter more than the number of parts.
             count = min(near, key=lambda n: (extent // n % 8 != 0, abs(np.log(n / wanted))))
         else:
             count = wanted
-            widths = [(0, -extent % (8 * count) * (axis == first)) for axis in range(x.rank)]
+            widths = [(0, -extent % (8 * count) if axis == first else 0) for axis in range(x.rank)]
             x = ops.pad(x, widths, _neutral(node))
         x = ops.reshape(x, ops.resized(x.shape, first, count, -1))
         parts, rest = ops.reduce(node.op, x, [axis + 1 for axis in axes]), [first]

@@ -11,17 +11,16 @@ import numpy as np
 
 from ....graph.ir import Node
 from ....graph.kernels import base
+from ....problems.elementwise import ELEMENTWISE, extremes
 from ....problems.program import GATHERING
-from ....problems.scalars import extremes
 from ....support import dims
 from ....support.dims import Dim, Shape
 from .values import Grid, Index, Value, Variable, count_along, extent_of, flatten
 
 MOST_VISITS = 400  # of nodes, at any index: nvcc's time grows with them
-_EXACT = (
-    *("cast", "broadcast", "transpose", "slice", "take", "concat", "pad", "where"),
-    *("maximum", "minimum", "max", "min", "max_pool", "relu", "abs", "negative"),
-)  # in fp16, these need no rounding of their own
+# In fp16, these need no rounding of their own.
+_EXACT = ["broadcast", "transpose", "slice", "take", "concat", "pad", "max", "min", "max_pool"]
+_EXACT += [op for op, entry in ELEMENTWISE.items() if entry.exact]
 _REPEATED_POINTS = 2**17  # so small a grid may repeat a reduction to save a launch
 
 
@@ -90,10 +89,8 @@ class Lowering:
                 raise CutError(self.reductions[0])
 
     def visits(self) -> Counter[Node]:
-        return Counter(
-            node
-            for node, _, _ in {(n, i.current(), g) for n, i, g in self.seen if n in self._inside}
-        )
+        distinct = {(n, index.current(), guard) for n, index, guard in self.seen}
+        return Counter(node for node, _, _ in distinct if node in self._inside)
 
     def value(self, node: Node, index: Index, guard: Value | None) -> Value:
         node = base(node)
@@ -144,7 +141,7 @@ class Lowering:
 
     @staticmethod
     def _zero_point(node: Node, zero: Value) -> Value:
-        """As a float; and in the scalars, so that layers share a kernel."""
+        """As a float. A known one goes into the scalars, so that layers share a kernel."""
         if number := node.inputs[2].scalar:
             return Value("scalar", "float32", source=(node, number))
         return _cast(zero, "float32")
@@ -152,8 +149,8 @@ class Lowering:
     def _op_quantize(self, node: Node, index: Index, guard: Value | None) -> Value:
         x, scale, zero = self._operands(node, index, guard)
         ratio = _apply("quotient", x, scale, _apply("divide", _literal(1, "float32"), scale))
-        steps = _apply("steps", _cast(ratio, node.inputs[1].dtype), self._zero_point(node, zero))
-        return Value("saturate", node.dtype, (steps,))
+        whole = _apply("steps", _cast(ratio, node.inputs[1].dtype), self._zero_point(node, zero))
+        return Value("saturate", node.dtype, (whole,))
 
     def _op_dequantize(self, node: Node, index: Index, guard: Value | None) -> Value:
         x, scale, zero = self._operands(node, index, guard)
@@ -277,8 +274,8 @@ class Lowering:
         fixed = start.axes | (guard.axes if guard else set())
         self._reduce_along(node, self._axes_for(dims.product(extents), fixed), fixed)
         place = count_along(self.grid.reduced)
-        step = self.grid.restride(place, extents, [strides[axis] for axis in axes])
-        return self._accumulate(node, self.value(x, start + step, guard))
+        offset = self.grid.restride(place, extents, [strides[axis] for axis in axes])
+        return self._accumulate(node, self.value(x, start + offset, guard))
 
     _op_max = _op_min = _op_sum
 

@@ -129,10 +129,8 @@ class Grid:
         if axis.meaning or rest in (None, 1) or inner == 1 or decide_less(inner, 0):
             return False
         assert rest is not None
-        parts, axes = (
-            [Variable(rest), Variable(inner)],
-            self.outer if axis in self.outer else self.reduced,
-        )
+        parts = [Variable(rest), Variable(inner)]
+        axes = self.outer if axis in self.outer else self.reduced
         axes[axes.index(axis) : axes.index(axis) + 1] = parts
         axis.parts = count_along(parts)
         return True

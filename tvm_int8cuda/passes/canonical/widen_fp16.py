@@ -6,24 +6,21 @@ form that it knows, and narrow_floats decides afterwards which tensors are store
 
 from ...graph import ops
 from ...graph.ir import VIEWS, Graph, Node
-from ...graph.reference import ELEMENTWISE
 from ...problems.base import BYTES
+from ...problems.elementwise import ELEMENTWISE
 
-_JUMPS = ("floor", "ceil", "round", "floor_mod", "equal")
+_JUMPS = [op for op, entry in ELEMENTWISE.items() if entry.jumps]
 
 
 def _has_quantized_product(graph: Graph) -> bool:
     dequantizes = any(node.inputs[0].dtype in BYTES for node in graph.find("dequantize"))
-    return any(graph.find("int_matmul", "int_conv", *("matmul", "conv") * dequantizes))
+    is_qdq = dequantizes and any(graph.find("matmul", "conv"))
+    return is_qdq or any(graph.find("int_matmul", "int_conv"))
 
 
 def _rounding_matters(graph: Graph) -> set[Node]:
     """The fp16 arithmetic that ends in a whole number, which another rounding could change."""
-    stack = [
-        node
-        for node in graph.find("cast", *_JUMPS)
-        if node.op != "cast" or not node.dtype.startswith("float")
-    ]
+    stack = [x for x in graph.find("cast", *_JUMPS) if x.op != "cast" or "float" not in x.dtype]
     found = set(stack)
     while stack:
         for x in stack.pop().inputs:
@@ -34,7 +31,7 @@ def _rounding_matters(graph: Graph) -> set[Node]:
     return found
 
 
-def widen_halves(graph: Graph) -> None:
+def widen_fp16(graph: Graph) -> None:
     if not _has_quantized_product(graph):
         return
     kept, twins = _rounding_matters(graph), dict[Node, Node]()
