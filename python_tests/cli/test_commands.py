@@ -242,11 +242,11 @@ def test_files_for_another_gpu_or_format(monkeypatch, compiled, folder, refused)
     shutil.copy(compiled, "m.so")
     pretend_gpu(monkeypatch, 86)
     refused(run, "compiled for sm_90", "--arch sm_86")
-    (folder / "m.so").write_bytes(compiled.read_bytes().replace(b'{"format": 1', b'{"format": 2'))
-    refused(run, "file format 2", "Upgrade")
+    (folder / "m.so").write_bytes(compiled.read_bytes().replace(b'{"format": 2', b'{"format": 3'))
+    refused(run, "file format 3", "Upgrade")
     (folder / "m.so").write_bytes(compiled.read_bytes()[:-99])
     refused(run, "truncated")
-    assert container.read_description(compiled)["format"] == 1
+    assert container.read_description(compiled)["format"] == 2
 
 
 def test_no_nvcc_in_a_real_process(folder):

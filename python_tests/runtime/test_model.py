@@ -58,8 +58,8 @@ def test_a_file_that_needs_more_shared_memory_is_refused(path, tmp_path, monkeyp
     monkeypatch.setattr(gpu, "devices", lambda: (gpu.Device("a card", gpu.Gpu(arch)),))
 
     def needing(kibibytes):
-        (library := tmp_path / "m.so").write_text(f"int8cuda shared bytes {kibibytes << 10};")
-        container.append_description(library, description)
+        (library := tmp_path / "m.so").write_text("a library")
+        container.append_description(library, description | {"shared_bytes": kibibytes << 10})
         return tvm_int8cuda.load(library)
 
     needing(99)._check_gpu(0)

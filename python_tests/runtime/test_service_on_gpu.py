@@ -10,6 +10,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tvm
+from tvm.runtime.vm import VirtualMachine
 
 import tvm_int8cuda
 from python_tests.onnx_builder import Builder, encoder
@@ -17,7 +19,7 @@ from python_tests.passes.test_half_range import feed_forward
 from python_tests.runtime.test_model_on_gpu import LIMITS, only, tokens
 from tvm_int8cuda import Int8CudaError
 from tvm_int8cuda.codegen.plan import Options, make_plan
-from tvm_int8cuda.runtime import pinned
+from tvm_int8cuda.runtime.tensors import pinned
 from tvm_int8cuda.support.gpu import Gpu
 
 pytestmark = pytest.mark.gpu
@@ -45,12 +47,20 @@ def on_gpu(torch, inputs):
     return {name: torch.from_numpy(array).cuda() for name, array in inputs.items()}
 
 
-def test_shared_graphs_own_graphs_and_the_vm_agree(model):
-    vm, rng = model._open(in_vm=True), np.random.default_rng(0)
+def in_the_vm(model, folder):
+    model.save(folder / "vm.so")
+    machine = VirtualMachine(tvm.runtime.load_module(folder / "vm.so"), tvm.cuda())
+    return lambda inputs: machine["main"](
+        *(tvm.runtime.tensor(inputs[name], tvm.cuda()) for name in model.inputs)
+    ).numpy()
+
+
+def test_shared_graphs_own_graphs_and_the_vm_agree(model, tmp_path):
+    vm, rng = in_the_vm(model, tmp_path), np.random.default_rng(0)
     shapes = [(rng.integers(1, 5), rng.integers(1, 65)) for _ in range(100)]
     for seed, shape in enumerate(shapes + [s for s in shapes[:70] for _ in range(5)] + shapes):
         inputs = tokens(*shape, seed)
-        same(only(model(inputs)), only(vm.call(inputs)))
+        same(only(model(inputs)), vm(inputs))
 
 
 def test_calls_that_wait_in_a_stream_keep_their_own_shapes(model, torch):
@@ -209,13 +219,13 @@ def test_an_overflow_is_blamed_on_its_own_call():
     list(ThreadPoolExecutor(4).map(work, range(4)))
 
 
-def test_steps_that_a_library_launches():
+def test_commands_that_a_library_launches(tmp_path):
     b = Builder()
     x = b.input(b.normal(2, 64), "x", ["rows"])
     for _ in range(5):
         x = b.dense(b.fake_quantize(x, 0.05), 64, 64)
     model = tvm_int8cuda.compile(b.model(x), max_shapes="rows=64", backends="cublas")
     assert "cublas" in {kernel["backend"] for kernel in model.inspect()["kernels"]}
-    vm, calls = model._open(in_vm=True), [{"x": b.normal(8 + i % 3, 64)} for i in range(90)]
+    vm, calls = in_the_vm(model, tmp_path), [{"x": b.normal(8 + i % 3, 64)} for i in range(90)]
     for inputs, got in zip(calls, list(ThreadPoolExecutor(4).map(model, calls)), strict=True):
-        same(only(got), only(vm.call(inputs)))
+        same(only(got), vm(inputs))

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <vector>
 
-#include "../runtime/timing.cuh"
+#include "../runtime/executor/timing.cuh"
 
 namespace int8cuda {
 

@@ -17,8 +17,13 @@ def name_of(choice: Choice) -> str:
     return f"int8cuda_{choice.problem.op}_{digest(choice.dumps())[:12]}"
 
 
-def arguments(choice: Choice, kernel: Node) -> list[Node]:
+def operand_slots(choice: Choice) -> list[str]:
     """The problem's inputs, then the packed weights if the kernel has any."""
+    return [*choice.problem.inputs, *(["packed"] if choice.kernels[0].pack else [])]
+
+
+def arguments(choice: Choice, kernel: Node) -> list[Node]:
+    """One for each of `operand_slots`."""
     inputs = list(map(base, kernel.inputs))
     if not (pack := choice.kernels[0].pack):
         return inputs
@@ -35,7 +40,7 @@ def results(choice: Choice) -> dict[str, Spec]:
 def dispatcher(choice: Choice) -> str:
     """Defines `Status NAME(void* const* arguments, const int64_t* symbols, void* stream)`."""
     problem = choice.problem
-    order = [*problem.inputs, *["packed"] * bool(choice.kernels[0].pack), *results(choice)]
+    order = [*operand_slots(choice), *results(choice)]
 
     def argument(slot: str) -> str:
         return f"arguments[{order.index(slot)}]" if slot in order else "nullptr"
@@ -45,7 +50,9 @@ def dispatcher(choice: Choice) -> str:
 
     # A backend takes a problem only if it has no result while an operand is empty.
     elements = dims.product(next(iter(problem.outputs.values())).shape)
-    if_empty = [f"  if ({size(elements)} == 0) return nullptr;"] * dims.may_be_zero(elements)
+    if_empty = (
+        [f"  if ({size(elements)} == 0) return nullptr;"] if dims.may_be_zero(elements) else []
+    )
 
     launchers = [kernel.name for kernel in choice.kernels]
     pairs = zip(choice.variants[:-1], launchers, strict=False)

@@ -12,7 +12,7 @@ from .plan import Plan
 
 @dataclass(frozen=True)
 class Call:
-    """One that a module makes."""
+    """A call of a kernel in a compiled module."""
 
     name: str
     node: Node | None  # whose value it computes, where that is known
@@ -41,8 +41,9 @@ def _entries(call: Call) -> list[Launch]:
         main["smaller_sizes"] = [
             {"up_to": v.up_to, "config": str(v.config)} for v in choice.variants[:-1]
         ]
-    before, after = (Launch(op=op, backend="cuda", node=node) for op in ("prepare", "epilogue"))
-    return [*[before] * kernel.prepares, main, *[after] * kernel.finishes]
+    before = [Launch(op="prepare", backend="cuda", node=node)] if kernel.prepares else []
+    after = [Launch(op="epilogue", backend="cuda", node=node)] if kernel.finishes else []
+    return [*before, main, *after]
 
 
 def make_report(plan: Plan, calls: Iterable[Call]) -> Report:

@@ -20,6 +20,9 @@ from ..toolchain.tvm_loader import import_tvm
 class _Compiler(Protocol):
     runtime: str
 
+    @property
+    def shared_bytes(self) -> int: ...
+
     def report(self) -> Report: ...
 
     def export(self, library: Path) -> None: ...
@@ -55,6 +58,7 @@ def compile_plan(plan: Plan, device: int = 0) -> Model:
         "runtime": compiler.runtime,
         "signature": plan.signature.to_json(),
         "report": compiler.report(),
+        "shared_bytes": compiler.shared_bytes,
     }
     try:
         with tempfile.TemporaryDirectory() as folder:

@@ -6,9 +6,7 @@ So the description can be read, and the version and checksum checked, before any
 """
 
 import json
-import mmap
 import os
-import re
 import zlib
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -16,9 +14,8 @@ from typing import Any, BinaryIO
 from ..support.errors import Int8CudaError
 from ..support.files import PathLike
 
-FORMAT = 1
+FORMAT = 2  # 1 has no executor/interface.h: see stored/
 MAGIC = b"tvm-int8cuda"
-_SHARED_BYTES = re.compile(rb"int8cuda shared bytes (\d+);")  # see toolchain/cuda/launch.cuh
 
 
 def is_library(path: PathLike) -> bool:
@@ -41,9 +38,7 @@ def _checksum(file: BinaryIO, library_bytes: int, description: dict[str, Any]) -
 
 def append_description(library: Path, description: dict[str, Any]) -> None:
     with library.open("r+b") as file:
-        with mmap.mmap(file.fileno(), 0) as contents:
-            size, needs = len(contents), [int(n) for n in _SHARED_BYTES.findall(contents)]
-        whole = {"format": FORMAT, **description, "shared_bytes": max(needs, default=0)}
+        size, whole = file.seek(0, os.SEEK_END), {"format": FORMAT, **description}
         text = json.dumps(whole | {"crc32": _checksum(file, size, whole)}).encode()
         file.write(text + len(text).to_bytes(8, "little") + MAGIC)
 

@@ -10,7 +10,7 @@ Extents = tuple[int, ...]
 
 
 class Layouts:
-    """`Signature.sizes` takes a tenth of a small model's time. Here it only words the errors."""
+    """Does the work of `Signature.sizes` faster, and calls it only for the error's message."""
 
     def __init__(self, signature: Signature) -> None:
         self._signature = signature

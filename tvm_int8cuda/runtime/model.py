@@ -7,7 +7,7 @@ import threading
 import uuid
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..support.errors import Int8CudaError
 from ..support.files import PathLike, atomic_path
@@ -16,14 +16,16 @@ from ..support.shape_text import Shapes
 from ..support.tvm_version import is_relay_generation
 from ..toolchain.libraries import load_library
 from ..toolchain.tvm_loader import import_tvm
-from .container import read_description
+from .container import FORMAT, read_description
 from .context import current_device, on_gpu
 from .failures import explained
 from .report import Report
-from .session import Session
 from .signature import Signature
 from .tensor_info import TensorInfo, describe
 from .warm_up import warm_up_calls
+
+if TYPE_CHECKING:  # it imports TVM, which loading and inspecting a file do not need
+    from .session import Session
 
 WORKSPACES = 4
 _STARTING = threading.Lock()
@@ -49,7 +51,7 @@ class Model:
             self._file.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """The file travels, and the GPU does not: the copy starts on its own process's."""
+        """A pickle holds the file's bytes. The copy runs on its process's current GPU."""
         return model_of_bytes, (Path(self._contents).read_bytes(), None, self._workspaces)
 
     def __call__(self, inputs: Mapping[str, Any] | None = None, /, **named: Any) -> dict[str, Any]:
@@ -83,12 +85,9 @@ class Model:
 
     def _call_into(self, inputs: dict[str, Any], buffers: dict[str, Any]) -> dict[str, Any]:
         """An output is its buffer if it could be written there, and else a new tensor."""
-        session = self._start()
-        if hasattr(session, "call_into"):
-            return session.call_into(inputs, buffers)
-        return session.call(inputs)
+        return self._start().call_into(inputs, buffers)
 
-    def _start(self) -> Session:
+    def _start(self) -> "Session":
         with _STARTING:
             self._session = self._session or self._open()
         return self._session
@@ -110,7 +109,7 @@ class Model:
                 f"memory, but {here} has {device.gpu.shared_bytes // 1024} KiB. {cure}"
             )
 
-    def _open(self, in_vm: bool = False) -> Session:
+    def _open(self) -> "Session":
         if self._device is None:
             self._device = current_device() if devices() else 0
         self._check_gpu(self._device)
@@ -126,25 +125,22 @@ class Model:
             # A new name each time, or the loader would hand back a file that it saw under the old.
             link = Path(folder, f"{uuid.uuid4().hex}.so")
             link.symlink_to(self._contents)
-            session = self._session_of(link, self._device, in_vm)
-        # glibc would keep much of what the weights took on their way to the GPU.
+            session = self._session_of(link, self._device)
+        # Otherwise glibc keeps much of the host memory that loading the weights took.
         getattr(ctypes.CDLL(None), "malloc_trim", lambda _: None)(0)
         return session
 
-    def _session_of(self, library: Path, device: int, in_vm: bool) -> Session:
-        if is_relay_generation():
-            from .relay_session import RelaySession
+    def _session_of(self, library: Path, device: int) -> "Session":
+        from .executor.loading import open_executor
+        from .session import Session
 
-            return RelaySession(library, self._signature, device)
-        import tvm_ffi
+        if self._description["format"] < FORMAT:
+            from .stored import open_stored
 
-        from .program_session import ProgramSession
-        from .relax_session import RelaxSession
-
-        module = tvm_ffi.load_module(str(library), keep_module_alive=False)
-        if in_vm or not module.implements_function("int8cuda_open", query_imports=True):
-            return RelaxSession(module, self._signature, device)
-        return ProgramSession(module, self._signature, device, self._workspaces)
+            executor = open_stored(library, self._signature, device, self._workspaces)
+        else:
+            executor = open_executor(library, device, self._workspaces, self._signature.narrows)
+        return Session(executor, self._signature, device)
 
 
 def model_of_bytes(contents: bytes, device: int | None, workspaces: int = WORKSPACES) -> Model:

@@ -80,10 +80,12 @@ class Signature:
                         "Compile with larger --max-shapes, or split the batch."
                     )
                 if symbol and extent not in symbol.values:
+                    multiple = (
+                        f"a multiple of {symbol.multiple}, of " if symbol.multiple > 1 else ""
+                    )
                     raise Int8CudaError(
                         f"{problem}, but where it has {extent} the model's layers need "
-                        f"{f'a multiple of {symbol.multiple}, of ' * (symbol.multiple > 1)}"
-                        f"at least {symbol.least}. Pad or resize the input."
+                        f"{multiple}at least {symbol.least}. Pad or resize the input."
                     )
                 if symbol and found.setdefault(symbol, extent) != extent:
                     raise Int8CudaError(

@@ -11,7 +11,8 @@ from ..support.errors import Int8CudaError, unknown_name
 from ..support.shape_text import Shapes, parse_shapes
 from .signature import Signature
 
-_REPEATS = 5  # after kFrequent of replay.cuh a shape has its own graph, whose first launch is slow
+# kFrequent calls (executor/replay.cuh) give a shape its own graph, whose first launch is slow too.
+_REPEATS = 5
 Sizes = dict[Symbol, int]
 
 

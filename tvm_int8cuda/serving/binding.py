@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from ..runtime.context import call_driver, on_gpu
+from ..runtime.context import on_gpu
 from ..support.errors import Int8CudaError, unknown_name
-from ..support.gpu import require_device
+from ..support.gpu import call_driver, require_device
 from .values import Value
 
 

@@ -66,7 +66,7 @@ class Builds:
         self._holding = functools.lru_cache(4096)(self._find)
 
     def __getstate__(self) -> dict[str, Any]:
-        """The plans of the CPU are quicker to make again than to send."""
+        """Plans for the CPU are left out, as making them again is quicker than sending them."""
         state = {n: x for n, x in vars(self).items() if n not in ("_lock", "_holding", "_gpu")}
         return state | {"_held": [] if self._on_cpu else self._held, "_device": None}
 
@@ -149,7 +149,8 @@ class Builds:
         lengths = {size for tensor in self.model.graph.initializer for size in tensor.dims}
         found = [each for each in stored if each.covers(sizes)][:1]
         for each in candidates(sizes, elements, batches, lengths, self._given, latest):
-            found += [each] * (each not in found)
+            if each not in found:
+                found.append(each)
         return found
 
     def _store(self) -> Store:

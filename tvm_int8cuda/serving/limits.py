@@ -8,7 +8,7 @@ Sizes = dict[str, int]  # by the name of a free dimension
 
 # Small inputs, such as tokens, get at least this room along their first axis and along the others.
 _LEAST_BATCH, _LEAST_LENGTH, _SMALL = 32, 128, 1 << 16
-_MOST_GROWTH = 16  # times the larger of two, that limits may hold to cover both
+_MOST_GROWTH = 16  # limits that cover two shapes hold at most this many times the larger
 _MOST_CEILINGS = 3
 
 

@@ -162,7 +162,7 @@ class InferenceSession:
         return self._metadata
 
     def get_providers(self) -> list[str]:
-        """The one that tells clients where their tensors belong."""
+        """Clients read the provider to learn where their tensors belong."""
         return [_CPU if self._on_cpu else _CUDA]
 
     def get_provider_options(self) -> dict[str, dict[str, str]]:

@@ -8,27 +8,26 @@ from typing import Any
 import numpy as np
 from onnx.helper import np_dtype_to_tensor_dtype, tensor_dtype_to_np_dtype
 
-from ..runtime.context import call_driver, on_gpu
+from ..runtime.context import on_gpu
 from ..support.errors import Int8CudaError
+from ..support.gpu import call_driver
 from ..toolchain.tvm_loader import import_tvm
+from .capsule import capsule_for
 from .declared import type_name
 
 _CPU, _CUDA = 1, 2  # DLPack's device types
-_capsule_address = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-    ("PyCapsule_GetPointer", ctypes.pythonapi)
-)
 
 
 class Value:
     """Contiguous memory on the host or a GPU, with `OrtValue`'s methods."""
 
-    def __init__(self, layout: np.ndarray, gpu: int | None = None, owner: object = None) -> None:
+    def __init__(self, layout: np.ndarray, gpu: int | None = None, owner: Any = None) -> None:
         """On a GPU, `layout` holds an address that the host must not read."""
         self._layout, self.gpu, self._owner = layout, gpu, owner
 
     @staticmethod
     def at(
-        address: int, shape: Sequence[int], element_type: Any, gpu: int | None, owner: object = None
+        address: int, shape: Sequence[int], element_type: Any, gpu: int | None, owner: Any = None
     ) -> "Value":
         is_onnx = isinstance(element_type, int)
         dtype = np.dtype(tensor_dtype_to_np_dtype(element_type) if is_onnx else element_type)
@@ -69,18 +68,17 @@ class Value:
     def copy_to(self, target: "Value") -> None:
         if (gpu := target.gpu if self.gpu is None else self.gpu) is None:
             return np.copyto(target._layout, self._layout)
-        addresses = (ctypes.c_void_p(each.data_ptr()) for each in (target, self))
         with on_gpu(gpu):
-            call_driver("cuMemcpy", *addresses, ctypes.c_size_t(self._layout.nbytes))
-            call_driver("cuStreamSynchronize", None)
+            call_driver("cuMemcpy", target.data_ptr(), self.data_ptr(), self._layout.nbytes)
+            call_driver("cuStreamSynchronize", 0)
 
     def tensor(self) -> Any:
-        """As a model takes it."""
+        """As a model takes it. It is valid while this value lives."""
         if self.gpu is None:
             return self._layout
         import tvm_ffi
 
-        return tvm_ffi.from_dlpack(self.__dlpack__())
+        return tvm_ffi.from_dlpack(capsule_for(self._layout, self.__dlpack_device__()))
 
     def numpy(self) -> np.ndarray:
         return self.to(None)._layout
@@ -110,23 +108,12 @@ class Value:
         return (_CPU, 0) if self.gpu is None else (_CUDA, self.gpu)
 
     def __dlpack__(self, **options: object) -> object:
-        """NumPy's capsule, with the true device written into it. Its memory is ready to read."""
-        capsule = _Owning.around(self._layout, self).__dlpack__()
-        device = _capsule_address(capsule, b"dltensor") + ctypes.sizeof(ctypes.c_void_p)
-        (ctypes.c_int32 * 2).from_address(device)[:] = [*self.__dlpack_device__()]
-        return capsule
-
-
-class _Owning(np.ndarray):
-    """A view that keeps something alive."""
-
-    owner: object
-
-    @staticmethod
-    def around(array: np.ndarray, owner: object) -> "_Owning":
-        view = array.view(_Owning)
-        view.owner = owner
-        return view
+        """Its memory is ready to read, on any stream."""
+        if self._owner is not None:
+            return self._owner.__dlpack__()
+        if self.gpu is None:
+            return self._layout.__dlpack__()
+        return capsule_for(self._layout, self.__dlpack_device__())
 
 
 def is_ort_value(value: object) -> bool:

@@ -1,9 +1,10 @@
 """What the compiler needs to know about a GPU, and asking the driver for it."""
 
-import ctypes
 import functools
 import re
 from dataclasses import dataclass
+from types import ModuleType
+from typing import Any
 
 from .errors import Int8CudaError
 
@@ -63,39 +64,52 @@ class Device:
     gpu: Gpu
 
 
-def _driver() -> ctypes.CDLL | None:
-    try:
-        return ctypes.CDLL("libcuda.so.1")
-    except OSError:
-        return None
+@functools.cache
+def _driver() -> ModuleType:
+    from cuda.bindings import driver  # not before it is needed, as this takes tens of milliseconds
+
+    return driver
 
 
+def call_driver(function: str, *arguments: object) -> Any:
+    """Gives the function's answer, if it has one. Raises RuntimeError if it fails, or has no driver."""
+    status, *answers = getattr(_driver(), function)(*arguments)
+    if status:
+        message = _driver().cuGetErrorString(status)[1] or b""
+        raise RuntimeError(f"{function}: {message.decode()}")
+    return answers[0] if answers else None
+
+
+@functools.cache
 def driver_cuda_version() -> tuple[int, int] | None:
     """The newest CUDA that the driver supports. It starts no CUDA, so the process may still fork."""
-    driver, version = _driver(), ctypes.c_int()
-    if driver is None or driver.cuDriverGetVersion(ctypes.byref(version)):
+    try:
+        version = call_driver("cuDriverGetVersion")
+    except RuntimeError:
         return None
-    return version.value // 1000, version.value % 1000 // 10
+    return version // 1000, version % 1000 // 10
+
+
+def _device(index: int) -> Device:
+    handle, keys = call_driver("cuDeviceGet", index), _driver().CUdevice_attribute
+    major, minor = (
+        call_driver("cuDeviceGetAttribute", key, handle)
+        for key in (
+            keys.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR,
+            keys.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
+        )
+    )
+    name = call_driver("cuDeviceGetName", 256, handle).partition(b"\0")[0]
+    return Device(name.decode(), Gpu(10 * major + minor))
 
 
 @functools.cache
 def devices() -> tuple[Device, ...]:
-    driver = _driver()
-    if driver is None or driver.cuInit(0):
+    try:
+        call_driver("cuInit", 0)
+    except RuntimeError:
         return ()
-
-    def ask(function: str, *arguments: int) -> int:
-        answer = ctypes.c_int()
-        getattr(driver, function)(ctypes.byref(answer), *arguments)
-        return answer.value
-
-    found = []
-    for index in range(ask("cuDeviceGetCount")):
-        handle, name = ask("cuDeviceGet", index), ctypes.create_string_buffer(256)
-        driver.cuDeviceGetName(name, len(name), handle)
-        major, minor = (ask("cuDeviceGetAttribute", key, handle) for key in (75, 76))
-        found.append(Device(name.value.decode(), Gpu(10 * major + minor)))
-    return tuple(found)
+    return tuple(map(_device, range(call_driver("cuDeviceGetCount"))))
 
 
 def require_device(cure: str, index: int = 0) -> Device:

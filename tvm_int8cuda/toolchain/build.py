@@ -56,7 +56,7 @@ class Unit:
         # Machine code only: the driver may be too old for this toolkit's PTX.
         code = f"-gencode=arch=compute_{virtual},code=sm_{self.machine or virtual}"
         limit = f"-DINT8CUDA_SHARED_BYTES={Gpu(self.arch).shared_bytes}"
-        language = ["-x", "c++"] * self.host_only
+        language = ["-x", "c++"] if self.host_only else []
         return [*_FLAGS, *language, code, f"-DINT8CUDA_ARCH={self.arch}", limit]
 
     @property
@@ -177,6 +177,16 @@ def _link(objects: Sequence[Path], suffix: str, before: list[str], after: list[s
 def link_object(objects: Sequence[Path]) -> Path:
     """One object with the CUDA runtime inside, so that any link command can take it."""
     return _link(objects, ".o", ["-r", "-nostdlib"], [])
+
+
+def link_model(output: str, objects: Sequence[str], options: Sequence[str] = ()) -> None:
+    """A compiled file, from the objects that TVM exports. It is not cached."""
+    folder = Path(output).parent
+    # Some of the C++ library's symbols, if exported, would keep the file from being unloaded.
+    (folder / "exports").write_text("{ local: _Z*; };")
+    flags = ["-ldl", "-lrt", "-lpthread", "-Wl,--version-script=exports"]
+    flags.append("-Wl,--build-id=none")  # hashing the weights would be most of the link
+    run_tool([find_cxx(), "-shared", "-fPIC", *objects, *options, *flags, "-o", output], folder)
 
 
 def link_library(objects: Sequence[Path]) -> Path:

@@ -44,7 +44,7 @@ class Toolkit:
 
     @property
     def suits_glibc(self) -> bool:
-        """Not certain where False, as some distributions patch the headers."""
+        """False may be wrong, as some distributions patch the headers."""
         glibc = tuple(map(int, re.findall(r"\d+", platform.libc_ver()[1])))
         return all(glibc < since or self.version >= cuda for since, cuda in _GLIBC_NEEDS.items())
 
@@ -100,7 +100,7 @@ def find_toolkit(arch: int | None = None) -> Toolkit:
 
 
 def check_driver(arch: int | None = None) -> None:
-    """That it can run what would be built here."""
+    """Raises if the driver cannot run what would be built here."""
     if not (toolkit := find_toolkit(arch)).suits_driver:
         has = ".".join(map(str, driver_cuda_version() or ()))
         raise Int8CudaError(

@@ -60,9 +60,6 @@ def with_private_helpers(source: str) -> str:
 
 def with_our_launches(source: str) -> str:
     """Has TVM's host code launch as ours does, so that a CUDA graph can be made without a capture."""
-    source = re.sub(
-        r"(\w+\.dynamicSmemBytes = )(\d+);", r"\1\2, int8cuda::note_shared_bytes<\2>();", source
-    )
     source = source.replace("return cudaLaunchKernelEx(", "return int8cuda::enqueue(")
     return f'#include "toolchain/cuda/launch.cuh"\n{source}'
 
@@ -106,9 +103,11 @@ def launches_of(function: Any, target: Any) -> list[Launch]:
 def with_light_host(source: str) -> str:
     """Quick to compile, and launching nothing for an empty tensor, where TVM would run one block."""
     for old, new in (
-        ("#include <tvm/ffi/extra/cuda/device_guard.h>\n", ""),
-        ("#include <tvm/ffi/function.h>\n", '#include "toolchain/cuda/tvm_host.cuh"\n'),
-        ("tvm::ffi::CUDADeviceGuard ", "int8cuda::HostDeviceGuard "),
+        ("<tvm/ffi/extra/cuda/device_guard.h>", '"toolchain/cuda/device_scope.cuh"'),
+        ("<tvm/ffi/function.h>", "<tvm/ffi/c_api.h>"),  # nvcc takes seconds to read the C++ headers
+        ("TVM_FFI_SAFE_CALL_BEGIN();", ""),  # nothing in this code throws
+        ("TVM_FFI_SAFE_CALL_END();", ""),
+        ("tvm::ffi::CUDADeviceGuard ", "int8cuda::DeviceScope "),
     ):
         source = source.replace(old, new)
     return re.sub(r"^ *if \((cuda_dim\w*) == 0\) \1 = 1;\n", "", source, flags=re.MULTILINE)

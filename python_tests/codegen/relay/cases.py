@@ -11,7 +11,7 @@ from tvm import autotvm, relay
 from tvm.contrib.graph_executor import GraphModule
 
 import tvm_int8cuda
-from tvm_int8cuda.codegen.relay.codegen import playlists_in
+from tvm_int8cuda.codegen.relay.codegen import functions_in
 from tvm_int8cuda.codegen.relay.lift import lift
 from tvm_int8cuda.graph.interpreter import interpret
 from tvm_int8cuda.passes import canonicalize, fuse
@@ -137,7 +137,7 @@ def reference_of(module, *inputs):
 
 def choices_in(module):
     """One for each launch of ours."""
-    return [step.choice for playlist in playlists_in(module) for step in playlist.steps]
+    return [command.choice for _, each in functions_in(module) for command in each.commands]
 
 
 def kinds_in(module):

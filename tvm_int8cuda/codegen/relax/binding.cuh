@@ -24,10 +24,10 @@ inline Status dispatch(Dispatcher* dispatcher, const TVMFFIAny* values, int coun
     if (tensor->device.device_type != kDLCUDA) return "a tensor is not on a CUDA device";
     char* data = static_cast<char*>(tensor->data) + tensor->byte_offset;
     if (reinterpret_cast<uintptr_t>(data) % 16) return "a tensor is not aligned to 16 bytes";
-    for (int64_t axis = tensor->ndim - 1, step = 1; tensor->strides && axis >= 0; --axis) {
-      if (tensor->shape[axis] > 1 && tensor->strides[axis] != step)
+    for (int64_t axis = tensor->ndim - 1, stride = 1; tensor->strides && axis >= 0; --axis) {
+      if (tensor->shape[axis] > 1 && tensor->strides[axis] != stride)
         return "a tensor is not contiguous";
-      step *= tensor->shape[axis];
+      stride *= tensor->shape[axis];
     }
     arguments[tensors++] = data, device = tensor->device.device_id;
   }

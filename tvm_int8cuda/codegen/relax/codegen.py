@@ -21,10 +21,10 @@ def choices_of(functions: Sequence[Any]) -> dict[str, Choice]:
 
 
 def support_unit(arch: int) -> Unit:
-    return Unit('#include "runtime/vm_support.cuh"\n', arch, ("tvm_ffi",), host_only=True)
+    return Unit('#include "codegen/relax/vm_support.cuh"\n', arch, ("tvm_ffi",), host_only=True)
 
 
-def kernel_units(choices: dict[str, Choice], arch: int, program: str = "") -> list[Unit]:
+def kernel_units(choices: dict[str, Choice], arch: int, model: str = "") -> list[Unit]:
     distinct = {dispatch.name_of(choice): choice for _, choice in sorted(choices.items())}
     source = '#include "codegen/relax/binding.cuh"\n' + "".join(
         map(dispatch.dispatcher, distinct.values())
@@ -35,8 +35,8 @@ def kernel_units(choices: dict[str, Choice], arch: int, program: str = "") -> li
         )
     kernels = [kernel for choice in distinct.values() for kernel in choice.kernels]
     units = list(units_of(kernels, next(iter(choices.values())).gpu).values()) if choices else []
-    bindings = Unit(source + program, arch, ("tvm_ffi",), host_only=True)
-    return [*units, bindings] if units or program else []
+    bindings = Unit(source + model, arch, ("tvm_ffi",), host_only=True)
+    return [*units, bindings] if units or model else []
 
 
 def external_modules(

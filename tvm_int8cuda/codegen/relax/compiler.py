@@ -1,21 +1,19 @@
 """From a plan to a report and a shared library, through Relax."""
 
 from pathlib import Path
-from typing import Any
 
 import tvm
 
 from ...runtime.report import Report
 from ...support.tracing import phase
-from ...toolchain.build import run_tool
-from ...toolchain.locate import find_cxx
+from ...toolchain.build import link_model
 from ..plan import Plan
 from ..report import Call, make_report
 from ..targets import make_target
 from . import pipeline
 from .emit import to_module
 from .provenance import place_of
-from .schedules import WHY_PLAIN
+from .schedules import SHARED_BYTES, WHY_PLAIN
 
 
 class Compiler:
@@ -29,6 +27,12 @@ class Compiler:
         with phase("schedule"):
             self._module, self._choices = pipeline.schedule(module, self._target)
         plan.dump.stage("scheduled.py", self._module.script)
+
+    @property
+    def shared_bytes(self) -> int:
+        ours = [kernel.shared_bytes for each in self._choices.values() for kernel in each.kernels]
+        tvms = [int(each.attrs.get(SHARED_BYTES, 0)) for each in self._module.functions.values()]
+        return max(ours + tvms)
 
     def report(self) -> Report:
         calls, nodes, notes = [], self._plan.graph.nodes(), []
@@ -55,15 +59,10 @@ class Compiler:
         return report
 
     def export(self, library: Path) -> None:
-        def link(output: str, objects: list[str], **options: Any) -> None:
-            # Some of the C++ library's symbols, if exported, would keep the file from being unloaded.
-            (exports := library.with_name("exports")).write_text("{ local: _Z*; };")
-            flags = ["-ldl", "-lrt", "-lpthread", f"-Wl,--version-script={exports.name}"]
-            flags.append("-Wl,--build-id=none")  # hashing the weights would be most of the link
-            run_tool([find_cxx(), "-shared", *objects, *flags, "-o", output], library.parent)
-
         built = pipeline.build(
-            self._module, self._choices, self._target, self._plan.dump, with_program=True
+            self._module, self._choices, self._target, self._plan.dump, with_executor=True
         )
         executable = tvm.relax.build(built, self._target, relax_pipeline=None)
-        executable.export_library(str(library), fcompile=link, workspace_dir=str(library.parent))
+        executable.export_library(
+            str(library), fcompile=link_model, workspace_dir=str(library.parent)
+        )

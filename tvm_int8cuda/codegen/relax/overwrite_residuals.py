@@ -9,6 +9,7 @@ from typing import Any
 from tvm import relax
 
 from ...strategy.choice import Choice
+from ..dispatch import operand_slots
 
 
 class _Lifetimes:
@@ -50,7 +51,7 @@ def _residuals(function: Any, choices: Mapping[str, Choice]) -> dict[Any, Any]:
         if not choice or not all(kernel.may_overwrite_residual for kernel in choice.kernels):
             continue
         tensors = [each for each in binding.value.args if not isinstance(each, relax.ShapeExpr)]
-        names = [*choice.problem.inputs, *["packed"] * bool(choice.kernels[0].pack), "out"]
+        names = [*operand_slots(choice), "out"]
         operands = dict(zip(names, tensors, strict=False))
         residual, out = operands.pop("residual"), operands.pop("out")
         memory = lifetimes.behind(residual)

@@ -8,6 +8,7 @@ from tvm import relax
 from tvm.relax.backend import gpu_generic
 from tvm.relax.backend.cuda import pipeline as stock
 
+from ...runtime.executor.loading import WEIGHTS
 from ...strategy.choice import Choice
 from ...strategy.selection import Strategy
 from ...support.errors import Int8CudaError
@@ -17,13 +18,14 @@ from ...support.names import NAME
 from ...support.tracing import NO_DUMP, Dump
 from ...toolchain.build import Unit
 from ...toolchain.tvm_source import cuda_source_with_host
+from ..model_source import executor_unit
 from ..targets import backends_of, gpu_of
 from . import codegen
+from .commands import Commands
 from .lift_scratch import lift_scratch
 from .link_externally import link_externally
 from .overwrite_residuals import overwrite_residuals
 from .partition import partition
-from .program import WEIGHTS, Program, runner_unit
 from .provenance import fuse_ops_keeping_names
 from .schedules import apply_schedules
 from .workarounds import fold_constants, rewrite_cuda_graph
@@ -114,7 +116,7 @@ def build(
     choices: dict[str, Choice],
     target: Any,
     dump: Dump = NO_DUMP,
-    with_program: bool = False,
+    with_executor: bool = False,
 ) -> Any:
     """Compiles all the CUDA of a scheduled module, and leaves TVM only the VM's bytecode to make."""
     arch = gpu_of(target).arch
@@ -124,9 +126,11 @@ def build(
     kernels = {name: f for name, f in kernels.items() if not f.attrs.get("tirx.is_host_func")}
     names = {name: f"int8cuda_tvm_{name}" for name in kernels}
     module = plan_memory(module, target, choices)
-    program = Program(module["main"], choices, names) if with_program else None
-    units = codegen.kernel_units(choices, arch, program.source() if program else "")
-    units += [codegen.support_unit(arch), *[runner_unit(arch)] * with_program]
+    commands = Commands(module["main"], choices, names) if with_executor else None
+    units = codegen.kernel_units(choices, arch, commands.source() if commands else "")
+    units.append(codegen.support_unit(arch))
+    if with_executor:
+        units.append(executor_unit(arch))
     if kernels:
         named = {
             names[name]: f.with_attr("global_symbol", names[name]) for name, f in kernels.items()
@@ -137,8 +141,8 @@ def build(
     with target, tvm.transform.PassContext(config={"relax.backend.use_cuda_graph": True}):
         module = rewrite_cuda_graph(module)
         module = link_externally(module, names)
-        if program:
-            module[WEIGHTS] = program.weights_function()
+        if commands:
+            module[WEIGHTS] = commands.weights_function()
         module = tvm.transform.Sequential(stock.finalize_passes(target)[2:])(module)
     return module.with_attr("external_mods", [*module.attrs.get("external_mods", []), *external])
 

@@ -13,6 +13,7 @@ from ...toolchain.tvm_source import launches_of
 from ..targets import gpu_of
 from .lift_scratch import sizes_as_called, with_scratch_as_params
 
+SHARED_BYTES = "int8cuda.shared_bytes"  # on a function: the most that its launches need
 WHY_PLAIN = "int8cuda.why_plain"  # the attribute of a function that TVM's defaults failed on
 _MOST_BLOCKS = {"blockIdx.x": 2**31 - 1, "blockIdx.y": 65535, "blockIdx.z": 65535}
 _MOST_THREADS = 1024
@@ -67,7 +68,7 @@ def _bind_each_element(schedule: Any, loops: list[Any]) -> None:
 
 
 def _bind_as_they_are(schedule: Any, loops: list[Any]) -> None:
-    """This needs no arithmetic on the loops' extents."""
+    """Binds the loops as they are, for extents that TVM cannot multiply together."""
     schedule.bind(loops[0], "blockIdx.x")
     last = schedule.get(loops[-1]).extent
     if len(loops) > 1 and isinstance(last, tirx.IntImm) and last.value <= _MOST_THREADS:
@@ -75,7 +76,7 @@ def _bind_as_they_are(schedule: Any, loops: list[Any]) -> None:
 
 
 def plain(function: Any) -> Any:
-    """A launch for each step, with a thread for each element of its result."""
+    """A launch for each block of the function, with a thread for each element of its result."""
     try:
         return _plain(function, _bind_each_element)
     except tvm.error.InternalError:  # TVM cannot join loops whose extents hold some quotients
@@ -102,7 +103,9 @@ def _may_reduce_nothing(function: Any, ranges: Ranges) -> bool:
     return any(_is_reduced(axis) and _bounds(axis.dom.extent, ranges)[0] < 1 for axis in axes)
 
 
-def _check_launches(function: Any, ranges: Ranges, gpu: Gpu, target: Any) -> None:
+def _check_launches(function: Any, ranges: Ranges, gpu: Gpu, target: Any) -> int:
+    """Gives the most shared memory that one of them needs."""
+    most_shared = 0
     named = {var.name: extent for var, extent in ranges.items()}
     whole = with_scratch_as_params(function, len(function.params))
     for launch in launches_of(whole, target):
@@ -123,6 +126,8 @@ def _check_launches(function: Any, ranges: Ranges, gpu: Gpu, target: Any) -> Non
         )
         if threads > _MOST_THREADS:
             raise _UnfitError(f"it has {threads} threads in a block")
+        most_shared = max(most_shared, shared)
+    return most_shared
 
 
 def _scheduled(function: Any, ranges: Ranges, target: Any) -> Any:
@@ -136,9 +141,10 @@ def _scheduled(function: Any, ranges: Ranges, target: Any) -> Any:
             if not (found := rule().apply(function, target, False)):
                 continue
             scheduled = (found[0] if isinstance(found, list) else found).mod["main"]
-            if rule is not rules.Fallback:  # which has one grid axis, and shares no memory
-                _check_launches(scheduled, ranges, gpu_of(target), target)
-            return scheduled
+            if rule is rules.Fallback:  # which has one grid axis, and shares no memory
+                return scheduled
+            shared = _check_launches(scheduled, ranges, gpu_of(target), target)
+            return scheduled.with_attr(SHARED_BYTES, shared)
         except _UnfitError as error:
             reason = str(error)
             break

@@ -13,8 +13,9 @@ from ...support.names import NAME
 from ...toolchain.build import compile_units
 from ...toolchain.cache import digest
 from ..targets import make_target
-from . import embedding, tasks
-from .playlist import Playlist, load_choice
+from . import tasks
+from .launching import embedding
+from .launching.commands import CommandList, load_choice
 from .regions import Region, result_of
 
 _KERNEL = f"{NAME}.kernel"  # an operator that stands for a whole fused problem
@@ -46,8 +47,8 @@ def _composite(choice: Choice, operands: Sequence[Node]) -> Any:
 def name_of(region: Region) -> str:
     """Regions of one name can share a function."""
     types = repr([(x.shape, x.dtype) for x in region.inputs])
-    op = region.playlist.steps[0].choice.problem.op if len(region.kernels) == 1 else "region"
-    return f"{NAME}_{op}_{digest(region.playlist.dumps(), types)[:12]}"
+    op = region.command_list.commands[0].choice.problem.op if len(region.kernels) == 1 else "region"
+    return f"{NAME}_{op}_{digest(region.command_list.dumps(), types)[:12]}"
 
 
 def function_for(region: Region) -> Any:
@@ -67,23 +68,31 @@ def function_for(region: Region) -> Any:
     workspace = [relay.zeros((rows, 256), "uint8")] if rows else []
     body = relay.Tuple([*(values[result] for result in region.results), *workspace])
     marks = {"Compiler": NAME, "global_symbol": name_of(region), "Primitive": 1}
-    return relay.Function(params, body).with_attr(marks | {"playlist": region.playlist.dumps()})
+    return relay.Function(params, body).with_attr(
+        marks | {"command_list": region.command_list.dumps()}
+    )
 
 
-def playlist_of(function: Any) -> Playlist | None:
+def command_list_of(function: Any) -> CommandList | None:
     """None for anything but one of our functions."""
     marks = isinstance(function, relay.Function) and function.attrs
     if marks and "Compiler" in marks and marks["Compiler"] == NAME:
-        return Playlist.loads(str(marks["playlist"]))
+        return CommandList.loads(str(marks["command_list"]))
     return None
 
 
-def playlists_in(module: Any) -> list[Playlist]:
-    found = list[Playlist | None]()
+def functions_in(module: Any) -> list[tuple[str, CommandList]]:
+    """The name and the commands of each of our functions."""
+    found = list[tuple[str, CommandList]]()
+
+    def note(expr: Any) -> None:
+        if commands := command_list_of(expr):
+            found.append((str(expr.attrs["global_symbol"]), commands))
+
     for function in module.functions.values():
         if isinstance(function, relay.Function):
-            relay.analysis.post_order_visit(function, lambda x: found.append(playlist_of(x)))
-    return list(filter(None, found))
+            relay.analysis.post_order_visit(function, note)
+    return found
 
 
 def current_pass() -> Any:
@@ -94,14 +103,14 @@ def current_pass() -> Any:
 @functools.lru_cache(maxsize=1)
 def _compile_together(running: Any) -> None:
     """TVM asks for one function at a time, and nvcc takes seconds for each."""
-    playlists = (playlist.choosing(tasks.tuned) for playlist in playlists_in(running.module))
-    compile_units([unit for playlist in playlists for unit in playlist.units()])
+    tuned = (commands.choosing(tasks.tuned) for _, commands in functions_in(running.module))
+    compile_units([unit for commands in tuned for unit in commands.units()])
 
 
 @tvm.register_func(f"relay.ext.{NAME}")
 def _generate(function: Any) -> Any:
-    playlist = Playlist.loads(str(function.attrs["playlist"]))
-    if tasks.extracted(playlist.choices):
+    command_list = CommandList.loads(str(function.attrs["command_list"]))
+    if tasks.extracted(command_list.choices):
         return None
     if running := current_pass():
         _compile_together(running)
@@ -111,7 +120,7 @@ def _generate(function: Any) -> Any:
     last = tir.decl_buffer(types[-1].shape, types[-1].dtype, "last")
     data = [tir.call_intrin("handle", "tir.tvm_struct_get", x, 0, _DATA_FIELD) for x in handles]
     builder = tir.ir_builder.create()
-    embedding.call(builder, playlist.choosing(tasks.tuned), [*data, last.data])
+    embedding.call(builder, command_list.choosing(tasks.tuned), [*data, last.data])
     name = str(function.attrs["global_symbol"])
     launch = tir.PrimFunc([*handles, last], builder.get()).with_attr("global_symbol", name)
-    return tvm.build(tvm.IRModule({name: launch}), target=make_target(playlist.choices[0].gpu))
+    return tvm.build(tvm.IRModule({name: launch}), target=make_target(command_list.choices[0].gpu))

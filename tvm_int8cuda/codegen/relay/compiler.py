@@ -10,14 +10,17 @@ from ...graph.ir import Node
 from ...runtime.report import Report
 from ...support import dims
 from ...support.errors import Int8CudaError
-from ...toolchain.build import compile_units
+from ...toolchain.build import Unit, compile_units, link_model, link_object
+from ..model_source import executor_unit
 from ..plan import Plan
 from ..report import Call, make_report
 from ..targets import make_target
 from . import tasks
-from .codegen import playlist_of, playlists_in
+from .codegen import command_list_of, functions_in
 from .emit import to_module
 from .hook import PASS
+from .launching.commands import CommandList
+from .launching.model import model_source
 
 
 class Compiler:
@@ -40,13 +43,13 @@ class Compiler:
     def report(self) -> Report:
         T = relay.transform  # noqa: N806
         with self._target, tvm.transform.PassContext(opt_level=3):
-            steps = [
+            passes = [
                 relay.qnn.transform.CanonicalizeOps(),
                 T.SimplifyInference(),
                 T.FoldConstant(),
                 T.FuseOps(),
             ]
-            fused = tvm.transform.Sequential(steps)(self._module)
+            fused = tvm.transform.Sequential(passes)(self._module)
         calls, nodes = list[Call](), self._plan.graph.nodes()
 
         def node_of(call: Any) -> Node | None:
@@ -56,8 +59,8 @@ class Compiler:
             if not (isinstance(expr, relay.Call) and isinstance(expr.op, relay.Function)):
                 return
             marks = dict(expr.op.attrs)
-            if playlist := playlist_of(expr.op):
-                (choice,) = map(tasks.tuned, playlist.choices)
+            if command_list := command_list_of(expr.op):
+                (choice,) = map(tasks.tuned, command_list.choices)
                 calls.append(Call(str(marks["global_symbol"]), node_of(expr), choice))
             elif "Primitive" in marks and "relay.reshape_only" not in marks:
                 operators = relay.analysis.list_op_freqs(tvm.IRModule.from_expr(expr.op))
@@ -66,9 +69,25 @@ class Compiler:
         relay.analysis.post_order_visit(fused["main"].body, note)
         return make_report(self._plan, calls)
 
+    @property
+    def shared_bytes(self) -> int:
+        """This TVM's own kernels stay within the 48 KiB that every GPU has."""
+        choices = (choice for each in self._functions().values() for choice in each.choices)
+        return max((choice.kernels[0].shared_bytes for choice in choices), default=0)
+
     def export(self, library: Path) -> None:
-        playlists = (playlist.choosing(tasks.tuned) for playlist in playlists_in(self._module))
-        compile_units([unit for each in playlists for unit in each.units()], self._plan.dump)
+        functions, arch = self._functions(), self._plan.strategy.gpu.arch
+        units = [unit for each in functions.values() for unit in each.units()]
+        compile_units([*units, executor_unit(arch)], self._plan.dump)
         # Any context but the fallback keeps relay.build from downloading tuning logs.
         with autotvm.apply_history_best([]), tvm.transform.PassContext(3, disabled_pass=[PASS]):
-            relay.build(self._module, target=self._target).export_library(str(library))
+            built = relay.build(self._module, target=self._target)
+        input_bytes = [spec.largest_bytes for spec in self._plan.signature.inputs.values()]
+        model = Unit(model_source(built, input_bytes, functions), arch, host_only=True)
+        kernels = [unit for each in functions.values() for unit in each.kernel_units()]
+        linked = link_object(compile_units([*kernels, model, executor_unit(arch)], self._plan.dump))
+        built.export_library(str(library), link_model, [str(linked)])
+
+    def _functions(self) -> dict[str, CommandList]:
+        """Ours by name, with the configs of any log that is being applied."""
+        return {name: x.choosing(tasks.tuned) for name, x in functions_in(self._module)}

@@ -20,7 +20,7 @@ from ...support.errors import Int8CudaError
 from ...support.names import NAME
 from ..targets import backends_of, gpu_of
 from . import tasks
-from .codegen import current_pass, playlists_in
+from .codegen import current_pass, functions_in
 from .lift import PRODUCTS, operands_of
 from .operator_logs import LoggedStrategy
 from .partition import emitted, fused, read
@@ -114,7 +114,7 @@ def _partitioned(main: Any, outputs: Sequence[Any], target: Any) -> Sequence[Any
 
 
 def _rewriter(module: Any, target: Any) -> _Rewriter | None:
-    if "main" not in (each.name_hint for each in module.functions) or playlists_in(module):
+    if "main" not in (each.name_hint for each in module.functions) or functions_in(module):
         return None
     main, everything = module["main"], list[Any]()
     relay.analysis.post_order_visit(main.body, everything.append)

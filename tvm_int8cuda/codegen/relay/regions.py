@@ -13,7 +13,7 @@ from ...problems import Spec
 from ...strategy.choice import Choice
 from ...strategy.selection import Strategy
 from .. import dispatch
-from .playlist import Place, Playlist, Step
+from .launching.commands import Command, CommandList, Place
 
 Result = tuple[Node, str]  # a kernel, and one of its outputs
 
@@ -23,7 +23,10 @@ def result_of(node: Node) -> Result | None:
 
 
 def runs_of_kernels(graph: Graph) -> list[list[Node]]:
-    """Kernels go by how often the longest path to them has left our kernels, so no run needs itself."""
+    """Groups kernels by the most detours through TVM's operators on any path to them.
+
+    So no run depends on an operator that depends on that run.
+    """
     stage: dict[Node, int] = {}
     runs = defaultdict(list)
     for node in graph.nodes():
@@ -41,7 +44,7 @@ class _Arena:
         self.size, self._taken = 0, list[tuple[int, int, int]]()
 
     def take(self, size: int, now: int, until: int) -> int:
-        """The lowest offset that is free from step `now` to step `until`."""
+        """The lowest offset that is free from command `now` to command `until`."""
         self._taken = sorted(each for each in self._taken if each[2] >= now)
         size, offset = workspace_bytes([size]), 0
         for start, end, _ in self._taken:
@@ -74,19 +77,19 @@ class Region:
             for x in outputs
             if any(reader not in self.choices for reader in graph.readers(x))
         }
-        steps, self.workspace = self._plan(workspace_of)
+        commands, self.workspace = self._plan(workspace_of)
         count = len(self.inputs) + len(self.results) + bool(self.workspace)
-        self.playlist = Playlist(steps, count, graph.narrows)
+        self.command_list = CommandList(commands, count, graph.narrows)
 
-    def _plan(self, workspace_of: Callable[[Choice], int]) -> tuple[list[Step], int]:
+    def _plan(self, workspace_of: Callable[[Choice], int]) -> tuple[list[Command], int]:
         arguments = [*(result_of(x) or x for x in self.inputs), *self.results]
         places: dict[Node | Result, Place] = {each: (i, 0) for i, each in enumerate(arguments)}
         last_read = {
             result_of(x): now for now, read in enumerate(self.operands.values()) for x in read
         }
-        arena, steps = _Arena(), []
+        arena, commands = _Arena(), []
         for now, (kernel, choice) in enumerate(self.choices.items()):
-            slots = zip([*choice.problem.inputs, "packed"], self.operands[kernel], strict=False)
+            slots = zip(dispatch.operand_slots(choice), self.operands[kernel], strict=True)
             found = {slot: places[result_of(x) or x] for slot, x in slots}
             for name, spec in choice.problem.outputs.items():
                 if (result := (kernel, name)) not in places:
@@ -95,5 +98,5 @@ class Region:
                 found[name] = places[result]
             if size := workspace_of(choice):
                 found["workspace"] = len(arguments), arena.take(size, now, now)
-            steps.append(Step(choice, found))
-        return steps, arena.size
+            commands.append(Command(choice, found))
+        return commands, arena.size

@@ -23,9 +23,10 @@ from ...support import dims
 from ...support.gpu import Gpu
 from ...support.names import NAME
 from ..targets import gpu_of, make_target
-from . import embedding, knobs
+from . import knobs
+from .launching import embedding
+from .launching.commands import MEASURED_LAUNCHES, CommandList
 from .operators import LOWER, lowered
-from .playlist import MEASURED_LAUNCHES, Playlist
 
 LIBRARIES = ("cutlass", "cublas", "cudnn")  # the backends whose kernels serve single operators
 
@@ -91,7 +92,7 @@ def _extern(choice: Choice, inputs: dict[str, Any], out: str, spec: Spec, measur
             scratch = builder.allocate("uint8", (choice.workspace,), "workspace", scope="global")
             pointers["workspace"] = scratch.asobject().data
         embedding.call(
-            builder, Playlist.of_one(choice, [*pointers], measured), [*pointers.values()]
+            builder, CommandList.of_one(choice, [*pointers], measured), [*pointers.values()]
         )
         return builder.get()
 

@@ -1,4 +1,4 @@
-// What a compiled Relax model carries besides kernels: its CUDA graphs, and a fast way in.
+// What TVM's VM needs to run our modules: its CUDA device API, and a cache of CUDA graphs.
 #pragma once
 #include <tvm/ffi/container/array.h>
 #include <tvm/ffi/container/shape.h>
@@ -6,13 +6,13 @@
 #include <tvm/ffi/extra/c_env_api.h>
 #include <tvm/ffi/function.h>
 
+#include <algorithm>
 #include <list>
 #include <vector>
 
-#include "../toolchain/cuda/index_fault.cuh"
-#include "../toolchain/cuda/library.cuh"
-#include "../toolchain/cuda/overflow_watch.cuh"
-#include "timing.cuh"
+#include "../../runtime/executor/capture.cuh"
+#include "../../toolchain/cuda/device_scope.cuh"
+#include "../../toolchain/cuda/library.cuh"
 
 namespace int8cuda {
 
@@ -29,20 +29,6 @@ static const bool kDeviceApiLoaded = [] {
   return !folder.empty() && open_library("libcudart.so.13", "cu13") &&
          dlopen((folder + "/libtvm_runtime_cuda.so").c_str(), RTLD_NOW);
 }();
-
-class DeviceScope {
- public:
-  explicit DeviceScope(int device) : device_(device) {
-    check(cudaGetDevice(&before_));
-    if (before_ != device_) check(cudaSetDevice(device_));
-  }
-  ~DeviceScope() {
-    if (before_ != device_) cudaSetDevice(before_);
-  }
-
- private:
-  int device_, before_;
-};
 
 // Runs `work` with TVM's stream swapped, and turns what it throws into a status.
 template <class Work>
@@ -130,61 +116,6 @@ inline ffi::Function new_graph_cache() {
       });
 }
 
-// The fast way in. It gives None if an argument needs a closer look, or an index was out of range.
-// `largest` holds each input's largest shape; the VM checks the rest. All models on a device share
-// memory pools, so a call on another stream than `last_stream` first waits for the device.
-inline ffi::Function make_entry(ffi::Function main, int device, ffi::Array<ffi::Shape> largest,
-                                int64_t last_stream) {
-  const volatile IndexFault* fault = index_fault();
-  if (!fault) check("out of pinned host memory");
-  return ffi::Function::FromPacked([=](ffi::PackedArgs args, ffi::Any* result) {
-    if (fault->table_rows) return;
-    for (int i = 0; i < args.size(); ++i) {
-      const auto tensor = args[i].as<ffi::Tensor>();
-      const ffi::Shape limits = largest[i];
-      if (!tensor || tensor->device().device_type != kDLCUDA ||
-          tensor->device().device_id != device || !tensor->IsContiguous() ||
-          tensor->byte_offset() || reinterpret_cast<uintptr_t>(tensor->data_ptr()) % 16 ||
-          tensor->ndim() != limits.size())
-        return;
-      for (int axis = 0; axis < tensor->ndim(); ++axis)
-        if (tensor->size(axis) < 1 || tensor->size(axis) > limits[axis]) return;
-    }
-    DeviceScope scope(device);
-    const auto stream = static_cast<cudaStream_t>(TVMFFIEnvGetStream(kDLCUDA, device));
-    if (auto& last = *reinterpret_cast<cudaStream_t*>(last_stream); last != stream) {
-      cudaStreamCaptureStatus capturing;
-      check(cudaStreamIsCapturing(stream, &capturing));
-      if (capturing == cudaStreamCaptureStatusNone) check(cudaDeviceSynchronize()), last = stream;
-    }
-    main.CallPacked(args, result);
-  });
-}
-
-// Gives the last index fault as (table rows, index), and clears it. No rows means no fault.
-inline ffi::Shape take_index_fault() {
-  const IndexFault fault = std::exchange(*index_fault(), {});
-  return {fault.table_rows, fault.index};
-}
-
-inline void watch_overflow(int device) {
-  DeviceScope scope(device);
-  check(watch_for_overflow());
-}
-
-// Seconds for one call of a kernel's packed function.
-inline double time_call(int device, ffi::Function function, ffi::Array<ffi::Any> arguments) {
-  DeviceScope scope(device);
-  std::vector<ffi::AnyView> views;
-  for (const ffi::Any& argument : arguments) views.emplace_back(argument);
-  ffi::Any result;
-  auto call = [&] { function.CallPacked(views.data(), views.size(), &result); };
-  double seconds;
-  check(time_launches([&](cudaStream_t stream) { return on_stream(device, stream, call); },
-                      &seconds));
-  return seconds;
-}
-
 }  // namespace int8cuda
 
 // Called by the VM as (vm, cache, closure, arguments[, shape]).
@@ -196,7 +127,3 @@ INT8CUDA_EXPORT int __tvm_ffi_int8cuda_run_graph(void*, const TVMFFIAny* values,
 }
 
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(int8cuda_new_graph_cache, int8cuda::new_graph_cache);
-TVM_FFI_DLL_EXPORT_TYPED_FUNC(int8cuda_make_entry, int8cuda::make_entry);
-TVM_FFI_DLL_EXPORT_TYPED_FUNC(int8cuda_take_index_fault, int8cuda::take_index_fault);
-TVM_FFI_DLL_EXPORT_TYPED_FUNC(int8cuda_watch_overflow, int8cuda::watch_overflow);
-TVM_FFI_DLL_EXPORT_TYPED_FUNC(int8cuda_time_call, int8cuda::time_call);

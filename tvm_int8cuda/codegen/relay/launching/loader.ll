@@ -1,15 +1,12 @@
 ; Carries a shared library of kernels inside TVM's own LLVM module, opens it at the first call, and
-; has it run a playlist. embedding.py fills in the fields. Programs with the same kernels share one.
+; has it run a command list. embedding.py fills in the fields. Lists with the same kernels share one.
 
 @${library}.image = linkonce_odr hidden constant [${size} x i8] c"${image}"
-@${library}.play = linkonce_odr hidden global i8* null
+@${library}.run = linkonce_odr hidden global i8* null
+@${library}.handle = linkonce_odr hidden global i8* null
 @${name}.text = linkonce_odr hidden constant [${length} x i8] c"${text}\00"
-@${name}.symbol = private constant [5 x i8] c"play\00"
+@${name}.symbol = private constant [20 x i8] c"int8cuda_run_region\00"
 @${name}.path = private constant [17 x i8] c"/proc/self/fd/%d\00"
-
-; A list of the libraries that are open, as pairs (handle, next), for runtime/relay_session.py.
-@int8cuda_libraries = weak global i8* null
-@${library}.listed = linkonce_odr hidden global [2 x i8*] zeroinitializer
 
 declare i32 @memfd_create(i8*, i32)
 declare i64 @write(i32, i8*, i64)
@@ -24,14 +21,13 @@ start:
   %arguments = alloca [${count} x i8*]
   %buffer = alloca i8, i32 32
 ${stores}
-  %handle = getelementptr [2 x i8*], [2 x i8*]* @${library}.listed, i32 0, i32 0
-  %known = load atomic i8*, i8** @${library}.play acquire, align 8
+  %known = load atomic i8*, i8** @${library}.run acquire, align 8
   %missing = icmp eq i8* %known, null
   br i1 %missing, label %open, label %call
 
 open:
   ; The file stays open, so that no later library gets the same path.
-  %symbol = bitcast [5 x i8]* @${name}.symbol to i8*
+  %symbol = bitcast [20 x i8]* @${name}.symbol to i8*
   %image = bitcast [${size} x i8]* @${library}.image to i8*
   %path = bitcast [17 x i8]* @${name}.path to i8*
   %file = call i32 @memfd_create(i8* %symbol, i32 1)
@@ -47,28 +43,16 @@ fail:
 
 opened:
   ; Two threads may get here at once. The first one's copy is the one that both use.
-  %race = cmpxchg i8** %handle, i8* null, i8* %opened_now acq_rel acquire
-  %won = extractvalue {i8*, i1} %race, 1
-  br i1 %won, label %list, label %find
-
-list:
-  %next = getelementptr [2 x i8*], [2 x i8*]* @${library}.listed, i32 0, i32 1
-  %pair = bitcast [2 x i8*]* @${library}.listed to i8*
-  %head = load i8*, i8** @int8cuda_libraries
-  store i8* %head, i8** %next
-  store i8* %pair, i8** @int8cuda_libraries
-  br label %find
-
-find:
-  %kept = load i8*, i8** %handle
+  %race = cmpxchg i8** @${library}.handle, i8* null, i8* %opened_now acq_rel acquire
+  %kept = load i8*, i8** @${library}.handle
   %found = call i8* @dlsym(i8* %kept, i8* %symbol)
-  store atomic i8* %found, i8** @${library}.play release, align 8
+  store atomic i8* %found, i8** @${library}.run release, align 8
   br label %call
 
 call:
-  %play = phi i8* [%known, %start], [%found, %find]
-  %function = bitcast i8* %play to i8* (i8*, i8*, i8**, i8*)*
-  %library = load i8*, i8** %handle
+  %run = phi i8* [%known, %start], [%found, %opened]
+  %function = bitcast i8* %run to i8* (i8*, i8*, i8**, i8*)*
+  %library = load i8*, i8** @${library}.handle
   %text = bitcast [${length} x i8]* @${name}.text to i8*
   %first = bitcast [${count} x i8*]* %arguments to i8**
   %status = call i8* %function(i8* %library, i8* %text, i8** %first, i8* %stream)

@@ -4,9 +4,9 @@ import sys
 from abc import ABC, abstractmethod
 from typing import Any
 
-from ..support.errors import Int8CudaError
-from .context import on_gpu
-from .signature import Signature
+from ...support.errors import Int8CudaError
+from ..context import on_gpu
+from ..signature import Signature
 
 _CUDA = 2  # DLPack's device type
 

@@ -17,20 +17,16 @@ Status time_launches(Enqueue&& launch, double* seconds) {
         return nullptr;
       },
       &graph));
-  std::shared_ptr<CUevent_st> events[kReplays + 1];
-  for (auto& event : events) {
-    cudaEvent_t made;
-    INT8CUDA_TRY(cudaEventCreate(&made));
-    event.reset(made, cudaEventDestroy);
-  }
+  Owned<cudaEvent_t, cudaEventDestroy> events[kReplays + 1];
+  for (auto& event : events) INT8CUDA_TRY(cudaEventCreate(&event.value));
   for (auto& event : events) {
     INT8CUDA_TRY(cudaGraphLaunch(graph.get(), nullptr));
-    INT8CUDA_TRY(cudaEventRecord(event.get(), nullptr));
+    INT8CUDA_TRY(cudaEventRecord(event, nullptr));
   }
   INT8CUDA_TRY(cudaStreamSynchronize(nullptr));
   float milliseconds[kReplays];
   for (int i = 0; i < kReplays; ++i)
-    INT8CUDA_TRY(cudaEventElapsedTime(&milliseconds[i], events[i].get(), events[i + 1].get()));
+    INT8CUDA_TRY(cudaEventElapsedTime(&milliseconds[i], events[i], events[i + 1]));
   std::sort(milliseconds, milliseconds + kReplays);
   *seconds = milliseconds[kReplays / 2] * 1e-3 / kLaunches;
   return nullptr;

@@ -1,6 +1,6 @@
 // CUDA graphs that are built from recorded launches, and can be pointed at other arguments.
 //
-// There is no stream capture here. While one lasts, no other thread may wait for the device.
+// They need no stream capture, which fails if another thread waits for the device meanwhile.
 #pragma once
 #include <cuda.h>
 
@@ -8,7 +8,7 @@
 #include <cstring>
 #include <vector>
 
-#include "../toolchain/cuda/library.cuh"
+#include "../../toolchain/cuda/library.cuh"
 #include "capture.cuh"
 
 #if CUDART_VERSION < 13000
@@ -24,19 +24,19 @@ inline void* driver() {
 
 class Recording final : public Recorder {
  public:
-  // What a graph's node cannot change, or only slowly.
-  struct Form {
+  // What a graph's node cannot change, or only slowly. Graphs with equal keys can be reused.
+  struct NodeKey {
     void* kernel;
     unsigned cluster[3];
     int overlaps;  // it may start before the launch ahead of it has ended
 
-    bool operator==(const Form& other) const { return !memcmp(this, &other, sizeof other); }
+    bool operator==(const NodeKey& other) const { return !memcmp(this, &other, sizeof other); }
   };
 
-  // Holds what `launch()` enqueues, and nothing else. None of it runs.
+  // Replaces the recording with what `launch()` enqueues. None of it runs.
   template <class Enqueue>
   Status record(Enqueue&& launch) {
-    forms_.clear(), launches_.clear(), offsets_.clear(), bytes_.clear();
+    keys_.clear(), launches_.clear(), offsets_.clear(), bytes_.clear();
     recorder = this;
     const Status status = launch();
     recorder = nullptr;
@@ -45,14 +45,14 @@ class Recording final : public Recorder {
 
   void add(const cudaLaunchConfig_t& config, void* kernel, void** arguments,
            const size_t* bytes) override {
-    Form form = {kernel};
+    NodeKey key = {kernel};
     for (const auto* each = config.attrs; each < config.attrs + config.numAttrs; ++each) {
       if (each->id == cudaLaunchAttributeProgrammaticStreamSerialization)
-        form.overlaps = each->val.programmaticStreamSerializationAllowed;
+        key.overlaps = each->val.programmaticStreamSerializationAllowed;
       if (each->id == cudaLaunchAttributeClusterDimension)
-        memcpy(form.cluster, &each->val.clusterDim, sizeof form.cluster);
+        memcpy(key.cluster, &each->val.clusterDim, sizeof key.cluster);
     }
-    forms_.push_back(form);
+    keys_.push_back(key);
     launches_.push_back({config, offsets_.size()});
     for (; *bytes; ++bytes, ++arguments) {
       const char* value = static_cast<char*>(*arguments);
@@ -61,27 +61,27 @@ class Recording final : public Recorder {
     }
   }
 
-  const std::vector<Form>& forms() const { return forms_; }
+  const std::vector<NodeKey>& keys() const { return keys_; }
 
-  // They hold until the next call of this function.
+  // The arguments stay valid until this function is called again.
   cudaKernelNodeParams parameters(size_t i) {
     const size_t end = i + 1 < launches_.size() ? launches_[i + 1].first_argument : offsets_.size();
     arguments_.clear();
     for (size_t j = launches_[i].first_argument; j < end; ++j)
       arguments_.push_back(&bytes_[offsets_[j]]);
     const cudaLaunchConfig_t& c = launches_[i].config;
-    return {forms_[i].kernel, c.gridDim, c.blockDim, unsigned(c.dynamicSmemBytes),
+    return {keys_[i].kernel, c.gridDim, c.blockDim, unsigned(c.dynamicSmemBytes),
             arguments_.data()};
   }
 
  private:
-  struct Held {
+  struct RecordedLaunch {
     cudaLaunchConfig_t config;
     size_t first_argument;
   };
 
-  std::vector<Form> forms_;
-  std::vector<Held> launches_;
+  std::vector<NodeKey> keys_;
+  std::vector<RecordedLaunch> launches_;
   std::vector<size_t> offsets_;
   std::vector<char> bytes_;
   std::vector<void*> arguments_;
@@ -94,20 +94,20 @@ class LaunchGraph {
     cudaGraph_t graph;
     INT8CUDA_TRY(cudaGraphCreate(&graph, 0));
     source_.reset(graph, cudaGraphDestroy);
-    forms_ = recording.forms();
-    nodes_.resize(forms_.size());
+    keys_ = recording.keys();
+    nodes_.resize(keys_.size());
     for (size_t i = 0; i < nodes_.size(); ++i) {
       const cudaKernelNodeParams parameters = recording.parameters(i);
       INT8CUDA_TRY(cudaGraphAddKernelNode(&nodes_[i], graph, nullptr, 0, &parameters));
       INT8CUDA_TRY(cudaGetFuncBySymbol(&functions_.emplace_back(), parameters.func));
-      if (const unsigned* cluster = forms_[i].cluster; cluster[0]) {
+      if (const unsigned* cluster = keys_[i].cluster; cluster[0]) {
         cudaKernelNodeAttrValue value = {};
         value.clusterDim = {cluster[0], cluster[1], cluster[2]};
         INT8CUDA_TRY(cudaGraphKernelNodeSetAttribute(nodes_[i], cudaLaunchAttributeClusterDimension,
                                                      &value));
       }
       cudaGraphEdgeData edge = {};
-      if (forms_[i].overlaps) {
+      if (keys_[i].overlaps) {
         edge.type = cudaGraphDependencyTypeProgrammatic;
         edge.from_port = cudaGraphKernelNodePortProgrammatic;
       }
@@ -119,18 +119,18 @@ class LaunchGraph {
     return nullptr;
   }
 
-  bool fits(const Recording& recording) const { return forms_ == recording.forms(); }
+  bool fits(const Recording& recording) const { return keys_ == recording.keys(); }
 
   bool fits(const Recording& recording, const std::vector<size_t>& places) const {
-    const auto& forms = recording.forms();
-    return std::equal(forms.begin(), forms.end(), places.begin(), places.end(),
-                      [&](const auto& form, size_t place) { return form == forms_[place]; });
+    const auto& keys = recording.keys();
+    return std::equal(keys.begin(), keys.end(), places.begin(), places.end(),
+                      [&](const auto& key, size_t place) { return key == keys_[place]; });
   }
 
   // For a recording that fits all nodes, or those at `places`. Launches of the graph that are under
   // way keep their arguments.
   Status retarget(Recording& recording, const size_t* places = nullptr) {
-    for (size_t i = 0; i < recording.forms().size(); ++i) {
+    for (size_t i = 0; i < recording.keys().size(); ++i) {
       // Through the driver, as the runtime would look each kernel up again, which is slower.
       const size_t place = places ? places[i] : i;
       const cudaKernelNodeParams p = recording.parameters(i);
@@ -147,7 +147,7 @@ class LaunchGraph {
   const Graph& executable() const { return executable_; }
 
  private:
-  std::vector<Recording::Form> forms_;
+  std::vector<Recording::NodeKey> keys_;
   std::vector<cudaGraphNode_t> nodes_;
   std::vector<cudaFunction_t> functions_;
   std::shared_ptr<CUgraph_st> source_;  // it owns the nodes

@@ -1,23 +1,12 @@
-// What one call at a time needs besides the weights: a workspace, its graphs, and room for copies.
+// What a call needs besides the weights: a workspace, its graphs, and room for copies.
+// One call uses it at a time.
 #pragma once
 #include <thread>
 
-#include "../toolchain/cuda/index_fault.cuh"
+#include "../../toolchain/cuda/index_fault.cuh"
 #include "replay.cuh"
 
 namespace int8cuda {
-
-template <class T, auto kRelease>
-struct Owned {
-  Owned() = default;
-  Owned(const Owned&) = delete;
-  ~Owned() {
-    if (value) kRelease(value);
-  }
-  operator T() const { return value; }
-
-  T value = nullptr;
-};
 
 using DeviceBytes = Owned<char*, cudaFree>;
 
@@ -42,12 +31,15 @@ struct Tensors {
   const int64_t* host_bytes;  // 0 for one on the GPU; null if all are there
 };
 
-class Lane {
+class ExecutionContext {
  public:
   static constexpr unsigned long long kOwnStream = -1;
 
+  explicit ExecutionContext(const Model& model)
+      : model_(model), replay_(model, model.symbols ? 0 : 1) {}
+
   Status create() {
-    INT8CUDA_TRY(cudaMalloc(&workspace_.value, kProgram.workspace_bytes));
+    INT8CUDA_TRY(cudaMalloc(&workspace_.value, model_.workspace_bytes));
     INT8CUDA_TRY(cudaStreamCreateWithFlags(&stream_.value, cudaStreamNonBlocking));
     INT8CUDA_TRY(cudaEventCreateWithFlags(&done_.value, cudaEventDisableTiming));
     return fault.create();
@@ -55,7 +47,7 @@ class Lane {
 
   bool is_idle() const { return stream_id == kOwnStream || cudaEventQuery(done_) == cudaSuccess; }
 
-  // Enqueues a call on the frame's stream. With kOwnStream for an id, it runs it to its end.
+  // Enqueues a call on the frame's stream. If `id` is kOwnStream, uses its own and waits.
   Status run(Frame frame, Tensors tensors, unsigned long long id, bool follows_another_stream) {
     if (id == kOwnStream) frame.stream = stream_;
     frame.workspace = workspace_;
@@ -68,9 +60,9 @@ class Lane {
   }
 
   FaultFlag fault;
-  // The runner's lock guards these. They describe the latest call.
+  // The executor's lock guards these. They describe the latest call.
   bool held = false;
-  bool unchecked = false;  // nobody waited for it, to see if it overflowed
+  bool unchecked = false;  // nobody waited for it, so it may have overflowed unseen
   uint64_t overflows = 0;  // as counted when it began
   unsigned long long stream_id = kOwnStream;
   std::thread::id thread;
@@ -79,15 +71,15 @@ class Lane {
  private:
   static constexpr size_t kChunk = 1 << 20, kMostStaged = 16 * kChunk;
 
-  static size_t room_for(int begin, int end) {
+  size_t room_for(int begin, int end) const {
     size_t total = 0;
     for (int i = begin; i < end; ++i)
-      total += ceil_div(kProgram.largest_bytes[i], kAlignment) * kAlignment;
+      total += ceil_div(model_.largest_bytes[i], kAlignment) * kAlignment;
     return total;
   }
 
   Status run_with_copies(Frame frame, Tensors tensors) {
-    const int inputs = kProgram.inputs, count = inputs + kProgram.outputs;
+    const int inputs = model_.inputs, count = model_.tensors;
     if (!copies_) INT8CUDA_TRY(cudaMalloc(&copies_.value, room_for(0, count)));
     if (!staging_)
       INT8CUDA_TRY(cudaMallocHost(&staging_.value, std::min(room_for(0, inputs), kMostStaged)));
@@ -121,6 +113,7 @@ class Lane {
     return nullptr;
   }
 
+  const Model& model_;
   DeviceBytes workspace_, copies_;
   Owned<char*, cudaFreeHost> staging_;
   Owned<cudaStream_t, cudaStreamDestroy> stream_;

@@ -4,7 +4,6 @@ Pinning is slow, so an array's memory returns to a pool when the array and its v
 """
 
 import collections
-import ctypes
 import math
 import mmap
 import threading
@@ -12,15 +11,16 @@ import weakref
 
 import numpy as np
 
-from .context import call_driver, on_gpu
+from ...support.gpu import call_driver
+from ..context import on_gpu
 
 MOST_BYTES = 512 << 20  # in the whole process, lent or not
 LEAST_BYTES = 256 << 10  # below this, pinning gains nothing
 _PORTABLE = 1  # pinned for every GPU
 
 
-def _address(block: mmap.mmap) -> ctypes.c_void_p:
-    return ctypes.c_void_p(np.frombuffer(block, np.uint8).ctypes.data)
+def _address(block: mmap.mmap) -> int:
+    return np.frombuffer(block, np.uint8).ctypes.data
 
 
 class Pool:
@@ -55,9 +55,7 @@ class Pool:
                     self._room += len(unused)
                 block = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
                 try:
-                    call_driver(
-                        "cuMemHostRegister_v2", _address(block), ctypes.c_size_t(size), _PORTABLE
-                    )
+                    call_driver("cuMemHostRegister", _address(block), size, _PORTABLE)
                 except RuntimeError:
                     return None  # the system pins no more
             self._room -= size

@@ -1,0 +1,127 @@
+"""Writes a model as C++ commands over planned memory: the Model of runtime/executor/commands.cuh.
+
+TVM's executors take longer over a launch than a small kernel does, and have one workspace. So a
+compiled file holds the model for them and, in this form, for our executor.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import tvm
+
+from ..toolchain.build import Unit
+
+ALIGNMENT = 512
+
+
+@dataclass(eq=False)
+class Memory:
+    bytes: int
+    address: str = ""  # in C++; empty until it gets a place in the workspace
+    outer: bool = False  # it is one of the caller's tensors
+
+
+@dataclass(eq=False)
+class Buffer:
+    """What a tensor and its reshapes share."""
+
+    memory: Memory
+    offset: int = 0
+
+    def __str__(self) -> str:
+        return self.memory.address + (f" + {self.offset}" if self.offset else "")
+
+
+@dataclass
+class _Command:
+    name: str  # as the report has it
+    text: str  # C++, with one @ for each buffer
+    buffers: Sequence[Buffer]
+    recordable: bool
+
+    @property
+    def kind(self) -> str:
+        """A CommandKind."""
+        outer = any(buffer.memory.outer for buffer in self.buffers)
+        return ("o" if outer else "r") if self.recordable else ("x" if outer else "c")
+
+    def __str__(self) -> str:
+        pieces = zip(self.text.split("@"), [*self.buffers, ""], strict=True)
+        return "".join(f"{before}{buffer}" for before, buffer in pieces)
+
+
+def _aligned(size: int) -> int:
+    return -(-size // ALIGNMENT) * ALIGNMENT
+
+
+def braced(items: Iterable[object]) -> str:
+    return "{" + ", ".join(map(str, items)) + "}"
+
+
+def tensor_argument(dtype: Any, shape: Iterable[object]) -> str:
+    """For call_tvm, with an @ for the address."""
+    kind = tvm.DataType(str(dtype))
+    return braced(["@", braced([int(kind.type_code), kind.bits, 1]), braced(shape)])
+
+
+def executor_unit(arch: int) -> Unit:
+    return Unit('#include "runtime/executor/executor.cuh"\n', arch, host_only=True)
+
+
+class ModelSource:
+    def __init__(self) -> None:
+        self._commands: list[_Command] = []
+        self._tensor_bytes: list[int] = []
+        self._weight_offsets, self._weight_sizes, self._weight_bytes = list[int](), list[int](), 0
+
+    def callers_tensor(self, largest_bytes: int) -> Memory:
+        """The next of the inputs and then of the outputs."""
+        self._tensor_bytes.append(largest_bytes)
+        return Memory(0, f"f.tensors[{len(self._tensor_bytes) - 1}]", outer=True)
+
+    def weight(self, size: int) -> Memory:
+        """The next of those that the executor is opened with."""
+        self._weight_offsets.append(self._weight_bytes)
+        self._weight_sizes.append(size)
+        self._weight_bytes += _aligned(size)
+        return Memory(0, f"f.weights + {self._weight_offsets[-1]}")
+
+    def add(self, name: str, text: str, buffers: Sequence[Buffer], recordable: bool) -> None:
+        self._commands.append(_Command(name, text, buffers, recordable))
+
+    def add_copy(self, target: Buffer, source: Buffer, size: object) -> None:
+        text = f"to_status(cudaMemcpyAsync(@, @, {size}, cudaMemcpyDefault, f.stream))"
+        self.add("copy", text, [target, source], recordable=False)
+
+    def text(self, symbols: int, inputs: int) -> str:
+        """To follow the declarations of all that the commands call."""
+        workspace_bytes = 0
+        for memory in (buffer.memory for each in self._commands for buffer in each.buffers):
+            if not memory.address:
+                memory.address = f"f.workspace + {workspace_bytes}"
+                workspace_bytes += _aligned(memory.bytes)
+        tables = {
+            "weight_offsets": self._weight_offsets,
+            "weight_sizes": self._weight_sizes,
+            "largest_bytes": self._tensor_bytes,
+        }
+        kinds = "".join(command.kind for command in self._commands)
+        names = [f'"{command.name}"' for command in self._commands]
+        commands = braced([symbols, len(self._tensor_bytes), f'"{kinds}"', "run_command"])
+        numbers = inputs, len(self._weight_sizes), self._weight_bytes, workspace_bytes
+        lines = [
+            "namespace int8cuda {",
+            "static Status run_command(const CommandList&, int command, const Frame& f) {",
+            "  switch (command) {",
+            *(f"    case {i}: return {command};" for i, command in enumerate(self._commands)),
+            "  }",
+            '  return "there is no such command";',
+            "}",
+            # C++ has no empty arrays, so each ends with a zero.
+            *(f"static const size_t {name}[] = {braced([*x, 0])};" for name, x in tables.items()),
+            f"static const char* const names[] = {braced([*names, 0])};",
+            f"const Model kModel = {braced([commands, *numbers, *tables, 'names'])};",
+            "}",
+        ]
+        return "\n".join(lines) + "\n"

@@ -1,0 +1,144 @@
+"""A Relax function whose memory is planned, as commands for our executor."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import tvm
+from tvm import relax
+
+from ...runtime.executor.loading import WEIGHTS
+from ...strategy.choice import Choice
+from .. import dispatch
+from ..model_source import Buffer, Memory, ModelSource, braced, tensor_argument
+
+_SIZES = {
+    "Add": "({} + {})", "Sub": "({} - {})", "Mul": "({} * {})",
+    "Div": "({} / {})", "Mod": "({} % {})",
+    "FloorDiv": "floor_divide({}, {})", "FloorMod": "floor_modulo({}, {})",
+    "Min": "std::min<int64_t>({}, {})", "Max": "std::max<int64_t>({}, {})",
+}  # fmt: skip
+
+
+class Commands:
+    """`external` gives the exported name of each of the module's TIR functions."""
+
+    def __init__(
+        self, function: Any, choices: Mapping[str, Choice], external: Mapping[str, str]
+    ) -> None:
+        self._choices, self._external = choices, external
+        self._model = ModelSource()
+        self._values: dict[Any, Any] = {}
+        self._weights: dict[Any, Buffer] = {}
+        self._analyzer = tvm.sym.Analyzer()
+        # In the order of their numbers, as the signature has them.
+        limits = dict(function.attrs.get("tir_var_upper_bound", {}))
+        self._symbols = sorted(map(str, limits), key=lambda name: int(name[1:]))
+        free = {d for x in function.params for d in x.ty.shape if isinstance(d, tvm.ir.Var)}
+        for symbol in free:
+            self._analyzer.update(symbol, tvm.sym.ConstIntBound(1, int(limits[symbol.name])))
+
+        for param in function.params:
+            self._values[param] = Buffer(self._callers_memory(param.ty))
+        self._inputs = len(function.params)
+        for block in function.body.blocks:
+            for binding in block.bindings:
+                self._values[binding.var] = self._evaluate(binding.value)
+        self._place_outputs(function.body.body)
+
+    def _size(self, size: Any) -> str:
+        if isinstance(size, tvm.tirx.IntImm):
+            return f"{size.value}L"
+        if isinstance(size, tvm.ir.Var):
+            return f"f.symbols[{self._symbols.index(size.name)}]"
+        if (kind := type(size).__name__) == "Cast":
+            return self._size(size.value)
+        return _SIZES[kind].format(self._size(size.a), self._size(size.b))
+
+    def _largest(self, shape: Any, each: int) -> int:
+        for size in shape:
+            each *= max(self._analyzer.const_int_bound(size).max_value, 0)
+        return each
+
+    def _largest_bytes(self, ty: Any) -> int:
+        return self._largest(ty.shape, tvm.DataType(str(ty.dtype)).itemsize)
+
+    def _callers_memory(self, ty: Any) -> Memory:
+        return self._model.callers_tensor(self._largest_bytes(ty))
+
+    def _weight(self, constant: Any) -> Buffer:
+        if constant not in self._weights:
+            self._weights[constant] = Buffer(self._model.weight(self._largest_bytes(constant.ty)))
+        return self._weights[constant]
+
+    def _evaluate(self, value: Any) -> Any:
+        """A Buffer, a Memory or a list of those. A call becomes a command, and gives None."""
+        if isinstance(value, tvm.ir.Var):
+            return self._values[value]
+        if isinstance(value, tvm.ir.GenericConst):
+            return self._weight(value)
+        if isinstance(value, relax.Tuple):
+            return list(map(self._evaluate, value.fields))
+        if isinstance(value, relax.TupleGetItem):
+            return self._evaluate(value.tuple_value)[value.index]
+        if isinstance(value.op, relax.GlobalVar):
+            return self._call_tvm(self._external[value.op.name_hint], value.args)
+        if isinstance(value.op, relax.ExternFunc):
+            return self._call_ours(str(value.op.global_symbol), list(value.args))
+        builtins: dict[str, Callable[..., Any]] = {
+            "relax.memory.alloc_storage": lambda size, *_: Memory(self._largest(size, 1)),
+            "relax.memory.alloc_tensor": lambda storage, offset, *_: Buffer(
+                self._values[storage], int(offset)
+            ),
+            "relax.builtin.alloc_tensor": lambda *_: Buffer(Memory(self._largest_bytes(value.ty))),
+            "relax.reshape": lambda tensor, _: self._evaluate(tensor),
+        }
+        return builtins[value.op.name](*value.args)
+
+    def _call_ours(self, name: str, arguments: list[Any]) -> None:
+        symbols = arguments.pop(0) if isinstance(arguments[0], relax.ShapeExpr) else []
+        choice, tensors = self._choices[name], braced("@" for _ in arguments)
+        sizes = braced(map(self._size, symbols))
+        text = f"call_ours({dispatch.name_of(choice)}, {tensors}, {sizes}, f.stream)"
+        recordable = all(kernel.recordable for kernel in choice.kernels)
+        self._model.add(name, text, [*map(self._evaluate, arguments)], recordable)
+
+    def _call_tvm(self, name: str, arguments: Any) -> None:
+        parts, buffers = [], []
+        for each in arguments:
+            if isinstance(each.ty, relax.TensorType):
+                parts.append(tensor_argument(each.ty.dtype, map(self._size, each.ty.shape)))
+                buffers.append(self._evaluate(each))
+            else:
+                parts.append(self._size(each))
+        text = f"call_tvm(__tvm_ffi_{name}, f, {braced(parts)})"
+        self._model.add(name, text, buffers, recordable=True)
+
+    def _place_outputs(self, result: Any) -> None:
+        """Kernels write them straight into the caller's memory. One that is given twice is copied."""
+        buffers, types = self._evaluate(result), getattr(result.ty, "fields", [result.ty])
+        for buffer, ty in zip(
+            buffers if isinstance(buffers, list) else [buffers], types, strict=True
+        ):
+            memory = self._callers_memory(ty)
+            if not buffer.memory.address:
+                buffer.memory, buffer.offset = memory, 0
+                continue
+            size = " * ".join(
+                [f"{tvm.DataType(str(ty.dtype)).itemsize}", *map(self._size, ty.shape)]
+            )
+            self._model.add_copy(Buffer(memory), buffer, size)
+
+    def weights_function(self) -> Any:
+        builder = relax.BlockBuilder()
+        with builder.function(WEIGHTS, []):
+            builder.emit_func_output(builder.emit(relax.Tuple(list(self._weights))))
+        return builder.get()[WEIGHTS]
+
+    def source(self) -> str:
+        """To follow the dispatchers in their unit."""
+        declarations = "".join(
+            f'extern "C" int8cuda::PackedFunction __tvm_ffi_{name};\n'
+            for name in self._external.values()
+        )
+        model = self._model.text(len(self._symbols), self._inputs)
+        return f'#include "codegen/relax/call_tvm.cuh"\n{declarations}{model}'

@@ -1,0 +1,1 @@
+"""How our kernels get into what Relay builds, and how they are launched there."""

@@ -1,0 +1,84 @@
+"""What relay.build made, as commands for our executor. They call our launchers directly."""
+
+import json
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from ...model_source import ALIGNMENT, Buffer, Memory, ModelSource, braced, tensor_argument
+from .commands import CommandList
+
+_RESHAPE = "__nop"
+_MOST_SCRATCH_BUFFERS = 256  # of one function; each may waste up to ALIGNMENT
+
+
+def _bytes(shape: Any, dtype: str) -> int:
+    return math.prod(shape) * np.dtype(dtype).itemsize
+
+
+def _add_ours(model: ModelSource, name: str, ours: CommandList, given: list[Buffer]) -> None:
+    for command in ours.commands:
+        kernel, slots = command.choice.kernels[0], [*command.choice.problem.slots, "workspace"]
+        *tensors, workspace = ("@" if slot in command.places else "nullptr" for slot in slots)
+        places = [command.places[slot] for slot in slots if slot in command.places]
+        arguments = f"{braced(tensors)}, {braced(command.sizes)}, {workspace}"
+        buffers = [Buffer(given[argument].memory, offset) for argument, offset in places]
+        text = f"call_ours({kernel.name}, {arguments}, f.stream)"
+        model.add(name, text, buffers, kernel.recordable)
+
+
+def model_source(built: Any, input_bytes: list[int], ours: Mapping[str, CommandList]) -> str:
+    """`ours` has the commands of each of our functions. The inputs are named input0, input1..."""
+    graph, model = json.loads(built.get_graph_json()), ModelSource()
+    nodes, first = graph["nodes"], graph["node_row_ptr"]
+    shapes, dtypes, storage = (graph["attrs"][key][1] for key in ("shape", "dltype", "storage_id"))
+    sizes = list(map(_bytes, shapes, dtypes))
+    named = {f"input{i}": model.callers_tensor(size) for i, size in enumerate(input_bytes)}
+    for name, weight in sorted((str(name), x) for name, x in built.get_params().items()):
+        named[name] = model.weight(_bytes(weight.shape, weight.dtype))
+
+    # Tensors are numbered as in the graph's JSON.
+    planned = {key: Memory(0) for key in storage}
+    buffers, calls = [Buffer(planned[key]) for key in storage], []
+    for i, node in enumerate(nodes):
+        read = [first[producer] + index for producer, index, _ in node["inputs"]]
+        if node["op"] == "null":
+            buffers[first[i]] = Buffer(named[node["name"]])
+        elif node["attrs"]["func_name"] == _RESHAPE:
+            buffers[first[i]] = buffers[read[0]]
+        else:
+            calls.append((node["attrs"]["func_name"], [*read, *range(first[i], first[i + 1])]))
+
+    # Kernels write outputs in place. One that is also an input, a weight or another output is copied.
+    copies = []
+    for tensor in (first[producer] + index for producer, index, _ in graph["heads"]):
+        memory = model.callers_tensor(sizes[tensor])
+        if buffers[tensor].memory.address:
+            copies.append((Buffer(memory), buffers[tensor], sizes[tensor]))
+        else:
+            buffers[tensor].memory = memory
+    for buffer, size in zip(buffers, sizes, strict=True):
+        buffer.memory.bytes = max(buffer.memory.bytes, size, 1)
+
+    declared, scratch = dict[str, str](), Memory(0)
+    metadata = {str(name): info for name, info in built.function_metadata.items()}
+    for name, used in calls:
+        given = [buffers[tensor] for tensor in used]
+        if name in ours:
+            declared |= {choice.kernels[0].name: "Launcher" for choice in ours[name].choices}
+            _add_ours(model, name, ours[name], given)
+            continue
+        declared[name] = "int8cuda::PackedFunction"
+        if size := max(map(int, metadata[name].workspace_sizes.values())):
+            size += _MOST_SCRATCH_BUFFERS * ALIGNMENT
+        scratch.bytes = max(scratch.bytes, size)
+        tensors = braced(tensor_argument(dtypes[tensor], shapes[tensor]) for tensor in used)
+        text = f"call_tvm({name}, f, {tensors}, @, {size})"
+        model.add(name, text, [*given, Buffer(scratch)], recordable=False)
+    for copy in copies:
+        model.add_copy(*copy)
+    declarations = "".join(f'extern "C" {kind} {name};\n' for name, kind in declared.items())
+    header = '#include "codegen/relay/launching/call_tvm.cuh"\n'
+    return header + declarations + model.text(0, len(input_bytes))

@@ -1,0 +1,60 @@
+/* The executor's C interface, which every compiled file exports. interface.py is its other side.
+ *
+ * Threads may share an executor. No exception leaves these functions, and each leaves the thread's
+ * current GPU as it was. Compiled files hold this layout, so a change needs a new file format. */
+#pragma once
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+#pragma GCC visibility push(default)
+
+typedef struct Int8CudaExecutor Int8CudaExecutor;
+
+typedef enum {
+  INT8CUDA_FAILED = -1, /* int8cuda_executor_error has the cause */
+  INT8CUDA_DONE,
+  INT8CUDA_FAULT_IN_EARLIER_CALL, /* nothing was run */
+  INT8CUDA_FAULT_IN_THIS_CALL,
+  INT8CUDA_NEEDS_WORKSPACE /* the stream is being captured: call again with a workspace */
+} Int8CudaOutcome;
+
+#define INT8CUDA_NO_STREAM (-1) /* run on a stream of the executor's, and wait for the end */
+
+typedef struct {
+  /* Set for a fault: an index and its table's rows, or -1 rows for an overflow of fp16. */
+  int64_t fault_table_rows, fault_index;
+  Int8CudaExecutor* executor;
+  int64_t stream;
+  char* workspace;
+  int64_t any_on_host;
+  /* The symbols' values, then the addresses of the inputs and outputs. If any_on_host, each
+   * tensor's size in bytes follows, with 0 for those on the GPU. */
+  int64_t rest[];
+} Int8CudaRequest;
+
+/* Copies the weights from the host to the GPU whose primary context this is. Up to `workspaces`
+ * calls then run at once. `narrows` makes an overflow of fp16 a fault. */
+Int8CudaOutcome int8cuda_executor_open(void* context, int device, int workspaces, int narrows,
+                                       const void* const* weights, Int8CudaExecutor** opened);
+void int8cuda_executor_close(Int8CudaExecutor* executor);
+
+Int8CudaOutcome int8cuda_executor_run(Int8CudaRequest* request);
+
+/* For a caller that has waited for its stream: the fault of its latest call, if there was one. */
+Int8CudaOutcome int8cuda_executor_take_fault(Int8CudaRequest* request);
+
+/* Runs the commands in order, and times each by itself. All tensors must be on the GPU. */
+Int8CudaOutcome int8cuda_executor_profile(Int8CudaRequest* request,
+                                          void (*report)(const char* name, double seconds));
+
+int64_t int8cuda_executor_workspace_bytes(const Int8CudaExecutor* executor);
+
+/* The cause of this thread's latest failure. */
+const char* int8cuda_executor_error(void);
+
+#pragma GCC visibility pop
+#ifdef __cplusplus
+}
+#endif

@@ -1,0 +1,113 @@
+"""The Python side of interface.h."""
+
+import _ctypes
+import array
+import ctypes
+import os
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from ...problems.norm import index_error
+from ...support.errors import Int8CudaError, overflow_error
+from ..context import primary_context
+
+Request: TypeAlias = "array.array[int]"  # an Int8CudaRequest
+STREAM, WORKSPACE, ANY_ON_HOST, REST = 3, 4, 5, 6  # places in one
+NO_STREAM = -1
+FAILED, DONE, FAULT_IN_EARLIER_CALL, FAULT_IN_THIS_CALL, NEEDS_WORKSPACE = range(-1, 4)
+
+
+def fault_error(request: Request, outcome: int) -> Exception:
+    table_rows, index = request[:2]
+    where = "an input of an earlier call" if outcome == FAULT_IN_EARLIER_CALL else "an input"
+    return overflow_error(where) if table_rows < 0 else index_error(index, table_rows, where)
+
+
+def when_collected(owner: object, release: Callable[[], object]) -> None:
+    """Not at exit, when CUDA may be gone, nor in a forked process, where it does not work."""
+    process = os.getpid()
+    weakref.finalize(owner, lambda: os.getpid() == process and release()).atexit = False
+
+
+class Executor(ABC):
+    """A compiled file on one GPU. Those of earlier formats are in stored/."""
+
+    handle, workspace_bytes = 0, 0
+
+    def request(
+        self, stream: int, sizes: list[int], addresses: list[int], host_bytes: Sequence[int] = ()
+    ) -> Request:
+        head = 0, 0, self.handle, stream, 0, bool(host_bytes)
+        return array.array("q", [*head, *sizes, *addresses, *host_bytes])
+
+    @abstractmethod
+    def run(self, request: Request) -> int:
+        """Gives the outcome, and raises RuntimeError for a failure."""
+
+    @abstractmethod
+    def take_fault(self, request: Request) -> bool: ...
+
+    def profile(self, request: Request) -> list[tuple[str, float]]:
+        """Each command's name and seconds."""
+        raise Int8CudaError(
+            "a file from release 0.1 cannot time its kernels. Compile it again, or leave out --profile."
+        )
+
+
+class NativeExecutor(Executor):
+    def __init__(
+        self, library: Path, weights: list[int], device: int, workspaces: int, narrows: bool
+    ) -> None:
+        """`weights` are addresses on the host, in the order of the file's model."""
+        loaded = ctypes.CDLL(str(library), os.RTLD_LAZY)
+        self._run, self._take_fault, self._profile, self._error, start, close, workspace_bytes = (
+            loaded[f"int8cuda_executor_{name}"]
+            for name in (
+                "run",
+                "take_fault",
+                "profile",
+                "error",
+                "open",
+                "close",
+                "workspace_bytes",
+            )
+        )
+        self._run.argtypes = self._take_fault.argtypes = [ctypes.c_void_p]
+        self._error.restype, workspace_bytes.restype = ctypes.c_char_p, ctypes.c_int64
+        self.module: Any = None  # of TVM's, if the commands need it to stay loaded
+        handle = ctypes.c_void_p()
+
+        def release() -> None:
+            if handle:
+                close(handle)
+            _ctypes.dlclose(loaded._handle)
+
+        when_collected(self, release)
+        context = ctypes.c_void_p(int(primary_context(device)))
+        addresses = (ctypes.c_void_p * len(weights))(*weights)
+        if start(context, device, workspaces, narrows, addresses, ctypes.byref(handle)):
+            raise self._failure()
+        self.handle, self.workspace_bytes = handle.value or 0, workspace_bytes(handle)
+
+    def run(self, request: Request) -> int:
+        if (outcome := self._run(request.buffer_info()[0])) == FAILED:
+            raise self._failure()
+        return outcome
+
+    def take_fault(self, request: Request) -> bool:
+        return self._take_fault(request.buffer_info()[0]) != DONE
+
+    def profile(self, request: Request) -> list[tuple[str, float]]:
+        times: list[tuple[str, float]] = []
+        report = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_double)(
+            lambda name, seconds: times.append((name.decode(), seconds))
+        )
+        if self._profile(ctypes.c_void_p(request.buffer_info()[0]), report):
+            raise self._failure()
+        return times
+
+    def _failure(self) -> RuntimeError:
+        return RuntimeError(self._error().decode(errors="replace"))

@@ -1,0 +1,1 @@
+"""The tensors that a model reads and writes in place, whichever library they come from."""
