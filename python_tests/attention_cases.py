@@ -7,7 +7,7 @@ from tvm_int8cuda.problems.attention import UNBOUNDED
 from tvm_int8cuda.problems.relative import RelativeScores
 
 CAUSAL = (UNBOUNDED, 0)
-WGMMA, HALVES = {"kind": "attention_wgmma"}, {"kind": "attention_halves"}
+WGMMA, WGMMA_FP16 = {"kind": "attention_wgmma"}, {"kind": "attention_halves"}
 RESIDENT = {"kind": "attention", "one_chunk": True}
 STREAMED = {"kind": "attention", "one_chunk": False}
 
@@ -39,9 +39,13 @@ VARIANTS = [
         STREAMED,
     ),
     (attention(4, 333, 256, "float16", band=CAUSAL, group=4, bias=(2, 1)), 75, STREAMED),
-    (attention(90, 120, 64, "float16", range=True), 90, HALVES | {"one_chunk": True}),
-    (attention(3, 900, 128, "float16", "int8", band=(70, 9), group=2), 90, HALVES),
-    (attention(3, 201, 32, "float16", "float32", bias=(1, 4), empty_rows_zero=True), 90, HALVES),
+    (attention(90, 120, 64, "float16", range=True), 90, WGMMA_FP16 | {"one_chunk": True}),
+    (attention(3, 900, 128, "float16", "int8", band=(70, 9), group=2), 90, WGMMA_FP16),
+    (
+        attention(3, 201, 32, "float16", "float32", bias=(1, 4), empty_rows_zero=True),
+        90,
+        WGMMA_FP16,
+    ),
     (heads(64, "float16", "int8", (12, 12, 12), rotary_size=64), 90, {}),
     (heads(80, "float32", "float16", (4, 1), norm="rms", rotary_size=40, ragged=True), 80, {}),
     (
@@ -66,8 +70,8 @@ RAGGED = [
     (attention(7, 300, 64, "int8", ragged=True, band=(20, 20), bias=(1, 4)), 90, WGMMA),
     (attention(9, 128, 24, "float16", ragged=True, range=True), 86, RESIDENT | {"key_warps": 2}),
     (attention(7, 500, 64, "int8", ragged=True, band=CAUSAL), 80, STREAMED),
-    (attention(150, 128, 64, "float16", masked=False, ragged=True, range=True), 90, HALVES),
-    (attention(7, 500, 64, "float16", ragged=True, band=(64, 64), bias=(1, 4)), 90, HALVES),
+    (attention(150, 128, 64, "float16", masked=False, ragged=True, range=True), 90, WGMMA_FP16),
+    (attention(7, 500, 64, "float16", ragged=True, band=(64, 64), bias=(1, 4)), 90, WGMMA_FP16),
 ]
 
 

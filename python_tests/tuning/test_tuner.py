@@ -64,7 +64,7 @@ def library(folder, status, *objects):
 
 
 def test_a_wrong_crashing_or_hanging_candidate_is_reported_and_survived(tmp_path):
-    with contextlib.closing(Worker(patience=2)) as worker:
+    with contextlib.closing(Worker(timeout=2)) as worker:
         outcomes = [worker.measure(library(tmp_path, status), PROBLEM, KERNEL) for status in FAULTS]
     assert [outcome.status for outcome in outcomes] == list(FAULTS)
     assert outcomes[-1].microseconds == 7
@@ -99,7 +99,7 @@ def test_candidates_are_measured_through_a_tracker(tracker, tmp_path):
 
     assert tracker.servers() == 2
     packed = link_object([compile_unit(remote_unit(KERNEL, Gpu(90)))])
-    with contextlib.closing(Worker(tracker, patience=20)) as worker:
+    with contextlib.closing(Worker(tracker, timeout=20)) as worker:
         statuses = ("wrong", "crashed", "failed", "ok")
         outcomes = [
             worker.measure(library(tmp_path, status, packed), PROBLEM, KERNEL)

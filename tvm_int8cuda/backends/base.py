@@ -82,7 +82,7 @@ class Kernel:
 
     @property
     def may_overwrite_residual(self) -> bool:
-        """Whether `out` may be the residual's memory. In ours, one thread reads and then writes."""
+        """Whether `out` may be the residual's memory. Our kernels read it before they write."""
         if not isinstance(self.problem, Conv2d) or self.libraries:
             return False
         return self.problem.inputs.get("residual") == self.problem.outputs["out"]
@@ -95,9 +95,10 @@ class Kernel:
 
     @property
     def instantiation(self) -> str:
+        stream = "Stream" if self.recordable else "cudaStream_t"
         return (
             f"constexpr int kSharedBytes = {self.shared_bytes};\n{self.definitions}\n"
-            f"INT8CUDA_LAUNCHER({self.name}, {self.function})"
+            f"INT8CUDA_LAUNCHER({self.name}, {stream}, {self.function})"
         )
 
     def unit(self, gpu: Gpu) -> Unit:
@@ -116,9 +117,9 @@ class Backend(ABC, Generic[P, C]):
     takes: ClassVar[tuple[type[Problem], ...]]  # the kinds of problem that it is asked about
     config_kinds: ClassVar[tuple[type[Config], ...]]
 
-    @abstractmethod
     def refusal(self, problem: P, gpu: Gpu) -> str | None:
         """Why this backend cannot take the problem; None if it can."""
+        return None if gpu.has_int8_tensor_cores else f"it needs sm_75 or later, not {gpu.name}"
 
     def late_refusal(self, problem: P, gpu: Gpu) -> str | None:
         """A check that is too slow to make for a backend that would not be chosen anyway."""
@@ -129,16 +130,16 @@ class Backend(ABC, Generic[P, C]):
         """Configs that are valid for `problem`, the best guess for its size `typical` first."""
 
     def config_refusal(self, problem: P, config: C, gpu: Gpu, typical: P) -> str | None:
-        """Why a recorded config is not valid. This suits a backend that guesses every valid one."""
+        """Why a recorded config is not valid. Override it if `configs` omits valid ones."""
         return None if config in self.configs(problem, gpu, typical) else "it has no such config"
 
     @abstractmethod
     def kernel(self, problem: P, config: C, gpu: Gpu) -> Kernel: ...
 
 
-def workspace_bytes(pieces: Iterable[Dim]) -> int:
-    """Mirrors Carver in include/repack.cuh."""
-    return sum(ceil_div(dims.largest(piece), 256) * 256 for piece in pieces)
+def workspace_bytes(buffers: Iterable[Dim]) -> int:
+    """Mirrors BumpAllocator in include/repack.cuh."""
+    return sum(ceil_div(dims.largest(size), 256) * 256 for size in buffers)
 
 
 def ceil_div(a: int, b: int) -> int:

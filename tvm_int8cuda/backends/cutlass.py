@@ -6,11 +6,13 @@ from .base import Backend, Config, Kernel
 from .conv import direct, resident
 from .gemm import mma, wgmma
 
+_MODULES = {direct.Direct: direct, mma.Mma: mma, resident.Resident: resident, wgmma.Wgmma: wgmma}
+
 
 class Cutlass(Backend[Product, Config]):
     name = "cutlass"
     takes = (Product, GroupedConv2d, JoinedConv2d)
-    config_kinds = (direct.Direct, mma.Mma, resident.Resident, wgmma.Wgmma)
+    config_kinds = tuple(_MODULES)
 
     def refusal(self, problem: Product, gpu: Gpu) -> str | None:
         if not gpu.has_int8_tensor_cores:
@@ -35,21 +37,7 @@ class Cutlass(Backend[Product, Config]):
     def config_refusal(
         self, problem: Product, config: Config, gpu: Gpu, typical: Product
     ) -> str | None:
-        if isinstance(config, wgmma.Wgmma):
-            return wgmma.refusal(problem, config, gpu)
-        if isinstance(config, direct.Direct):
-            return direct.refusal(problem, config)
-        if isinstance(config, resident.Resident):
-            return resident.refusal(problem, config, gpu)
-        assert isinstance(config, mma.Mma)
-        return mma.refusal(problem, config, gpu)
+        return _MODULES[type(config)].refusal(problem, config, gpu)
 
     def kernel(self, problem: Product, config: Config, gpu: Gpu) -> Kernel:
-        if isinstance(config, wgmma.Wgmma):
-            return wgmma.kernel(problem, config)
-        if isinstance(config, direct.Direct):
-            return direct.kernel(problem, config)
-        if isinstance(config, resident.Resident):
-            return resident.kernel(problem, config)
-        assert isinstance(config, mma.Mma)
-        return mma.kernel(problem, config)
+        return _MODULES[type(config)].kernel(problem, config)

@@ -76,8 +76,8 @@ def read(path: PathLike) -> list[Record]:
     records = []
     for number, line in enumerate(text.replace("\ufeff", "").splitlines(), 1):
         # Concatenating after a torn line puts two records on one.
-        for piece in line.replace(_OPENING, "\n" + _OPENING).splitlines():
-            if piece.strip() and (record := _parse(piece.strip(), f"{path}, line {number},")):
+        for entry in line.replace(_OPENING, "\n" + _OPENING).splitlines():
+            if entry.strip() and (record := _parse(entry.strip(), f"{path}, line {number},")):
                 records.append(record)
     return records
 
@@ -86,8 +86,8 @@ def append(path: PathLike, record: Record) -> None:
     try:
         with Path(path).open("a+b") as file:
             file.seek(max(file.tell() - 1, 0))
-            torn = file.read(1) not in (b"", b"\n")
-            file.write(b"\n" * torn + record.line().encode())
+            separator = b"" if file.read(1) in (b"", b"\n") else b"\n"  # after a torn line
+            file.write(separator + record.line().encode())
             file.flush()
             os.fsync(file.fileno())
     except OSError as error:
@@ -97,7 +97,7 @@ def append(path: PathLike, record: Record) -> None:
 
 
 class Records:
-    """Those for one architecture, by problem."""
+    """The records for one architecture, by problem."""
 
     def __init__(self, records: Iterable[Record], arch: str, device: str | None = None) -> None:
         self._device = device
@@ -124,7 +124,7 @@ class Records:
         return records
 
     def of(self, problem: Problem) -> list[Record]:
-        """From one card, as times from two do not compare: this one, else the last to be tuned."""
+        """This card's records, else those of the card tuned last. Two cards' times do not mix."""
         found = self._by_problem.get(serial.dumps(problem), [])
         mine = [record for record in found if record.device == self._device]
         return mine or [record for record in found if record.device == found[-1].device]

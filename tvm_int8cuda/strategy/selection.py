@@ -41,8 +41,8 @@ class Strategy:
     def _ask_backends(self, problem: Problem) -> dict[str, str | None]:
         every = backends_for(problem)
         is_int8_product = isinstance(problem, Product) and not problem.is_float
-        is_chosen = is_int8_product and every.keys() <= BACKENDS.keys()
-        allowed = [name for name in self.allowed if name in every] if is_chosen else list(every)
+        obeys_option = is_int8_product and every.keys() <= BACKENDS.keys()
+        allowed = [name for name in self.allowed if name in every] if obeys_option else list(every)
         found = {
             name: size_refusal(problem) or every[name].refusal(problem, self.gpu)
             for name in allowed
@@ -72,17 +72,17 @@ class Strategy:
         eligible = {backend.name: backend for backend in self.candidates(problem)}
         if not eligible:
             raise Int8CudaError(f"no backend takes {problem} ({self.why_not(problem)})")
-        size, ladder = problem.typical_sizes()
-        self._warn_of_invalid_records(problem, [typical for _, typical in ladder])
+        size, buckets = problem.typical_sizes()
+        self._warn_of_invalid_records(problem, [typical for _, typical in buckets])
         measured = [
             record
-            for record in self._valid(self._records, problem, ladder[-1][1])
+            for record in self._valid(self._records, problem, buckets[-1][1])
             if record.backend in eligible
         ]
         name = measured[0].backend if measured else next(iter(eligible))
 
         variants: list[Variant] = []
-        for up_to, typical in ladder:
+        for up_to, typical in buckets:
             variant = Variant(up_to, *self._config(eligible[name], problem, typical))
             if variants and variants[-1].config == variant.config:
                 variants.pop()
@@ -132,14 +132,14 @@ class Strategy:
         if not isinstance(config, backend.config_kinds):
             return f"{backend.name} has no {config.kind} configs"
         if backend.refusal(problem, self.gpu):
-            return None  # the backend is out of the running, which `inspect` tells
+            return None  # the backend is not eligible anyway, and `inspect` says why
         return backend.config_refusal(problem, config, self.gpu, typical)
 
     def _valid(self, records: Records, problem: Problem, typical: Problem) -> list[Record]:
         return [r for r in records.ranked(typical) if not self._fault(r, problem, typical)]
 
-    def _warn_of_invalid_records(self, problem: Problem, ladder: list[Problem]) -> None:
-        for typical in ladder:
+    def _warn_of_invalid_records(self, problem: Problem, buckets: list[Problem]) -> None:
+        for typical in buckets:
             for record in self._records.ranked(typical):
                 if fault := self._fault(record, problem, typical):
                     warnings.warn(
@@ -148,7 +148,7 @@ class Strategy:
                     )
 
     def warn_if_records_are_unused(self) -> None:
-        """Once every problem of a model has been chosen for."""
+        """Call this after `choose` has seen every problem of the model."""
         sized = (each for problem in self._choices for _, each in problem.typical_sizes()[1])
         if self._path and not any(map(self._records.of, sized)):
             warnings.warn(

@@ -44,9 +44,8 @@ class Tracker:
         from tvm import rpc
 
         try:
-            socket.create_connection(
-                (self.host, self.port), 10
-            ).close()  # TVM would retry for a minute
+            # Fail early: TVM would retry for a minute.
+            socket.create_connection((self.host, self.port), 10).close()
             return rpc.connect_tracker(self.host, self.port)
         except (OSError, RuntimeError) as error:
             raise Int8CudaError(

@@ -31,7 +31,7 @@ from .remote import Tracker, remote_unit
 from .worker import Outcome, Worker
 
 NOISE = 1.02  # a candidate must beat the default by this factor to replace it
-HOPELESS = 2.5  # a backend whose first guesses are this much slower than the best gets no more
+PRUNE_RATIO = 2.5  # a backend whose first guesses are this much slower than the best gets no more
 
 
 @dataclass(frozen=True)
@@ -96,10 +96,10 @@ class Session:
         timed = (r for r in self.records.ranked(candidate.problem) if r.status == "ok")
         return next((r.microseconds for r in timed if candidate.is_in(r)), None)
 
-    def _is_hopeless(self, candidate: Candidate) -> bool:
+    def _is_pruned(self, candidate: Candidate) -> bool:
         timed = [r for r in self.records.ranked(candidate.problem) if r.microseconds]
         own = [r.microseconds or 0 for r in timed if r.backend == candidate.backend.name]
-        return len(own) >= 2 and own[0] > HOPELESS * (timed[0].microseconds or 0)
+        return len(own) >= 2 and own[0] > PRUNE_RATIO * (timed[0].microseconds or 0)
 
     def pending(self, tasks: list[Task]) -> Iterator[Candidate]:
         """The defaults first, then round by round, so that any budget is shared out evenly."""
@@ -112,13 +112,15 @@ class Session:
                 r.status != "pinned" and candidate.is_in(r)
                 for r in self.records.of(candidate.problem)
             )
-            if not known and not self._is_hopeless(candidate):
+            if not known and not self._is_pruned(candidate):
                 yield candidate
 
     def build(self, candidate: Candidate) -> tuple[Path, Kernel]:
         gpu = self.device.gpu
         kernel = candidate.backend.kernel(candidate.problem, candidate.config, gpu)
-        units = [kernel.unit(gpu), harness_unit(gpu), *[remote_unit(kernel, gpu)] * self.remote]
+        units = [kernel.unit(gpu), harness_unit(gpu)]
+        if self.remote:
+            units.append(remote_unit(kernel, gpu))
         return link_library([compile_unit(unit) for unit in units]), kernel
 
     def run(self, tasks: list[Task], deadline: float) -> None:

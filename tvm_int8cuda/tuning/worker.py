@@ -22,7 +22,7 @@ from ..support.errors import Int8CudaError
 from . import remote
 from .remote import Tracker
 
-# No fault of a candidate's, so not to be recorded.
+# These are not the candidate's fault, so they are not recorded.
 _MACHINE_FAULTS = {
     "out of memory": "the GPU has no memory left. Free some.",
     "driver version is insufficient": "the NVIDIA driver is too old. Update it to 580 or later.",
@@ -40,8 +40,8 @@ class Outcome:
 class Worker:
     """It serves candidate after candidate, and starts afresh after any that goes wrong."""
 
-    def __init__(self, tracker: Tracker | None = None, patience: float = 60) -> None:
-        self._tracker, self._patience = tracker, patience
+    def __init__(self, tracker: Tracker | None = None, timeout: float = 60) -> None:
+        self._tracker, self._timeout = tracker, timeout
         self._process: Any = None
 
     def measure(self, library: Path, problem: Problem, kernel: Kernel) -> Outcome:
@@ -59,16 +59,11 @@ class Worker:
         try:
             # Starting up and computing the reference are not the candidate's time.
             self._ask(("prepare", problem), None)
-            job = (
-                library,
-                problem,
-                dataclasses.replace(kernel, generated=""),
-                self._tracker,
-                self._patience,
-            )
-            outcome = self._ask(("measure", *job), self._patience)
+            without_source = dataclasses.replace(kernel, generated="")
+            job = library, problem, without_source, self._tracker, self._timeout
+            outcome = self._ask(("measure", *job), self._timeout)
         except TimeoutError:
-            outcome = Outcome("hung", detail=f"no answer in {self._patience:g} s")
+            outcome = Outcome("hung", detail=f"no answer in {self._timeout:g} s")
         except (EOFError, OSError):
             outcome = Outcome("crashed", detail=f"exit status {self._process.wait()}")
         if outcome.status != "ok":
@@ -99,11 +94,11 @@ def _case(problem: Problem) -> tuple[Arrays, Arrays]:
 
 
 def _measure(
-    library: Path, problem: Problem, kernel: Kernel, tracker: Tracker | None, patience: float
+    library: Path, problem: Problem, kernel: Kernel, tracker: Tracker | None, timeout: float
 ) -> Outcome:
     operands, expected = _case(problem)
     try:
-        session = tracker and tracker.session(patience + 1)
+        session = tracker and tracker.session(timeout + 1)
     except (Int8CudaError, RuntimeError) as error:
         return Outcome("unreachable", detail=f"the RPC tracker gave no session: {error}")
     try:

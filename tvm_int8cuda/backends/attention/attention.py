@@ -1,4 +1,4 @@
-"""Configs and guards for attention_mma.cuh, attention_wgmma.cuh and attention_halves.cuh."""
+"""Configs and guards for attention_mma.cuh, attention_wgmma.cuh and attention_wgmma_fp16.cuh."""
 
 from dataclasses import dataclass, replace
 
@@ -14,8 +14,8 @@ from ..source import C_TYPES, config_struct, wgmma_atom
 
 def _columns(problem: Attention) -> int:
     """A head, filled up to a multiple of 32 bytes."""
-    step = 32 // np.dtype(problem.dtype).itemsize
-    return ceil_div(problem.head_size, step) * step
+    multiple = 32 // np.dtype(problem.dtype).itemsize
+    return ceil_div(problem.head_size, multiple) * multiple
 
 
 def _alignment(problem: Attention) -> int:
@@ -28,15 +28,15 @@ def _reads_matrices(problem: Attention) -> bool:
     return bool(problem.bias or (problem.mask and problem.mask[2] != 1))
 
 
-def _note_bytes(problem: Attention, keys: int) -> int:
+def _key_metadata_bytes(problem: Attention, keys: int) -> int:
     return 4 * keys * (1 + bool(problem.band) + problem.needs_places) + 32
 
 
 @dataclass(frozen=True)
-class Tiling(Config):
+class MmaTiling(Config):
     kind = "attention"
 
-    keys: int  # whose scores one warp holds
+    keys: int  # that one warp scores at a time
     key_warps: int
     row_warps: int  # each takes 16 queries
     occupancy: int
@@ -47,24 +47,24 @@ class Tiling(Config):
         partials = self.row_warps * (self.key_warps - 1) * _columns(problem) * 64
         warps = self.row_warps * self.key_warps
         chunk = self.keys * self.key_warps
-        notes = _note_bytes(problem, chunk) * (2 - self.one_chunk)
-        return 2 * chunk * pitch + notes + partials + 136 * warps + 16
+        metadata = _key_metadata_bytes(problem, chunk) * (1 if self.one_chunk else 2)
+        return 2 * chunk * pitch + metadata + partials + 136 * warps + 16
 
 
 @dataclass(frozen=True)
-class Warpgroup(Config):
+class WgmmaTiling(Config):
     kind = "attention_wgmma"
 
-    keys: int  # the most that it takes
+    keys: int  # at most
     occupancy: int
 
     def shared_bytes(self, problem: Attention) -> int:
         key_terms = 4 * self.keys if problem.zero_points else 16
-        return 256 * self.keys + 2 * _note_bytes(problem, self.keys) + key_terms + 32
+        return 256 * self.keys + 2 * _key_metadata_bytes(problem, self.keys) + key_terms + 32
 
 
 @dataclass(frozen=True)
-class Halves(Config):
+class WgmmaFp16Tiling(Config):
     kind = "attention_halves"
 
     keys: int  # in a chunk
@@ -74,21 +74,21 @@ class Halves(Config):
 
     def shared_bytes(self, problem: Attention) -> int:
         queries = 64 * self.warpgroups * (2 * problem.head_size + 16)
-        stage = 4 * self.keys * problem.head_size + _note_bytes(problem, self.keys)
+        stage = 4 * self.keys * problem.head_size + _key_metadata_bytes(problem, self.keys)
         return queries + 2 * stage + 32 * self.warpgroups
 
     def registers(self, problem: Attention) -> int:
-        """For scores, queries and outputs, which one chunk does not need all at once, and the rest."""
+        """A thread's, roughly. With one chunk, the queries and the outputs are never both live."""
         size = problem.head_size
         if self.one_chunk:
             return 44 + max(self.keys // 2 + size // 4, self.keys // 4 + size // 2)
         return 32 + self.keys // 2 + 3 * size // 4 + 12 * _reads_matrices(problem)
 
 
-AnyConfig = Tiling | Warpgroup | Halves
+AnyConfig = MmaTiling | WgmmaTiling | WgmmaFp16Tiling
 
 
-def _halves(problem: Attention, gpu: Gpu, typical: Attention) -> list[Halves]:
+def _wgmma_fp16_configs(problem: Attention, gpu: Gpu, typical: Attention) -> list[WgmmaFp16Tiling]:
     if not gpu.has_wgmma or problem.dtype in BYTES or problem.head_size % 32:
         return []
     queries, length = dims.largest(typical.queries), dims.largest(typical.keys)
@@ -97,43 +97,40 @@ def _halves(problem: Attention, gpu: Gpu, typical: Attention) -> list[Halves]:
     found = []
     for keys, one_chunk in chunks:
         for warpgroups in (2, 1, 3):
-            config = Halves(keys, warpgroups, 1, one_chunk)
+            config = WgmmaFp16Tiling(keys, warpgroups, 1, one_chunk)
             by_registers = 512 // config.registers(problem) // warpgroups
             by_memory = (gpu.shared_bytes + 1024) // (config.shared_bytes(problem) + 1024)
             if config.registers(problem) < 256 and min(by_registers, by_memory):
                 found.append(replace(config, occupancy=min(by_registers, by_memory, 6)))
 
-    def cost(c: Halves) -> float:
-        """Scores that are computed, weighed by what a chunk costs besides and by what hides it."""
+    def cost(c: WgmmaFp16Tiling) -> float:
+        """The scores computed, plus overhead for each chunk, of which more warps hide more."""
         rows = 64 * c.warpgroups
         seen = min(length, sum(problem.band) + rows + c.keys // 2) if problem.band else length
         work = ceil_div(queries, rows) * ceil_div(seen, c.keys) * (rows + 32) * (c.keys + 24)
         blocks = max(dims.largest(typical.batch) * problem.heads * ceil_div(queries, rows), 1)
-        places = gpu.sm_count * c.occupancy
-        idle = ceil_div(blocks, places) * places / blocks
-        return (
-            idle
-            * work
-            * (1 + 1 / (c.occupancy * c.warpgroups) + 0.3 / c.occupancy - 0.1 * c.one_chunk)
-        )
+        slots = gpu.sm_count * c.occupancy
+        idle = ceil_div(blocks, slots) * slots / blocks
+        latency = 1 + 1 / (c.occupancy * c.warpgroups) + 0.3 / c.occupancy - 0.1 * c.one_chunk
+        return idle * work * latency
 
     return sorted(found, key=cost)
 
 
-def _warpgroups(problem: Attention, gpu: Gpu, length: int) -> list[Warpgroup]:
+def _wgmma_configs(problem: Attention, gpu: Gpu, length: int) -> list[WgmmaTiling]:
     keys = 64 * ceil_div(length, 64)
     if not gpu.has_wgmma or problem.dtype not in BYTES or problem.head_size != 64 or keys > 384:
         return []
     if _alignment(problem) < 16:
         return []
     # A thread needs a register for every other key, and about 60 more.
-    return [Warpgroup(keys, occupancy) for occupancy in ((3, 4) if keys <= 128 else (2,))]
+    return [WgmmaTiling(keys, occupancy) for occupancy in ((3, 4) if keys <= 128 else (2,))]
 
 
 class FusedAttention(Backend[Attention, AnyConfig]):
     name = "cutlass"
     takes = (Attention,)
-    config_kinds = (Tiling, Warpgroup, Halves)
+    config_kinds = (MmaTiling, WgmmaTiling, WgmmaFp16Tiling)
 
     def refusal(self, problem: Attention, gpu: Gpu) -> str | None:
         if not gpu.has_int8_tensor_cores:
@@ -151,7 +148,7 @@ class FusedAttention(Backend[Attention, AnyConfig]):
         # Wide heads leave fewer registers for scores.
         most = 128 if problem.head_size <= 128 else 64
         streamed = [keys for keys in (128, 64, 32) if keys <= most]
-        drawn = [
+        candidates = [
             self._tiling(problem, gpu, keys, key_warps, row_warps, one_chunk=True)
             for key_warps in (1, 2, 3, 4)
             for row_warps in (1, 2, 4, 8)
@@ -159,16 +156,16 @@ class FusedAttention(Backend[Attention, AnyConfig]):
             and keys * (key_warps - 1) < length
             and 4 <= key_warps * row_warps <= 12
         ]
-        drawn += [self._tiling(problem, gpu, keys, 1, 4, one_chunk=False) for keys in streamed]
-        legal = [c for c in drawn if c.shared_bytes(problem) <= gpu.shared_bytes]
+        candidates += [self._tiling(problem, gpu, keys, 1, 4, one_chunk=False) for keys in streamed]
+        legal = [c for c in candidates if c.shared_bytes(problem) <= gpu.shared_bytes]
         by_warps = sorted(legal, key=lambda c: self._estimate(typical, c, gpu))
         by_warpgroups: list[AnyConfig] = [
-            *_warpgroups(problem, gpu, length),
-            *_halves(problem, gpu, typical),
+            *_wgmma_configs(problem, gpu, length),
+            *_wgmma_fp16_configs(problem, gpu, typical),
         ]
         # With few rows, latency counts, and warps that split the keys among them finish sooner.
         rows = dims.largest(typical.batch * typical.heads * typical.queries)
-        # Warps also win where they waste fewer keys, and where fp16 scores get a matrix added.
+        # mma.sync also wins where it pads the keys less, and where fp16 scores get a dense mask.
         wastes = length <= 96 and 0 < length % 64 <= 32
         adds = problem.dtype not in BYTES and _reads_matrices(problem)
         if rows >= 48 * gpu.sm_count and not (wastes or adds):
@@ -178,19 +175,19 @@ class FusedAttention(Backend[Attention, AnyConfig]):
     @staticmethod
     def _tiling(
         problem: Attention, gpu: Gpu, keys: int, key_warps: int, row_warps: int, one_chunk: bool
-    ) -> Tiling:
-        registers = 44 + keys // 2 + _columns(problem) * (2 - one_chunk) * 5 // 16
-        registers += problem.head_size // 8 * (problem.dtype == "float16")
+    ) -> MmaTiling:
+        registers = 44 + keys // 2 + _columns(problem) * (1 if one_chunk else 2) * 5 // 16
+        registers += problem.head_size // 8 if problem.dtype == "float16" else 0
         registers += 6 * problem.zero_points + 3 * (problem.roundings + problem.rounds_masked)
         registers += 8 * (bool(problem.band) + bool(problem.bias) + problem.ragged)
         # Each of an SM's four register files holds 512 for every lane.
         by_registers = 4 * min(512 // registers, 8) // (key_warps * row_warps)
-        shared = Tiling(keys, key_warps, row_warps, 1, one_chunk).shared_bytes(problem)
+        shared = MmaTiling(keys, key_warps, row_warps, 1, one_chunk).shared_bytes(problem)
         occupancy = max(1, min(by_registers, gpu.shared_bytes // (shared + 1024), 4))
-        return Tiling(keys, key_warps, row_warps, occupancy, one_chunk)
+        return MmaTiling(keys, key_warps, row_warps, occupancy, one_chunk)
 
     @staticmethod
-    def _estimate(problem: Attention, c: Tiling, gpu: Gpu) -> float:
+    def _estimate(problem: Attention, c: MmaTiling, gpu: Gpu) -> float:
         """Cycles, roughly: the busiest SM's work, and the latency of one block."""
         batch, queries, keys = map(dims.largest, (problem.batch, problem.queries, problem.keys))
         blocks = batch * problem.heads * ceil_div(queries, 16 * c.row_warps)
@@ -206,10 +203,10 @@ class FusedAttention(Backend[Attention, AnyConfig]):
         self, problem: Attention, config: AnyConfig, gpu: Gpu, typical: Attention
     ) -> str | None:
         length = dims.largest(typical.keys)
-        if isinstance(config, Halves):
+        if isinstance(config, WgmmaFp16Tiling):
             return super().config_refusal(problem, config, gpu, typical)
-        if isinstance(config, Warpgroup):
-            if not _warpgroups(problem, gpu, length):
+        if isinstance(config, WgmmaTiling):
+            if not _wgmma_configs(problem, gpu, length):
                 return "the wgmma kernel does not take this problem"
             return config.outside(
                 keys=range(64 * ceil_div(length, 64), 385, 64), occupancy=range(1, 5)
@@ -225,11 +222,8 @@ class FusedAttention(Backend[Attention, AnyConfig]):
             return "a block has 4 to 12 warps"
         if config.one_chunk and config.keys * config.key_warps < length:
             return f"{length} keys do not fit in one chunk"
-        return (
-            "it does not fit shared memory"
-            if config.shared_bytes(problem) > gpu.shared_bytes
-            else None
-        )
+        fits = config.shared_bytes(problem) <= gpu.shared_bytes
+        return None if fits else "it does not fit shared memory"
 
     def kernel(self, problem: Attention, config: AnyConfig, gpu: Gpu) -> Kernel:
         types = {
@@ -255,12 +249,12 @@ class FusedAttention(Backend[Attention, AnyConfig]):
             "OutZero": problem.out_zero,
             "Range": problem.range,
         }
-        if isinstance(config, Warpgroup):
+        if isinstance(config, WgmmaTiling):
             name = "attention_wgmma"
             types["ScoreAtom"] = wgmma_atom(64, problem.dtype, problem.dtype, True)
             types["ValueAtom"] = wgmma_atom(64, problem.probability_dtype, problem.dtype, True)
-        elif isinstance(config, Halves):
-            name = "attention_halves"
+        elif isinstance(config, WgmmaFp16Tiling):
+            name = "attention_wgmma_fp16"
             values |= {"Warpgroups": config.warpgroups, "OneChunk": config.one_chunk}
         else:
             name = "attention_mma"

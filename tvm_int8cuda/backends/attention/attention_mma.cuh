@@ -3,7 +3,7 @@
 // A quantized model rounds the probabilities after normalizing them, so a row's maximum and sum
 // must be known before the second product. Up to kChunk keys, the row's scores stay in the
 // registers of kKeyWarps warps, which exchange those two numbers. Longer rows stream their keys
-// through an online softmax: halves in one pass, and bytes in two, the first for those numbers.
+// through an online softmax: fp16 in one pass, and int8 in two, the first for those numbers.
 // Either way no score reaches memory.
 #pragma once
 #include "attention_rows.cuh"
@@ -22,11 +22,11 @@ struct MmaAttention : AttentionRows<C> {
   static_assert(C::kOneChunk || C::kKeyWarps == 1, "streaming leaves all keys to one warp");
   static_assert(C::kRowWarps < 16, "each row warp has a barrier of its own");
 
-  using Notes = typename Rows::template KeyNotes<kChunk>;
+  using Metadata = typename Rows::template KeyMetadata<kChunk>;
 
   struct Shared {
     uint8_t k[kChunk * kPitch], v[kChunk * kPitch];
-    Notes notes[C::kOneChunk ? 1 : 2];
+    Metadata metadata[C::kOneChunk ? 1 : 2];
     uint4 partials[C::kKeyWarps > 1 ? C::kRowWarps * (C::kKeyWarps - 1) * kColumns * 4 : 1];
     float2 statistics[C::kRowWarps][C::kKeyWarps][16];
     float2 ranges[kThreads / 32];
@@ -37,15 +37,15 @@ struct MmaAttention : AttentionRows<C> {
 
   template <int kCount = kChunk>
   __device__ void load_rows(uint8_t* to, const uint8_t* tensor, int pitch, int first_key) {
-    constexpr int kPieces = kRowBytes / C::kAlignment;
-    constexpr int kRowsPerPass = kThreads / kPieces;
-    const int byte = threadIdx.x % kPieces * C::kAlignment;
+    constexpr int kCopiesPerRow = kRowBytes / C::kAlignment;
+    constexpr int kRowsPerPass = kThreads / kCopiesPerRow;
+    const int byte = threadIdx.x % kCopiesPerRow * C::kAlignment;
     const bool exists = kRowBytes == Rows::kHeadBytes || byte < Rows::kHeadBytes;
     const uint8_t* from = Rows::first_key(head, tensor, pitch) + (exists ? byte : 0);
 #pragma unroll
     for (int pass = 0; pass < ceil_div(kCount, kRowsPerPass); ++pass) {
-      const int row = pass * kRowsPerPass + threadIdx.x / kPieces;
-      if (kThreads % kPieces && threadIdx.x >= kRowsPerPass * kPieces) break;
+      const int row = pass * kRowsPerPass + threadIdx.x / kCopiesPerRow;
+      if (kThreads % kCopiesPerRow && threadIdx.x >= kRowsPerPass * kCopiesPerRow) break;
       if (kCount % kRowsPerPass && row >= kCount) break;
       // Keys past the end repeat the last one: the mask gives them no weight.
       const unsigned key = min(first_key + row, Rows::keys(head) - 1);
@@ -55,11 +55,11 @@ struct MmaAttention : AttentionRows<C> {
   }
 
   template <int kCount = kChunk>
-  __device__ void load_keys(uint8_t* to, Notes& notes, int first_key) {
+  __device__ void load_keys(uint8_t* to, Metadata& metadata, int first_key) {
     load_rows<kCount>(to, p.k, p.k_pitch, first_key);
 #pragma unroll 1
     for (int i = threadIdx.x; i < kCount; i += kThreads)
-      Rows::fetch_key(notes, i, head, first_key + i);
+      Rows::fetch_metadata(metadata, i, head, first_key + i);
     commit_copies();
   }
 
@@ -70,17 +70,17 @@ struct MmaAttention : AttentionRows<C> {
   }
 
   template <int kPending, int kCount = kChunk>
-  __device__ void await_keys(Notes& notes, int first_key) {
+  __device__ void await_keys(Metadata& metadata, int first_key) {
     await_own_copies<kPending>();
 #pragma unroll 1
     for (int i = threadIdx.x; i < kCount; i += kThreads)
-      Rows::settle_key(notes, notes, i, first_key + i < Rows::keys(head));
+      Rows::convert_metadata(metadata, metadata, i, first_key + i < Rows::keys(head));
     __syncthreads();
   }
 
   template <int kTiles>
   __device__ void score(float (&s)[kTiles][4], const Queries& q, const uint8_t* chunk,
-                        const Notes& notes, int first_key) {
+                        const Metadata& metadata, int first_key) {
     const int first = key_warp * 8 * kTiles;
     const uint8_t* keys = chunk + (first + lane / 16 * 8 + lane % 8) * kPitch + lane / 8 % 2 * 16;
     Sum row_terms[4];
@@ -107,12 +107,12 @@ struct MmaAttention : AttentionRows<C> {
           for (int e = 0; e < 4; ++e) sums[t][e] += row_terms[e & 2] - key_terms[t][e];
         }
         const int at = first + 8 * (j + t) + lane % 4 * 2;
-        Rows::finish_scores(s[j + t], sums[t], notes, at, first_key + at);
+        Rows::finish_scores(s[j + t], sums[t], metadata, at, first_key + at);
       }
     }
   }
 
-  // The factor that turns exp(score - maximum) into a probability, in steps of its quantization.
+  // The factor that turns exp(score - maximum) into a probability, over its quantization scale.
   __device__ void normalizers(float (&factor)[2], const float (&maximum)[2],
                               const float (&total)[2]) {
 #pragma unroll
@@ -134,17 +134,17 @@ struct MmaAttention : AttentionRows<C> {
           float2 theirs = warp[lane / 4 + 8 * half];
           sum = fmaf(theirs.y, exp2_approx(theirs.x - top), sum);
         }
-        factor[half] = Rows::share(exp2_approx(maximum[half] - top), sum);
+        factor[half] = Rows::normalizer(exp2_approx(maximum[half] - top), sum);
       }
     } else {
 #pragma unroll
-      for (int half = 0; half < 2; ++half) factor[half] = Rows::share(1.0f, factor[half]);
+      for (int half = 0; half < 2; ++half) factor[half] = Rows::normalizer(1.0f, factor[half]);
     }
   }
 
   template <int kTiles>
-  __device__ void weigh_values(Outputs& out, const float (&s)[kTiles][4],
-                               const float (&factor)[2]) {
+  __device__ void multiply_values(Outputs& out, const float (&s)[kTiles][4],
+                                  const float (&factor)[2]) {
     const uint8_t* values = shared.v + key_warp * 8 * kTiles * kPitch;
     if constexpr (kInteger) {
       Sum zero_terms[4] = {};
@@ -210,59 +210,60 @@ struct MmaAttention : AttentionRows<C> {
     constexpr int kCount = kUsed * C::kKeyWarps;
     Queries q;
     Rows::load_queries(q, head, first + 16 * row_warp);
-    load_keys<kCount>(shared.k, shared.notes[0], 0);
+    load_keys<kCount>(shared.k, shared.metadata[0], 0);
     load_values<kCount>(0);
-    await_keys<1, kCount>(shared.notes[0], 0);
+    await_keys<1, kCount>(shared.metadata[0], 0);
 #pragma unroll 1
     for (int block = first; block < end; block += kRows) {
       const int row = block + 16 * row_warp;
-      // The warps then part, which costs each shuffle a check. Only short sequences gain more.
+      // An early exit makes each shuffle check for divergence, which pays only in a ragged batch.
       if (C::kRagged && block != first && row >= end) break;
       float s[kUsed / 8][4];
       alignas(16) Outputs out = {};
       float maximum[2] = {-FLT_MAX, -FLT_MAX}, total[2] = {}, factor[2];
       Rows::begin_rows(row);
-      score(s, q, shared.k, shared.notes[0], 0);
+      score(s, q, shared.k, shared.metadata[0], 0);
       if (block + kRows < end) Rows::load_queries(q, head, row + kRows);
-      Rows::template absorb<true>(s, maximum, total, factor);
+      Rows::template online_softmax<true>(s, maximum, total, factor);
       normalizers(factor, maximum, total);
       if (block == first) await_copies<0>();
-      weigh_values(out, s, factor);
+      multiply_values(out, s, factor);
       if (C::kKeyWarps == 1 || reduce(out)) Rows::store_fragments(out, row);
     }
   }
 
-  // Each row's maximum and sum. The room for V holds every other chunk of K.
-  __device__ void survey(const Queries& q, KeyRange keys, float (&maximum)[2], float (&total)[2]) {
-    load_keys(shared.k, shared.notes[0], keys.first);
+  // Each row's maximum and sum. V's buffer is idle, so it double-buffers K.
+  __device__ void find_max_and_sum(const Queries& q, KeyRange keys, float (&maximum)[2],
+                                   float (&total)[2]) {
+    load_keys(shared.k, shared.metadata[0], keys.first);
 #pragma unroll 1
     for (int key = keys.first, odd = 0; key < keys.end; key += kChunk, odd ^= 1) {
-      await_keys<0>(shared.notes[odd], key);
+      await_keys<0>(shared.metadata[odd], key);
       if (key + kChunk < keys.end)
-        load_keys(odd ? shared.k : shared.v, shared.notes[odd ^ 1], key + kChunk);
-      float s[C::kKeys / 8][4], fading[2];
-      score(s, q, odd ? shared.v : shared.k, shared.notes[odd], key);
-      Rows::template absorb<false>(s, maximum, total, fading);
+        load_keys(odd ? shared.k : shared.v, shared.metadata[odd ^ 1], key + kChunk);
+      float s[C::kKeys / 8][4], rescale[2];
+      score(s, q, odd ? shared.v : shared.k, shared.metadata[odd], key);
+      Rows::template online_softmax<false>(s, maximum, total, rescale);
     }
     __syncthreads();
   }
 
-  // `soften` turns a chunk's scores into what `factor` makes weights of. V arrives during the
+  // A chunk's weights are its scores after `exponentiate`, times `factor`. V arrives during the
   // first product, and the next K during the second.
-  template <class Soften>
+  template <class Exponentiate>
   __device__ void stream(Outputs& out, const Queries& q, KeyRange keys, const float (&factor)[2],
-                         Soften soften) {
-    load_keys(shared.k, shared.notes[0], keys.first);
+                         Exponentiate exponentiate) {
+    load_keys(shared.k, shared.metadata[0], keys.first);
 #pragma unroll 1
     for (int key = keys.first; key < keys.end; key += kChunk) {
-      await_keys<0>(shared.notes[0], key);
+      await_keys<0>(shared.metadata[0], key);
       load_values(key);
       float s[C::kKeys / 8][4];
-      score(s, q, shared.k, shared.notes[0], key);
+      score(s, q, shared.k, shared.metadata[0], key);
       await_copies<0>();
-      if (key + kChunk < keys.end) load_keys(shared.k, shared.notes[0], key + kChunk);
-      soften(s);
-      weigh_values(out, s, factor);
+      if (key + kChunk < keys.end) load_keys(shared.k, shared.metadata[0], key + kChunk);
+      exponentiate(s);
+      multiply_values(out, s, factor);
     }
   }
 
@@ -278,10 +279,10 @@ struct MmaAttention : AttentionRows<C> {
     while (true) {
       maximum[0] = maximum[1] = -FLT_MAX, total[0] = total[1] = 0;
       if constexpr (kInteger) {
-        survey(q, keys, maximum, total);
+        find_max_and_sum(q, keys, maximum, total);
       } else {
         stream(out, q, keys, {1.0f, 1.0f}, [&](auto& s) {
-          Rows::template absorb<false>(s, maximum, total, factor);
+          Rows::template online_softmax<false>(s, maximum, total, factor);
           Rows::scale_rows(out, factor);
         });
       }

@@ -69,14 +69,6 @@ struct KeyRange {
 // A key outside the band is left out if its mask is this far below the row's best score.
 constexpr float kNegligible = 7000;
 
-// Waits for all but the thread's last kPending groups of copies, and for no other thread.
-template <int kPending>
-__device__ inline void await_own_copies() {
-#if __CUDA_ARCH__ >= 800
-  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
-#endif
-}
-
 __device__ inline float exp2_approx(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
@@ -89,14 +81,14 @@ __device__ inline float mask_in_log2(float mask) {
 }
 
 // Whether a row's exponentials with this sum have lost nothing to the range of fp32.
-__device__ inline bool is_plain_total(float total) { return total > 0x1p-80f && total < 0x1p100f; }
+__device__ inline bool is_safe_total(float total) { return total > 0x1p-80f && total < 0x1p100f; }
 
 __device__ inline float quad_max(float x) {
   x = fmaxf(x, __shfl_xor_sync(~0u, x, 1));
   return fmaxf(x, __shfl_xor_sync(~0u, x, 2));
 }
 
-// A quantization and its dequantization, but for the last multiplication by the step.
+// A quantization and its dequantization, but for the last multiplication by the scale.
 struct Rounding {
   float gain, low, high;
   __device__ float operator()(float x) const {
@@ -110,7 +102,7 @@ struct Quantization {
   uint32_t q_zeros, k_zeros, v_zeros;  // each four times over, as an operand of mma
   int zeros_product;                   // over a whole head
   Rounding roundings[C::kRoundings + 1];
-  float masked_step;
+  float masked_scale;
 
   __device__ explicit Quantization(const float* from) {
     if constexpr (C::kZeroPoints) {
@@ -122,7 +114,7 @@ struct Quantization {
 #pragma unroll
     for (int i = 0; i < C::kRoundings + C::kRoundsMasked; ++i, from += 3)
       roundings[i] = {from[0], from[1], from[2]};
-    if constexpr (C::kRoundsMasked) masked_step = *from;
+    if constexpr (C::kRoundsMasked) masked_scale = *from;
   }
 };
 
@@ -145,9 +137,9 @@ struct AttentionRows {
   using Queries = uint32_t[kRowBytes / 32][4];
   using Outputs = Sum[kColumns / 8][4];
 
-  // What a score needs to know of each of N keys. It lies in shared memory.
+  // For N keys, in shared memory: the mask inside and outside the band, and the unpacked position.
   template <int N>
-  struct alignas(16) KeyNotes {
+  struct alignas(16) KeyMetadata {
     float mask[N], outside[C::kBand ? N : 4];
     int place[kPlaces ? N : 4];
   };
@@ -168,7 +160,7 @@ struct AttentionRows {
     return sum;
   }
 
-  // Ragged neighbours are of different sequences, so that a run of them has an average length.
+  // In a ragged batch, consecutive indices are different sequences, which balances the blocks.
   __device__ Head head_at(int index) const {
     Head of = {};
     if constexpr (C::kRagged) {
@@ -217,9 +209,10 @@ struct AttentionRows {
     return C::kRoundsMasked ? mask : mask_in_log2(mask);
   }
 
-  // Starts the copies for one key's notes. Once they are done, the same thread calls settle_key().
+  // Starts the copies for one key's metadata. When they are done, this thread calls
+  // convert_metadata().
   template <int N>
-  __device__ void fetch_key(KeyNotes<N>& to, int at, Head of, int key) const {
+  __device__ void fetch_metadata(KeyMetadata<N>& to, int at, Head of, int key) const {
     const bool exists = key < keys(of);
     const int column = exists ? place(of, key) : 0;
     if constexpr (kPlaces) to.place[at] = column;
@@ -231,7 +224,8 @@ struct AttentionRows {
   }
 
   template <int N>
-  __device__ void settle_key(KeyNotes<N>& to, const KeyNotes<N>& from, int at, bool exists) const {
+  __device__ void convert_metadata(KeyMetadata<N>& to, const KeyMetadata<N>& from, int at,
+                                   bool exists) const {
     to.mask[at] = !exists ? -INFINITY : C::kKeyMask ? in_score_units(from.mask[at]) : 0.0f;
     if constexpr (C::kBand) to.outside[at] = exists ? in_score_units(from.outside[at]) : -INFINITY;
     if constexpr (kPlaces) to.place[at] = from.place[at];
@@ -247,20 +241,20 @@ struct AttentionRows {
   }
 
   // The most that the mask adds to a key outside the band. Each warp finds it by itself.
-  __device__ float loudest_outside() const {
+  __device__ float max_outside_mask() const {
     float top = -INFINITY;
 #pragma unroll 4
     for (int key = lane; key < p.keys; key += 32)
       top = fmaxf(top, p.outside[mask_index(head) + key]);
 #pragma unroll
-    for (int step = 16; step; step /= 2) top = fmaxf(top, __shfl_xor_sync(~0u, top, step));
+    for (int delta = 16; delta; delta /= 2) top = fmaxf(top, __shfl_xor_sync(~0u, top, delta));
     return in_score_units(top);
   }
 
-  // A row whose whole band is masked gives weight to the keys outside it. All threads must ask.
+  // A row whose whole band is masked gives weight to the keys outside it. All threads call this.
   __device__ bool needs_all_keys(KeyRange seen, const float (&maximum)[2]) const {
     if (!kSkipsKeys || (seen.first == 0 && seen.end == keys(head))) return false;
-    return __syncthreads_or(!(fminf(maximum[0], maximum[1]) - loudest_outside() > kNegligible));
+    return __syncthreads_or(!(fminf(maximum[0], maximum[1]) - max_outside_mask() > kNegligible));
   }
 
   // The thread's upper (0) or lower (1) row. Rows past the end repeat the last and are not stored.
@@ -315,20 +309,20 @@ struct AttentionRows {
     }
   }
 
-  // From sums to scores, for the thread's two rows and its keys `key` and `key + 1`, whose notes
-  // begin `at`.
+  // From sums to scores, for the thread's two rows and its keys `key` and `key + 1`, whose metadata
+  // begins `at`.
   template <int N>
-  __device__ void finish_scores(float (&s)[4], const Sum (&sums)[4], const KeyNotes<N>& notes,
+  __device__ void finish_scores(float (&s)[4], const Sum (&sums)[4], const KeyMetadata<N>& metadata,
                                 int at, int key) const {
-    const auto masks = Packed<float, 2>::load(notes.mask, at);
+    const auto masks = Packed<float, 2>::load(metadata.mask, at);
     float added[4] = {masks.get(0), masks.get(1), masks.get(0), masks.get(1)};
     int columns[2] = {key, key + 1};
     if constexpr (kPlaces) {
-      const auto places = Packed<int, 2>::load(notes.place, at);
+      const auto places = Packed<int, 2>::load(metadata.place, at);
       columns[0] = places.words[0], columns[1] = places.words[1];
     }
     if constexpr (C::kBand) {
-      const auto outside = Packed<float, 2>::load(notes.outside, at);
+      const auto outside = Packed<float, 2>::load(metadata.outside, at);
 #pragma unroll
       for (int e = 0; e < 4; ++e) {
         const unsigned into_band = columns[e % 2] - (query_places[e / 2] - p.before);
@@ -353,22 +347,22 @@ struct AttentionRows {
     if constexpr (!C::kRoundsMasked) return fmaf(x, score_scale, added);
     x = quantization.roundings[C::kRoundings](__fadd_rn(__fmul_rn(x, score_scale), added));
     // Saturating has made a finite score of the -inf that hides keys past the end.
-    return key < keys(head) ? mask_in_log2(x * quantization.masked_step) : -INFINITY;
+    return key < keys(head) ? mask_in_log2(x * quantization.masked_scale) : -INFINITY;
   }
 
-  // One step of the online softmax. Leaves exp(score - new maximum) in `s`, and in `fading` the
+  // One chunk of the online softmax. Leaves exp(score - new maximum) in `s`, and in `rescale` the
   // factor for what was summed under the old maximum.
   template <bool kFirst, int kTiles>
-  __device__ static void absorb(float (&s)[kTiles][4], float (&maximum)[2], float (&total)[2],
-                                float (&fading)[2]) {
+  __device__ static void online_softmax(float (&s)[kTiles][4], float (&maximum)[2],
+                                        float (&total)[2], float (&rescale)[2]) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       float even = maximum[half], odd = even;
 #pragma unroll
       for (auto& tile : s) even = fmaxf(even, tile[2 * half]), odd = fmaxf(odd, tile[2 * half + 1]);
       const float top = quad_max(fmaxf(even, odd));
-      fading[half] = kFirst ? 0.0f : exp2_approx(maximum[half] - top);
-      even = kFirst ? 0.0f : total[half] * fading[half], odd = 0;
+      rescale[half] = kFirst ? 0.0f : exp2_approx(maximum[half] - top);
+      even = kFirst ? 0.0f : total[half] * rescale[half], odd = 0;
 #pragma unroll
       for (auto& tile : s) {
         even += tile[2 * half] = exp2_approx(tile[2 * half] - top);
@@ -385,7 +379,7 @@ struct AttentionRows {
       for (int e = 0; e < 4; ++e) tile[e] *= factor[e / 2];
   }
 
-  __device__ float share(float part, float total) const {
+  __device__ float normalizer(float part, float total) const {
     return C::kEmptyRowsZero && total == 0 ? 0.0f : __fdividef(probability_gain * part, total);
   }
 
@@ -401,7 +395,7 @@ struct AttentionRows {
         a[i] = pack_bytes<typename C::P>(weight(i & 2, 0), weight(i & 2, 1), weight(i | 1, 0),
                                          weight(i | 1, 1));
       } else {
-        a[i] = pack_halves(weight(i / 2, 0), weight(i / 2, 1));
+        a[i] = pack_half2(weight(i / 2, 0), weight(i / 2, 1));
       }
     }
   }
@@ -416,7 +410,7 @@ struct AttentionRows {
     return C::kOutZero ? Out::from(v, out_zero) : Out::from(v);
   }
 
-  // Of bytes, neighbouring tiles hold the even and the odd ones of 16 columns.
+  // In int8, neighbouring tiles hold the even and the odd ones of 16 columns.
   __device__ void store_fragments(const Outputs& out, int row) {
     constexpr int kRun = kInteger ? 4 : 2, kRuns = kColumns / 4 / kRun;
     using Out = Packed<typename C::Out, kRun>;

@@ -29,11 +29,11 @@ struct WgmmaAttention : AttentionRows<C> {
   static constexpr int kThreads = 128, kRows = 64, kKeys = C::kKeys;
   static constexpr int kPanels = kKeys / 64, kPanelBytes = 64 * 64;
   static constexpr int kPasses = ceil_div(kKeys, kThreads);
-  // Each lane finds its own maximum for each piece of the keys, so that a piece's exponentials
+  // Each lane finds its own maximum for each chunk of the keys, so that a chunk's exponentials
   // overlap with the next one's arithmetic. Normalizing makes up for the difference.
-  static constexpr int kPieceKeys = 128;
+  static constexpr int kChunkKeys = 128;
   // A ragged batch has code for each multiple of this many keys, with no branch inside.
-  static constexpr int kKeyStep = C::kRagged ? ceil_div(kKeys, 128) * 32 : kKeys;
+  static constexpr int kKeyMultiple = C::kRagged ? ceil_div(kKeys, 128) * 32 : kKeys;
   static_assert(sizeof(T) == 1 && C::kHeadSize == 64, "a head is one row of a 64-byte panel");
   static_assert(kKeys % 64 == 0 && kKeys <= 384, "the scores are whole panels, in registers");
 
@@ -41,7 +41,7 @@ struct WgmmaAttention : AttentionRows<C> {
     uint8_t k[2][kPanels * kPanelBytes];  // a row is a key
     uint8_t v[kPanels * kPanelBytes];     // a row is a column of V, for a panel's 64 keys
     uint8_t fetched_v[4][kKeys][16];      // each thread's own four keys
-    typename Rows::template KeyNotes<kKeys> fetched_notes, notes;
+    typename Rows::template KeyMetadata<kKeys> fetched_metadata, metadata;
     int key_terms[C::kZeroPoints ? kKeys : 2];
     float2 ranges[kThreads / 32];
   };
@@ -50,7 +50,7 @@ struct WgmmaAttention : AttentionRows<C> {
   const int warp_row = threadIdx.x / 32 * 16;
 
   __device__ int used_keys(Head of) const {
-    return C::kRagged ? min(ceil_div(of.length, kKeyStep) * kKeyStep, kKeys) : kKeys;
+    return C::kRagged ? min(ceil_div(of.length, kKeyMultiple) * kKeyMultiple, kKeys) : kKeys;
   }
 
   // A quad takes one key. Keys past the end repeat the last one: the mask gives them no weight.
@@ -65,7 +65,8 @@ struct WgmmaAttention : AttentionRows<C> {
 #pragma unroll 4
     for (int key = quad; key < kKeys; key += kThreads / 4) {
       if (key < used)
-        copy_to_shared<16>(shared.k[stage] + swizzled(key, byte), k + offset(key, p.k_pitch), true);
+        copy_to_shared<16>(shared.k[stage] + swizzled<64>(key, byte), k + offset(key, p.k_pitch),
+                           true);
     }
 #pragma unroll 1
     for (int at = threadIdx.x; at < used; at += kThreads) {
@@ -74,7 +75,7 @@ struct WgmmaAttention : AttentionRows<C> {
       for (int i = 0; i < 4; ++i)
         copy_to_shared<16>(shared.fetched_v[i][at],
                            v + offset(first + i / 2 * 8 + i % 2, p.v_pitch), true);
-      Rows::fetch_key(shared.fetched_notes, at, of, at);
+      Rows::fetch_metadata(shared.fetched_metadata, at, of, at);
     }
     commit_copies();
   }
@@ -90,7 +91,7 @@ struct WgmmaAttention : AttentionRows<C> {
       const uint32_t low = __byte_perm(keys[0].words[from], keys[1].words[from], pick);
       const uint32_t high = __byte_perm(keys[2].words[from], keys[3].words[from], pick);
       auto* to =
-          reinterpret_cast<uint32_t*>(panel + swizzled(8 * pair + lane % 4 * 2, nth % 16 * 4));
+          reinterpret_cast<uint32_t*>(panel + swizzled<64>(8 * pair + lane % 4 * 2, nth % 16 * 4));
       to[0] = __byte_perm(low, high, 0x5410), to[16] = __byte_perm(low, high, 0x7632);
     }
   }
@@ -108,7 +109,7 @@ struct WgmmaAttention : AttentionRows<C> {
     }
   }
 
-  // Waits for what was fetched, and puts it in the place of the head before.
+  // Waits for what was fetched, and replaces the previous head's V and metadata with it.
   __device__ void unpack(int stage) {
     await_copies<0>();
 #pragma unroll
@@ -119,7 +120,7 @@ struct WgmmaAttention : AttentionRows<C> {
 #pragma unroll
       for (int i = 0; i < 4; ++i) keys[i] = Bytes16::load(shared.fetched_v[i][at], 0);
       put_values(at / 4, keys);
-      Rows::settle_key(shared.notes, shared.fetched_notes, at, at < Rows::keys(head));
+      Rows::convert_metadata(shared.metadata, shared.fetched_metadata, at, at < Rows::keys(head));
     }
     if constexpr (C::kZeroPoints) find_key_terms(stage);
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
@@ -132,23 +133,24 @@ struct WgmmaAttention : AttentionRows<C> {
     Atom::fma(a[0], a[1], a[2], a[3], b, sums[I]..., cute::SM90::GMMA::ScaleOut(accumulate));
   }
 
-  // Each of `a` meets 32 bytes of the panels: the same ones of every panel if there are as many
-  // sums as panels, and otherwise all of them in turn.
-  template <class Atom, int kSums, int kSteps>
-  __device__ static void product(uint32_t (&sums)[kSums][32], uint32_t (&a)[kSteps][4],
+  // Each of `a` is a k-tile of 32 bytes. Q·Kᵀ has two of those, and sums for each panel. P·V has
+  // one set of sums, and its k-tiles run through all panels.
+  template <class Atom, int kSums, int kKTiles>
+  __device__ static void product(uint32_t (&sums)[kSums][32], uint32_t (&a)[kKTiles][4],
                                  const uint8_t* panels) {
-    const uint64_t b = describe_tile<64>(panels);
-    pin(a);
+    const uint64_t b = smem_descriptor<64>(panels);
+    fence_operands(a);
     cute::warpgroup_arrive();
 #pragma unroll
     for (int i = 0; i < kSums; ++i)
 #pragma unroll
-      for (int step = 0; step < kSteps; ++step)
-        multiply<Atom>(sums[i], a[step], b + ((i + step / 2) * kPanelBytes + step % 2 * 32) / 16,
-                       step > 0, std::make_index_sequence<32>());
+      for (int k_tile = 0; k_tile < kKTiles; ++k_tile)
+        multiply<Atom>(sums[i], a[k_tile],
+                       b + ((i + k_tile / 2) * kPanelBytes + k_tile % 2 * 32) / 16, k_tile > 0,
+                       std::make_index_sequence<32>());
     cute::warpgroup_commit_batch();
     cute::warpgroup_wait<0>();
-    pin(a), pin(sums);
+    fence_operands(a), fence_operands(sums);
   }
 
   // Hands each tile of scores to `use`.
@@ -166,16 +168,16 @@ struct WgmmaAttention : AttentionRows<C> {
 #pragma unroll
       for (int e = 0; e < 4; ++e)
         centred[e] = sums[j / 8][j % 8 * 4 + e] + row_terms[e & 2] - key_terms.words[e % 2];
-      Rows::finish_scores(s[j], centred, shared.notes, key, key);
+      Rows::finish_scores(s[j], centred, shared.metadata, key, key);
       use(s[j]);
     }
   }
 
   // Scores are mostly small enough for fp32 to hold their exponentials, with no maximum subtracted.
   // Returns whether that was so for the whole tile.
-  template <int kTiles, int kPieces>
-  __device__ bool plain_softmax(float (&s)[kTiles][4], float (&factors)[kPieces][2], Queries& q,
-                                int stage) {
+  template <int kTiles, int kChunks>
+  __device__ bool unshifted_softmax(float (&s)[kTiles][4], float (&factors)[kChunks][2], Queries& q,
+                                    int stage) {
     float totals[4] = {};
     score(s, q, stage, [&](float (&tile)[4]) {
 #pragma unroll
@@ -185,36 +187,36 @@ struct WgmmaAttention : AttentionRows<C> {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const float total = quad_sum(totals[2 * half] + totals[2 * half + 1]);
-      fits &= is_plain_total(total);
+      fits &= is_safe_total(total);
 #pragma unroll
-      for (auto& piece : factors) piece[half] = __fdividef(Rows::probability_gain, total);
+      for (auto& chunk : factors) chunk[half] = __fdividef(Rows::probability_gain, total);
     }
     return __syncthreads_and(fits);
   }
 
-  template <int kTiles, int kPieces>
-  __device__ void weigh(uint32_t (&out)[1][32], uint32_t (&zero_terms)[4],
-                        const float (&s)[kTiles][4], const float (&factors)[kPieces][2]) {
+  template <int kTiles, int kChunks>
+  __device__ void multiply_values(uint32_t (&out)[1][32], uint32_t (&zero_terms)[4],
+                                  const float (&s)[kTiles][4], const float (&factors)[kChunks][2]) {
     uint32_t weights[kTiles / 4][4];
 #pragma unroll
     for (int i = 0; i < kTiles / 4; ++i)
-      Rows::pack_weights(weights[i], s, 4 * i, factors[32 * i / kPieceKeys]);
+      Rows::pack_weights(weights[i], s, 4 * i, factors[32 * i / kChunkKeys]);
     product<typename C::ValueAtom>(out, weights, shared.v);
     if constexpr (C::kZeroPoints) {
 #pragma unroll
-      for (auto& step : weights)
-        mma<typename C::P, T>(zero_terms, step, quantization.v_zeros, quantization.v_zeros);
+      for (auto& k_tile : weights)
+        mma<typename C::P, T>(zero_terms, k_tile, quantization.v_zeros, quantization.v_zeros);
     }
   }
 
-  // Leaves numbers in `s` that their piece's factor turns into probabilities.
-  template <int kTiles, int kPieces>
-  __device__ void softmax(float (&s)[kTiles][4], float (&factors)[kPieces][2]) const {
-    float totals[kPieces][2];
+  // Leaves numbers in `s` that their chunk's factor turns into probabilities.
+  template <int kTiles, int kChunks>
+  __device__ void softmax(float (&s)[kTiles][4], float (&factors)[kChunks][2]) const {
+    float totals[kChunks][2];
 #pragma unroll
-    for (int i = 0; i < 2 * kPieces; ++i) {
-      const int first = i / 2 * kPieceKeys / 8, e = i % 2 * 2;
-      const int end = first + kPieceKeys / 8 < kTiles ? first + kPieceKeys / 8 : kTiles;
+    for (int i = 0; i < 2 * kChunks; ++i) {
+      const int first = i / 2 * kChunkKeys / 8, e = i % 2 * 2;
+      const int end = first + kChunkKeys / 8 < kTiles ? first + kChunkKeys / 8 : kTiles;
       float even = -FLT_MAX, odd = -FLT_MAX;
 #pragma unroll
       for (int j = first; j < end; ++j) even = fmaxf(even, s[j][e]), odd = fmaxf(odd, s[j][e + 1]);
@@ -231,16 +233,16 @@ struct WgmmaAttention : AttentionRows<C> {
     for (int half = 0; half < 2; ++half) {
       float top = -FLT_MAX, total = 0;
 #pragma unroll
-      for (auto& piece : factors) top = fmaxf(top, piece[half]);
+      for (auto& chunk : factors) top = fmaxf(top, chunk[half]);
       top = quad_max(top);
 #pragma unroll
-      for (int i = 0; i < kPieces; ++i) {
+      for (int i = 0; i < kChunks; ++i) {
         factors[i][half] = exp2_approx(factors[i][half] - top);
         total = fmaf(factors[i][half], totals[i][half], total);
       }
-      const float share = Rows::share(1.0f, quad_sum(total));
+      const float normalizer = Rows::normalizer(1.0f, quad_sum(total));
 #pragma unroll
-      for (auto& piece : factors) piece[half] *= share;
+      for (auto& chunk : factors) chunk[half] *= normalizer;
     }
   }
 
@@ -259,25 +261,25 @@ struct WgmmaAttention : AttentionRows<C> {
   }
 
   // The tiles of one head from `tile` up to `end`. Leaves the first queries of `next` in `q`.
-  template <int kUsed = kKeyStep>
+  template <int kUsed = kKeyMultiple>
   __device__ void run_tiles(Queries& q, int tile, int end, int stage, Head next) {
     if constexpr (kUsed < kKeys) {
-      constexpr int kMore = kUsed + kKeyStep < kKeys ? kUsed + kKeyStep : kKeys;
+      constexpr int kMore = kUsed + kKeyMultiple < kKeys ? kUsed + kKeyMultiple : kKeys;
       if (head.length > kUsed) return run_tiles<kMore>(q, tile, end, stage, next);
     }
 #pragma unroll 1
     for (; tile < end; ++tile) {
       const int row = tile * kRows + warp_row;
-      float s[kUsed / 8][4], factors[ceil_div(kUsed, kPieceKeys)][2];
+      float s[kUsed / 8][4], factors[ceil_div(kUsed, kChunkKeys)][2];
       Rows::begin_rows(row);
       uint32_t zero_terms[4] = {}, out[1][32];
       auto finish = [&] {
         const bool moves_on = tile + 1 == end;
         Rows::load_queries(q, moves_on ? next : head, moves_on ? warp_row : row + kRows);
-        weigh(out, zero_terms, s, factors);
+        multiply_values(out, zero_terms, s, factors);
       };
-      // Each way has its own second product: joining sooner would spill the scores.
-      if (__builtin_expect(plain_softmax(s, factors, q, stage), true)) {
+      // Each branch has its own P·V: merging them before it would spill the scores.
+      if (__builtin_expect(unshifted_softmax(s, factors, q, stage), true)) {
         finish();
       } else {
         Rows::load_queries(q, head, row);
@@ -292,10 +294,10 @@ struct WgmmaAttention : AttentionRows<C> {
   __device__ void run(const TileRuns& runs) {
     int left = runs.first(blockIdx.x + 1) - runs.first(blockIdx.x), index, tile;
     runs.per_head(index, tile, runs.first(blockIdx.x));
-    int step = 1;
+    int stride = 1;
     // The last rows come first: the kernel before has left those in L2.
     if (runs.apart) {
-      index = p.batch * p.heads - 1 - blockIdx.x, step = -int(gridDim.x);
+      index = p.batch * p.heads - 1 - blockIdx.x, stride = -int(gridDim.x);
       left = (index / int(gridDim.x) + 1) * runs.per_head.divisor, tile = 0;
     }
     Queries q;
@@ -304,10 +306,10 @@ struct WgmmaAttention : AttentionRows<C> {
     fetch(next, 0);
     Rows::load_queries(q, next, tile * kRows + warp_row);
 #pragma unroll 1
-    for (int stage = 0; left > 0; stage ^= 1, index += step, tile = 0) {
+    for (int stage = 0; left > 0; stage ^= 1, index += stride, tile = 0) {
       int end = min(tile + left, runs.per_head.divisor);
       left -= end - tile;
-      head = next, next = Rows::head_at(left > 0 ? index + step : index);
+      head = next, next = Rows::head_at(left > 0 ? index + stride : index);
       unpack(stage);
       if (left > 0) fetch(next, stage ^ 1);
       if constexpr (C::kRagged) {

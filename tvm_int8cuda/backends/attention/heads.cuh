@@ -14,7 +14,7 @@ constexpr int kHeadsThreads = 256, kHeadsPerThread = 4;
 
 struct HeadsOperands {
   const void* parts[3];
-  int widths[3], ends[3];  // a part's heads end there, among all heads
+  int widths[3], ends[3];  // of Q, K and V: the row's width, and where its heads end
   const float *affine, *cos, *sin;
   const float4* scalars;
   const int *live, *places;
@@ -22,13 +22,6 @@ struct HeadsOperands {
   int rows;
   cutlass::FastDivmod by_table_rows, by_teams;  // a team is kLanes threads
 };
-
-template <int kLanes>
-__device__ inline float head_sum(float x) {
-#pragma unroll
-  for (int step = kLanes / 2; step; step /= 2) x += __shfl_xor_sync(~0u, x, step);
-  return x;
-}
 
 // `x` holds zeros in a lane that has no columns.
 template <class C>
@@ -39,14 +32,14 @@ __device__ inline void normalize_head(float (&x)[C::kVector], bool has_columns, 
     float sum = 0;
 #pragma unroll
     for (float value : x) sum += value;
-    const float mean = head_sum<C::kLanes>(sum) / C::kHeadSize;
+    const float mean = warp_sum<C::kLanes>(sum) / C::kHeadSize;
 #pragma unroll
     for (float& value : x) value = has_columns ? value - mean : 0.0f;
   }
   float squares = 0;
 #pragma unroll
   for (float value : x) squares = fmaf(value, value, squares);
-  const float factor = rsqrtf(head_sum<C::kLanes>(squares) * (1.0f / C::kHeadSize) + epsilon);
+  const float factor = rsqrtf(warp_sum<C::kLanes>(squares) * (1.0f / C::kHeadSize) + epsilon);
   const Floats gamma = Floats::load(affine, 0);
   const Floats beta = Floats::load(affine, C::kHeadSize);
 #pragma unroll

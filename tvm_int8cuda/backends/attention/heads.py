@@ -28,8 +28,8 @@ class FusedHeads(Backend[PrepareHeads, HeadVectors]):
     config_kinds = (HeadVectors,)
 
     def refusal(self, problem: PrepareHeads, gpu: Gpu) -> str | None:
-        if not gpu.has_int8_tensor_cores:
-            return f"the kernel for heads needs sm_75 or later, not {gpu.name}"
+        if reason := super().refusal(problem, gpu):
+            return reason
         if _vector(problem) < 2 or problem.head_size > 32 * _vector(problem):
             return f"a head of {problem.head_size} columns does not split evenly over a warp"
         if dims.largest(problem.batch * problem.length) * sum(problem.heads) >= 2**31:

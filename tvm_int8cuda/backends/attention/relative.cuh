@@ -1,7 +1,7 @@
 // Each query and each key times a vector for their distance: see problems/relative.py.
 //
 // A block takes 64 × 64 scores. A warp multiplies 16 queries by the vectors of the 80 diagonals
-// that they meet there, and then 16 keys. The products find their places in shared memory.
+// that they meet there, and then 16 keys. The products are scattered into shared memory.
 #pragma once
 #include <cutlass/fast_math.h>
 
@@ -56,8 +56,8 @@ struct RelativeTile {
   }
 
   // Both operands are read in the same order, which is all that a sum of products needs.
-  __device__ uint4 load(const uint8_t* row, int step, bool exists) const {
-    const int byte = 64 * step + lane % 4 * 16;
+  __device__ uint4 load(const uint8_t* row, int k_tile, bool exists) const {
+    const int byte = 64 * k_tile + lane % 4 * 16;
     return exists && byte < kHeadBytes ? *reinterpret_cast<const uint4*>(row + byte) : uint4{};
   }
 
@@ -69,18 +69,18 @@ struct RelativeTile {
     const uint8_t* table = p.tables[kTerm] + int64_t(head) * (2 * p.reach - 1) * kHeadBytes;
     Sum sums[kTiles][4] = {};
 #pragma unroll
-    for (int step = 0; step < ceil_div(kHeadBytes, 64); ++step) {
+    for (int k_tile = 0; k_tile < ceil_div(kHeadBytes, 64); ++k_tile) {
       uint4 a[2];
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const int64_t row = shared.rows[kTerm][warp_row + lane / 4 + 8 * half];
         a[half] =
-            load(p.tokens[kTerm] + row * p.pitches[kTerm] + head * kHeadBytes, step, row >= 0);
+            load(p.tokens[kTerm] + row * p.pitches[kTerm] + head * kHeadBytes, k_tile, row >= 0);
       }
 #pragma unroll
       for (int t = 0; t < kTiles; ++t) {
         const int diagonal = min(max(first_diagonal + 8 * t + lane / 4, 0), 2 * p.reach - 2);
-        const uint4 b = load(table + diagonal * kHeadBytes, step, true);
+        const uint4 b = load(table + diagonal * kHeadBytes, k_tile, true);
         mma<T, T>(sums[t], {a[0].x, a[1].x, a[0].y, a[1].y}, b.x, b.y);
         mma<T, T>(sums[t], {a[0].z, a[1].z, a[0].w, a[1].w}, b.z, b.w);
       }

@@ -18,10 +18,10 @@ struct Direct {
   static constexpr int kThreads = 32 * C::kWarps, kWarpRows = 16 * C::kFragments;
   static constexpr int kPairs = C::kTileN / 16;  // of 8-column fragments
   static_assert(C::kTileN % 16 == 0, "a lane loads two fragments of filters at a time");
-  static_assert(C::kSteps <= 8, "a lane holds all of its pixels at once");
+  static_assert(C::kKTiles <= 8, "a lane holds all of its pixels at once");
 
   struct Shared {
-    uint4 filters[C::kSteps][kPairs][32];  // as each lane's operands; a step is eight taps
+    uint4 filters[C::kKTiles][kPairs][32];  // as each lane's operands; a k-tile is eight taps
     Columns<C::kTileN> columns;
     float2 ranges[C::kWarps];
   };
@@ -35,9 +35,9 @@ struct Direct {
   __device__ static void load_filters(Shared& shared, const Product& p, int first_column) {
     const int channels = p.window.channels, taps = p.window.rows * p.window.columns;
 #pragma unroll 7
-    for (int i = threadIdx.x; i < C::kSteps * kPairs * 128; i += kThreads) {
-      const int part = i % 4, lane = i / 4 % 32, pair = i / 128 % kPairs, step = i / 128 / kPairs;
-      const int tap = 8 * step + part % 2 * 4 + lane % 4;
+    for (int i = threadIdx.x; i < C::kKTiles * kPairs * 128; i += kThreads) {
+      const int part = i % 4, lane = i / 4 % 32, pair = i / 128 % kPairs, k_tile = i / 128 / kPairs;
+      const int tap = 8 * k_tile + part % 2 * 4 + lane % 4;
       const int column =
           first_column + shuffled_column<C::kRun>(16 * pair + part / 2 * 8 + lane / 4);
       uint32_t word = 0;
@@ -74,9 +74,9 @@ __global__ __launch_bounds__(Direct<C>::kThreads, C::kOccupancy) void conv_direc
   __shared__ typename K::Shared shared;
   const int lane = threadIdx.x % 32, column = blockIdx.x % tiles_n * C::kTileN;
   E epilogue(p);
-  unsigned taps[C::kSteps][2];
+  unsigned taps[C::kKTiles][2];
 #pragma unroll
-  for (int i = 0; i < 2 * C::kSteps; ++i)
+  for (int i = 0; i < 2 * C::kKTiles; ++i)
     taps[i / 2][i % 2] = K::tap_offset(p.window, image, 4 * i + lane % 4);
   if constexpr (C::kConstantB) K::load_filters(shared, p, column);
   await_inputs();
@@ -87,13 +87,13 @@ __global__ __launch_bounds__(Direct<C>::kThreads, C::kOccupancy) void conv_direc
 
   const unsigned stride = gridDim.x / tiles_n * C::kWarps * K::kWarpRows;
   unsigned row = (blockIdx.x / tiles_n * C::kWarps + threadIdx.x / 32) * K::kWarpRows;
-  uint32_t a[C::kSteps][C::kFragments][4];
+  uint32_t a[C::kKTiles][C::kFragments][4];
   auto load_patches = [&](int first_row) {
 #pragma unroll
     for (int r = 0; r < 2 * C::kFragments; ++r) {
       const uint32_t* patch = K::corner(p, image, first_row + 8 * r + lane / 4);
 #pragma unroll
-      for (int i = 0; i < 2 * C::kSteps; ++i)
+      for (int i = 0; i < 2 * C::kKTiles; ++i)
         a[i / 2][r / 2][i % 2 * 2 + r % 2] = patch[taps[i / 2][i % 2]];
     }
   };
@@ -102,14 +102,14 @@ __global__ __launch_bounds__(Direct<C>::kThreads, C::kOccupancy) void conv_direc
     FragmentWriter<E, C::kFragments, 16, C::kTileN, C::kRun, C::kVector> writer(p, 0, row, column);
     uint32_t sums[C::kFragments][C::kTileN / 2] = {};
 #pragma unroll
-    for (int step = 0; step < C::kSteps; ++step) {
+    for (int k_tile = 0; k_tile < C::kKTiles; ++k_tile) {
 #pragma unroll
       for (int j = 0; j < K::kPairs; ++j) {
-        const uint4 b = shared.filters[step][j][lane];
+        const uint4 b = shared.filters[k_tile][j][lane];
 #pragma unroll
         for (int f = 0; f < C::kFragments; ++f) {
-          mma<typename C::A, typename C::B>(&sums[f][8 * j], a[step][f], b.x, b.y);
-          mma<typename C::A, typename C::B>(&sums[f][8 * j + 4], a[step][f], b.z, b.w);
+          mma<typename C::A, typename C::B>(&sums[f][8 * j], a[k_tile][f], b.x, b.y);
+          mma<typename C::A, typename C::B>(&sums[f][8 * j + 4], a[k_tile][f], b.z, b.w);
         }
       }
     }

@@ -2,7 +2,7 @@
 //
 // It is for layers with few channels, where memory and the epilogue set the pace. Each warp works
 // alone: it copies the pixels under its tile of outputs once, and every tap reads that copy. With
-// many warps out of step, the loads and products of some hide behind the epilogues of the others.
+// many warps at different points, the loads and products of some overlap the epilogues of others.
 #pragma once
 #include <algorithm>
 
@@ -28,7 +28,8 @@ struct Resident {
   static constexpr int kPhase = ceil_div(kSpan, kStride), kLineBytes = kStride * kPhase * kPitch;
   static_assert(C::kTileN % C::kChunk == 0 && C::kChunk % 16 == 0, "chunks are pairs of fragments");
   static_assert(kStride <= C::kRows && kStride <= C::kColumns, "every pixel is read");
-  static_assert(Image::kChannels % C::kPiece == 0 && C::kPiece >= 4, "copies are whole pieces");
+  static_assert(Image::kChannels % C::kCopyBytes == 0 && C::kCopyBytes >= 4,
+                "a pixel is whole copies");
 
   struct Shared {
     uint8_t pixels[C::kWarps][C::kStages][kLines * kLineBytes];
@@ -69,20 +70,20 @@ struct Resident {
   };
 
   // Pixels that one tap reads for neighbouring outputs lie side by side, whatever the stride.
-  __device__ static constexpr int place(int x) {
+  __device__ static constexpr int pixel_offset(int x) {
     return (x % kStride * kPhase + x / kStride) * kPitch;
   }
 
   // Past the last channel the weights are zero, so what the pixels hold there does not matter.
   __device__ static void load_filters(Shared& shared, const Product& p, int first_column) {
-    constexpr int kPieces = kDepth / C::kPiece;
+    constexpr int kCopies = kDepth / C::kCopyBytes;
 #pragma unroll 4
-    for (int i = threadIdx.x; i < C::kTileN * kTaps * kPieces; i += kThreads) {
-      const int byte = i % kPieces * C::kPiece, tap = i / kPieces % kTaps,
-                row = i / kPieces / kTaps;
+    for (int i = threadIdx.x; i < C::kTileN * kTaps * kCopies; i += kThreads) {
+      const int byte = i % kCopies * C::kCopyBytes, tap = i / kCopies % kTaps,
+                row = i / kCopies / kTaps;
       const int column = first_column + shuffled_column<C::kRun>(row);
       const bool valid = byte < Image::kChannels && column < p.n;
-      copy_to_shared<C::kPiece>(
+      copy_to_shared<C::kCopyBytes>(
           shared.filters + row * kFilterPitch + tap * kDepth + byte,
           p.b + (valid ? (column * kTaps + tap) * Image::kChannels + byte : 0), valid);
     }
@@ -97,22 +98,22 @@ struct Resident {
     const int corner = (tile.image * w.height + top) * width + left;
     Image::each([&](auto part, int number, int start) {
       using P = decltype(part);
-      constexpr int kPieces = P::kChannels / C::kPiece;
+      constexpr int kCopies = P::kChannels / C::kCopyBytes;
 #pragma unroll
-      for (int first = 0; first < kSpan * kPieces; first += 32) {
-        const unsigned piece = first + threadIdx.x % 32;
-        const int x = piece / kPieces, byte = piece % kPieces * C::kPiece;
-        if (piece >= kSpan * kPieces) break;
+      for (int first = 0; first < kSpan * kCopies; first += 32) {
+        const unsigned copy = first + threadIdx.x % 32;
+        const int x = copy / kCopies, byte = copy % kCopies * C::kCopyBytes;
+        if (copy >= kSpan * kCopies) break;
         const uint8_t* from =
             image.data[number] + (int64_t(corner + x) * P::kWidth + first_channel + byte);
 #pragma unroll
         for (int line = 0; line < kLines; ++line, from += width * P::kWidth) {
-          uint8_t* at = to + line * kLineBytes + place(x) + start + byte;
+          uint8_t* at = to + line * kLineBytes + pixel_offset(x) + start + byte;
           if (C::kFlat ? corner + 8 * line + x < p.m
                        : unsigned(top + line) < w.height && unsigned(left + x) < w.width) {
-            copy_to_shared<C::kPiece>(at, from, true);
+            copy_to_shared<C::kCopyBytes>(at, from, true);
           } else if constexpr (!C::kFlat) {
-            fill_shared<C::kPiece>(at, padding);
+            fill_shared<C::kCopyBytes>(at, padding);
           }
         }
       }
@@ -132,7 +133,7 @@ struct Resident {
         uint32_t a[(kFragments - 1) * kStride + C::kRows][4];
 #pragma unroll
         for (int line = 0; line < (kFragments - 1) * kStride + C::kRows; ++line)
-          load_matrices(a[line], pixels + line * kLineBytes + place(x) + byte);
+          load_matrices(a[line], pixels + line * kLineBytes + pixel_offset(x) + byte);
 #pragma unroll
         for (int i = 0; i < C::kRows * C::kChunk / 16; ++i) {
           const int y = i / (C::kChunk / 16), pair = i % (C::kChunk / 16);
@@ -148,15 +149,6 @@ struct Resident {
         }
       }
     }
-  }
-
-  // Makes all but the last kPending committed groups of copies visible to the warp.
-  template <int kPending>
-  __device__ static void await_own_copies() {
-#if __CUDA_ARCH__ >= 800
-    asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
-#endif
-    __syncwarp();
   }
 };
 
@@ -203,7 +195,7 @@ __global__ __launch_bounds__(Resident<C>::kThreads, C::kOccupancy) void conv_res
     for (int chunk = 0; chunk < chunks; ++chunk) {
       FragmentWriter<E, C::kFragments, 0, C::kChunk, C::kRun, C::kVector, typename K::OutputRows>
           writer(p, 0, rows, column + chunk * C::kChunk);
-      if (chunk == 0) K::template await_own_copies<C::kStages - 1>();
+      if (chunk == 0) await_own_copies<C::kStages - 1>(), __syncwarp();
       uint32_t sums[C::kFragments][C::kChunk / 2] = {};
       K::multiply(sums, shared.pixels[warp][stage],
                   shared.filters + chunk * C::kChunk * K::kFilterPitch);

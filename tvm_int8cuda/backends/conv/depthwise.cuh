@@ -14,10 +14,10 @@ struct Depthwise {
   using E = typename C::Epilogue;
   static constexpr int kThreads = 128;
   static constexpr int kWords = ceil_div(C::kColumns, 4);  // of a filter's row, for one channel
-  // Between the first taps of neighbouring outputs, among the pixels that a thread holds.
-  // Dilated filters share none.
-  static constexpr int kStepX = C::kDilated ? C::kColumns : C::kStrideX;
-  static constexpr int kSpan = (C::kTileX - 1) * kStepX + C::kColumns;
+  // How far apart the windows of neighbouring outputs start, in the pixels that a thread holds.
+  // Dilated windows share no pixels.
+  static constexpr int kWindowPitch = C::kDilated ? C::kColumns : C::kStrideX;
+  static constexpr int kSpan = (C::kTileX - 1) * kWindowPitch + C::kColumns;
   static constexpr int kLines = (C::kTileY - 1) * C::kStrideY + C::kRows;
   static constexpr int kVector = C::kAligned ? 4 : 1;  // channels that are stored together
   static_assert(C::kTileY == 1 || !C::kDilated, "dilated rows are not shared");
@@ -80,7 +80,7 @@ struct Depthwise {
 #pragma unroll
       for (int i = 0; i < 4 * C::kTileX; ++i) {
         const int x = i / 4, c = i % 4;
-        const uint32_t taps = of_channel(pixels + x * kStepX + 4 * word, count, c);
+        const uint32_t taps = of_channel(pixels + x * kWindowPitch + 4 * word, count, c);
         sums[x][c] = dot(taps, weights[c], sums[x][c]);
         if constexpr (C::kWeightZero)
           sums[x][c] -= dot(taps, (columns.zero[c] & 255) * (0x01010101u >> (32 - 8 * count)), 0);
@@ -107,7 +107,8 @@ struct Depthwise {
       uint32_t pixels[kSpan];
 #pragma unroll
       for (int i = 0; i < kSpan; ++i) {
-        const int x = C::kDilated ? i / kStepX * C::kStrideX + i % kStepX * w.dilation_x : i;
+        const int x =
+            C::kDilated ? i / kWindowPitch * C::kStrideX + i % kWindowPitch * w.dilation_x : i;
         const bool inside = unsigned(y) < w.height && unsigned(left + x) < w.width;
         pixels[i] = inside ? load_pixel(first + x * w.channels, w.channels - channel) : padding;
       }

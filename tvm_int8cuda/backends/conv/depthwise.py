@@ -30,8 +30,8 @@ def _is_dilated(problem: DepthwiseConv2d) -> bool:
 def _footprint(problem: DepthwiseConv2d, c: Depthwise) -> tuple[int, int]:
     """The lines that a thread loads, and the pixels in each."""
     w = problem.window
-    step = w.size[1] if _is_dilated(problem) else w.stride[1]
-    return (c.tile_y - 1) * w.stride[0] + w.size[0], (c.tile_x - 1) * step + w.size[1]
+    pitch = w.size[1] if _is_dilated(problem) else w.stride[1]
+    return (c.tile_y - 1) * w.stride[0] + w.size[0], (c.tile_x - 1) * pitch + w.size[1]
 
 
 def _estimate(problem: DepthwiseConv2d, c: Depthwise, gpu: Gpu) -> float:
@@ -63,8 +63,8 @@ class FusedDepthwise(Backend[DepthwiseConv2d, Depthwise]):
     config_kinds = (Depthwise,)
 
     def refusal(self, problem: DepthwiseConv2d, gpu: Gpu) -> str | None:
-        if not gpu.has_int8_tensor_cores:
-            return f"the depthwise kernel needs sm_75 or later, not {gpu.name}"
+        if reason := super().refusal(problem, gpu):
+            return reason
         if not problem.constant_b or problem.b_dtype != "int8":
             return "the filters are not constant"
         if problem.epilogue.gate or problem.epilogue.residual_part:

@@ -23,7 +23,7 @@ class Direct(Config):
     occupancy: int
 
 
-def refusal(problem: Product, c: Direct) -> str | None:
+def refusal(problem: Product, c: Direct, gpu: Gpu) -> str | None:
     conv = as_convolution(problem)
     if problem.is_float:
         return "it multiplies bytes only"
@@ -38,27 +38,24 @@ def configs(problem: Product, gpu: Gpu, typical: Product) -> list[Direct]:
     filters = largest(problem.extents[2])
     tile_n = 64 if filters > 32 else 32 if filters > 16 else 16
     small, large = Direct(tile_n, 1, 8, 2), Direct(tile_n, 2, 8, 1)
-    if refusal(problem, small):
+    if refusal(problem, small, gpu):
         return []
     # Two fragments share their loads of the filters, but leave a small image too few blocks.
-    return (
-        [large, small]
-        if largest(typical.extents[1]) >= 16 * 2 * 8 * gpu.sm_count
-        else [small, large]
-    )
+    fills_gpu = largest(typical.extents[1]) >= 16 * 2 * 8 * gpu.sm_count
+    return [large, small] if fills_gpu else [small, large]
 
 
 def kernel(problem: Product, c: Direct) -> Kernel:
     conv = as_convolution(problem)
     assert conv
-    stages = conv.channels < 4 or any(conv.window.padding)
+    stages_image = conv.channels < 4 or any(conv.window.padding)
     values = {
-        "StagesImage": stages,
+        "StagesImage": stages_image,
         "TileN": c.tile_n,
         "Fragments": c.fragments,
         "Warps": c.warps,
         "Occupancy": c.occupancy,
-        "Steps": ceil_div(conv.window.taps, 8),
+        "KTiles": ceil_div(conv.window.taps, 8),
         "ConstantB": conv.constant_b,
         **store_layout(conv, c.tile_n, whole_groups=False),
     }
@@ -67,6 +64,6 @@ def kernel(problem: Product, c: Direct) -> Kernel:
         "conv/conv_direct.cuh",
         "conv_direct<Config>",
         product_struct(problem.epilogue, element_types(problem), values),
-        workspace_bytes([4 * conv.padded_pixels] * stages),
-        prepares=stages,
+        workspace_bytes([4 * conv.padded_pixels]) if stages_image else 0,
+        prepares=stages_image,
     )

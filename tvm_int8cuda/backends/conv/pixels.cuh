@@ -33,7 +33,7 @@ __global__ __launch_bounds__(kPixelThreads) void quantize_pixels_kernel(const fl
     for (int b = 0; b < kBatch; ++b) {
 #pragma unroll
       for (int channel = 0; channel < kChannels; ++channel) {
-        // Dividing 0 would send the whole warp down the division's slow path. NaN counts as 0.
+        // A dividend of 0 would send the whole warp down the division's slow path. NaN counts as 0.
         float& value = values[b][channel];
         const bool counts = fabsf(value) > 0;
         value = __fdiv_rn(counts ? value : scale, scale) * counts;

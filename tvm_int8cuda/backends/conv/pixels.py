@@ -24,8 +24,8 @@ class FusedPixels(Backend[QuantizePixels, Pixels]):
     config_kinds = (Pixels,)
 
     def refusal(self, problem: QuantizePixels, gpu: Gpu) -> str | None:
-        if not gpu.has_int8_tensor_cores:
-            return f"the kernel needs sm_75 or later, not {gpu.name}"
+        if reason := super().refusal(problem, gpu):
+            return reason
         if dims.largest(problem.width) > _LONGEST_LINE:
             return f"its lines are longer than {_LONGEST_LINE} pixels"
         return None

@@ -23,8 +23,8 @@ class FusedPool(Backend[MaxPool, Pooling]):
     config_kinds = (Pooling,)
 
     def refusal(self, problem: MaxPool, gpu: Gpu) -> str | None:
-        if not gpu.has_int8_tensor_cores:
-            return f"the pooling kernel needs sm_75 or later, not {gpu.name}"
+        if reason := super().refusal(problem, gpu):
+            return reason
         if problem.channels % 4:
             return "the channels are not a multiple of 4"
         if problem.window.taps > MOST_TAPS:

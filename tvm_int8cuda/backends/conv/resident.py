@@ -41,7 +41,7 @@ class Resident(Config):
 
 
 def _channels(conv: Conv2d) -> int:
-    """That one filter reads."""
+    """The channels that one filter reads."""
     return sum(part.channels for part in parts_of(conv))
 
 
@@ -101,18 +101,20 @@ def estimate(conv: Conv2d, c: Resident, gpu: Gpu) -> float:
     tiles = largest(conv.images) * ceil_div(height, 2 * c.fragments) * ceil_div(width, 8)
     if _is_flat(conv):
         tiles = ceil_div(largest(conv.extents[1]), 16 * c.fragments)
-    tiles_n, steps = ceil_div(conv.filters, c.tile_n), ceil_div(_channels(conv), 32)
+    tiles_n, k_tiles = ceil_div(conv.filters, c.tile_n), ceil_div(_channels(conv), 32)
     chunks = ceil_div(conv.filters, c.chunk) / tiles_n
-    # One warp's instructions for a tile. A product keeps its scheduler's tensor core for four.
-    products = conv.window.taps * steps * c.fragments * c.chunk / 8
-    fetches = conv.window.taps * steps * c.chunk / 16 + conv.window.size[1] * steps * c.fragments
+    # One warp's instructions for a tile. An mma occupies its tensor core for four cycles.
+    products = conv.window.taps * k_tiles * c.fragments * c.chunk / 8
+    fetches = (
+        conv.window.taps * k_tiles * c.chunk / 16 + conv.window.size[1] * k_tiles * c.fragments
+    )
     stores = c.fragments * c.chunk / 2 * (epilogue_instructions(conv) + 32 / c.chunk)
     copies = _tile_pixels(conv, c) * _channels(conv) / part_alignment(conv) / 4
     work = 100 + copies + chunks * (40 + max(4 * products, 16 * fetches) + stores)
     resident = c.warps * c.occupancy
     each_sm = ceil_div(tiles * tiles_n, gpu.sm_count)
     alone = ceil_div(each_sm, resident) * (2 * work + 1200 / c.stages)
-    filters = c.tile_n * conv.window.taps * steps * min(c.occupancy, ceil_div(each_sm, 4)) / 2
+    filters = c.tile_n * conv.window.taps * k_tiles * min(c.occupancy, ceil_div(each_sm, 4)) / 2
     return max(each_sm / 4 * work, alone) + 0.25 * alone + filters
 
 
@@ -138,12 +140,12 @@ def is_preferred(problem: Product, gpu: Gpu) -> bool:
     if not isinstance(problem, Conv2d):
         return False
     channels, filters = _channels(problem), problem.filters
-    has_rival = gpu.has_wgmma and problem.pads_with_zero and not _group_filters(problem)
+    wgmma_applies = gpu.has_wgmma and problem.pads_with_zero and not _group_filters(problem)
     if _is_flat(problem):
-        fills_wgmma = has_rival and channels == 128 and filters >= 256
+        fills_wgmma = wgmma_applies and channels == 128 and filters >= 256
         return (channels <= 160 and not fills_wgmma) or part_alignment(problem) < 16
     height = largest(problem.window.output(problem.height, problem.width)[0])
-    if height < 4 or (has_rival and channels >= 64 and filters >= 128):
+    if height < 4 or (wgmma_applies and channels >= 64 and filters >= 128):
         return False
     return channels <= 128 and max(part.channels for part in parts_of(problem)) <= 64
 
@@ -161,7 +163,7 @@ def kernel(problem: Product, c: Resident) -> Kernel:
         "Columns": problem.window.size[1],
         "Stride": problem.window.stride[0],
         "Flat": _is_flat(problem),
-        "Piece": part_alignment(problem),
+        "CopyBytes": part_alignment(problem),
         "GroupFilters": _group_filters(problem),
         **store_layout(problem, c.chunk, whole_groups=False),
     }

@@ -54,9 +54,9 @@ class Cublas(Backend[Gemm, Algorithm]):
         shift_a, shift_b = problem.a_dtype == "uint8", problem.b_dtype == "uint8"
         needs_pass = not config.fused and (shift_a or shift_b or problem.epilogue != Epilogue())
         a_rows, b_rows = (dims.product(shape[:2]) for shape in problem.operand_shapes)
-        pieces = [
+        buffers = [
             LIBRARY_WORKSPACE,
-            4 * problem.batch * problem.m * problem.n * needs_pass,
+            4 * problem.batch * problem.m * problem.n if needs_pass else 0,
             *((a_rows * problem.k, 4 * b_rows) if shift_a else ()),
             *((b_rows * problem.k, 4 * a_rows) if shift_b else ()),
         ]
@@ -73,7 +73,7 @@ class Cublas(Backend[Gemm, Algorithm]):
             "cublas/gemm_cublas.cuh",
             "gemm_cublas<Config>",
             product_struct(problem.epilogue, {}, values),
-            workspace_bytes(pieces),
+            workspace_bytes(buffers),
             libraries=("cublas",),
             recordable=False,
             prepares=shift_a or shift_b,

@@ -46,7 +46,7 @@ __global__ void shift_and_sum_kernel(CublasOperand a, CublasOperand b, int words
     if (operand.shifted) operand.shifted[at] = word ^= 0x80808080u;
     sum = __dp4a(int(word), 0x01010101, sum);
   }
-  for (int step = 16; step; step /= 2) sum += __shfl_xor_sync(~0u, sum, step);
+  sum = warp_sum(sum);
   if (operand.sums && threadIdx.x % 32 == 0) operand.sums[row] = sum;
 }
 
@@ -138,16 +138,18 @@ Status gemm_cublas(const Arguments& arguments, void* workspace, cudaStream_t str
   static_assert(!(C::kFused && C::kPass), "the epilogue runs once");
   CublasPlan<C> plan;
   INT8CUDA_TRY(plan.fetch(p));
-  Carver carver(workspace);
-  void* scratch = carver.take<uint8_t>(kCublasWorkspace);
-  void* out = C::kPass ? carver.take<int>(int64_t(p.batch) * p.m * p.n) : p.out;
+  BumpAllocator allocator(workspace);
+  void* scratch = allocator.take<uint8_t>(kCublasWorkspace);
+  void* out = C::kPass ? allocator.take<int>(int64_t(p.batch) * p.m * p.n) : p.out;
 
   CublasOperand a{p.a, nullptr, nullptr, p.a_rows()}, b{p.b, nullptr, nullptr, p.b_rows()};
   if constexpr (C::kShiftA) {
-    a.shifted = carver.take<uint32_t>(int64_t(a.rows) * p.k / 4), b.sums = carver.take<int>(b.rows);
+    a.shifted = allocator.take<uint32_t>(int64_t(a.rows) * p.k / 4),
+    b.sums = allocator.take<int>(b.rows);
   }
   if constexpr (C::kShiftB) {
-    b.shifted = carver.take<uint32_t>(int64_t(b.rows) * p.k / 4), a.sums = carver.take<int>(a.rows);
+    b.shifted = allocator.take<uint32_t>(int64_t(b.rows) * p.k / 4),
+    a.sums = allocator.take<int>(a.rows);
   }
   if constexpr (C::kShiftA || C::kShiftB) {
     using L = Launch<shift_and_sum_kernel<256>, 256>;

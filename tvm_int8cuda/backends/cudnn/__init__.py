@@ -112,10 +112,10 @@ class Cudnn(Backend[Conv2d, Engine]):
         shift, widen = problem.a_dtype == "uint8", _needs_widening(problem)
         stage = _needs_staging(problem)
         needs_pass = not config.fused and (shift or widen or problem.epilogue != Epilogue())
-        pieces = [
+        buffers = [
             LIBRARY_WORKSPACE,
-            4 * problem.extents[1] * _widened(problem.filters) * needs_pass,
-            problem.padded_pixels * _widened(problem.channels) * stage,
+            4 * problem.extents[1] * _widened(problem.filters) if needs_pass else 0,
+            problem.padded_pixels * _widened(problem.channels) if stage else 0,
         ]
         values = {
             "Rank": config.rank,
@@ -123,7 +123,7 @@ class Cudnn(Backend[Conv2d, Engine]):
             "Relu": "relu" in problem.epilogue.steps,
             "Multiple": MULTIPLE,
             "Shift": shift,
-            "StagedChannels": _widened(problem.channels) * stage,
+            "StagedChannels": _widened(problem.channels) if stage else 0,
             "Widen": widen,
             "Pass": needs_pass,
             "Vector": alignment(problem.filters, 4),
@@ -133,7 +133,7 @@ class Cudnn(Backend[Conv2d, Engine]):
             "cudnn/conv_cudnn.cuh",
             "conv_cudnn<Config>",
             product_struct(problem.epilogue, {}, values),
-            workspace_bytes(pieces),
+            workspace_bytes(buffers),
             libraries=("cudnn",),
             recordable=False,
             prepares=stage,

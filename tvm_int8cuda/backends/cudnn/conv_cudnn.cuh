@@ -47,12 +47,13 @@ Status conv_cudnn(const Arguments& arguments, void* workspace, cudaStream_t stre
   const int* filter_sums = static_cast<const int*>(arguments.packed);
   const void* filter = C::kWiden ? (const void*)(filter_sums + filters) : p.b;
 
-  Carver carver(workspace);
-  void* scratch = carver.take<uint8_t>(kCudnnWorkspace);
-  void* out = C::kPass ? carver.take<int>(int64_t(p.m) * filters) : p.out;
+  BumpAllocator allocator(workspace);
+  void* scratch = allocator.take<uint8_t>(kCudnnWorkspace);
+  void* out = C::kPass ? allocator.take<int>(int64_t(p.m) * filters) : p.out;
   const void* image = p.a;
   if constexpr (kStage) {
-    uint32_t* staged = carver.take<uint32_t>(int64_t(w.images) * w.height * w.width * channels / 4);
+    uint32_t* staged =
+        allocator.take<uint32_t>(int64_t(w.images) * w.height * w.width * channels / 4);
     INT8CUDA_TRY((stage_image<C::kStagedChannels, C::kShift>(p, staged, stream)));
     image = staged;
   }

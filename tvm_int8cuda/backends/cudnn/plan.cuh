@@ -106,7 +106,7 @@ class CudnnGraph {
             .set(CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_BETA, CUDNN_TYPE_FLOAT, 0.0f)
             .done());
     if (!mode.fused) {
-      // A bare int32 convolution gets a slow engine that multiplies by the bits of its float alpha.
+      // Without this, cuDNN picks a slow engine, which also misreads the float alpha as an int.
       pointwise(CUDNN_POINTWISE_IDENTITY, {value}, true, CUDNN_DATA_INT32, CUDNN_DATA_INT32);
       return;
     }

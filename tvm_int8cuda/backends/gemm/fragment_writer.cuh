@@ -17,18 +17,18 @@ __device__ constexpr int shuffled_column(int row) {
   return row - within + within / 2 % 4 * kRun + within / 8 * 2 + within % 2;
 }
 
-// A thread's rows, in fragments that lie kStep rows apart.
-template <int kStep>
+// A thread's rows, in fragments that lie kStride rows apart.
+template <int kStride>
 struct SpacedRows {
   int first;
   __device__ SpacedRows(int warp_row) : first(warp_row + threadIdx.x % 32 / 4) {}
-  __device__ int operator()(int r) const { return first + r / 2 * kStep + r % 2 * 8; }
+  __device__ int operator()(int r) const { return first + r / 2 * kStride + r % 2 * 8; }
 };
 
-// For one warp with kTiles fragments of 16 × kWidth, kRowStep rows apart. It stores kVector
+// For one warp with kTiles fragments of 16 × kWidth, kRowStride rows apart. It stores kVector
 // elements at a time: kRun, or 1 when N is odd.
-template <class E, int kTiles, int kRowStep, int kWidth, int kRun, int kVector,
-          class Rows = SpacedRows<kRowStep>>
+template <class E, int kTiles, int kRowStride, int kWidth, int kRun, int kVector,
+          class Rows = SpacedRows<kRowStride>>
 struct FragmentWriter {
   using Residual = Packed<typename E::Residual, kVector>;
   static constexpr int kRows = 2 * kTiles, kVectors = kWidth / 4 / kVector;

@@ -9,7 +9,7 @@ namespace int8cuda {
 
 template <class C, class T>
 struct HeadsTail {
-  static constexpr int kBand = 1, kRun = C::kRun, kSize = T::kHeadSize;
+  static constexpr int kConcurrentTiles = 1, kRun = C::kRun, kSize = T::kHeadSize;
   static constexpr int kRuns = kSize / (4 * kRun), kHeads = C::kTileN / kSize;
   static constexpr bool kKeepsValues = true;
   static_assert(C::kVector == kRun && kSize % (4 * kRun) == 0, "a head is whole runs of a quad");
@@ -76,8 +76,8 @@ struct HeadsTail {
   __device__ void rotate(Row& row, int position) const {
     constexpr int kSides = kRuns > 1 && !T::kInterleaved ? 2 : 1, kApart = kRuns / kSides;
 #pragma unroll
-    for (int step = 0; step < kApart * kRun / 4; ++step) {
-      const int v = 4 * step / kRun, first = 4 * step % kRun;
+    for (int group = 0; group < kApart * kRun / 4; ++group) {
+      const int v = 4 * group / kRun, first = 4 * group % kRun;
       Packed<float, 4> cos[kSides], sin[kSides];
 #pragma unroll
       for (int side = 0; side < kSides; ++side) {

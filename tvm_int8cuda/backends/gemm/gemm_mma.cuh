@@ -14,9 +14,9 @@ struct Mma {
   static constexpr int kDepth = C::kDepth, kSlices = kDepth / kSliceBytes;
   static constexpr int kThreads = 32 * C::kWarpsM * C::kWarpsN;
   static constexpr int kWarpM = C::kTileM / C::kWarpsM, kWarpN = C::kTileN / C::kWarpsN;
-  // A thread copies pieces of this size; at alignment 1 it assembles each from single bytes.
-  static constexpr int kPiece = C::kAlignment < 4 ? 4 : C::kAlignment;
-  static constexpr int kPiecesPerRow = kDepth / kPiece, kRowsPerPass = kThreads / kPiecesPerRow;
+  // A thread copies this much at a time; at alignment 1 it assembles that from single bytes.
+  static constexpr int kCopyBytes = C::kAlignment < 4 ? 4 : C::kAlignment;
+  static constexpr int kCopiesPerRow = kDepth / kCopyBytes, kRowsPerPass = kThreads / kCopiesPerRow;
   using WarpSlice = Slice<typename C::A, typename C::B, kWarpM, kWarpN, kDepth>;
   using Sum = std::conditional_t<sizeof(typename C::A) == 1, uint32_t, float>;
   using Sums = Sum[kWarpM / 16][kWarpN / 2];
@@ -31,7 +31,7 @@ struct Mma {
   };
 
   struct Shared {
-    // The epilogue borrows the stages. Within 99 KiB, that is room for a stage or a second block.
+    // The epilogue reuses the stages. In 99 KiB, this leaves room for one more stage or block.
     union {
       struct {
         uint8_t a[C::kStages][C::kTileM * kDepth];
@@ -77,25 +77,26 @@ struct Mma {
     cutlass::FastDivmod by_channels, by_filter_columns;
   };
 
-  // Rows past the end are never stored. They mirror those before it, as L2 serves one row slowly
-  // to many threads.
+  // Rows past the end are never stored. They load distinct earlier rows, and not all the last
+  // one, as L2 is slow when many threads read the same row.
   template <int kRows, int kRun>
   __device__ static void load_rows(uint8_t* to, const uint8_t* matrix, int first_row, int rows,
                                    int k, int depth) {
-    const int byte = threadIdx.x % kPiecesPerRow * kPiece, at = depth + byte;
+    const int byte = threadIdx.x % kCopiesPerRow * kCopyBytes, at = depth + byte;
 #pragma unroll
     for (int pass = 0; pass < ceil_div(kRows, kRowsPerPass); ++pass) {
-      int row = pass * kRowsPerPass + threadIdx.x / kPiecesPerRow;
+      int row = pass * kRowsPerPass + threadIdx.x / kCopiesPerRow;
       if (kRows % kRowsPerPass && row >= kRows) break;
       const int wanted = first_row + shuffled_column<kRun>(row);
       const uint8_t* from = matrix + int64_t(max(rows - 1 - abs(rows - 1 - wanted), 0)) * k;
       if constexpr (C::kAlignment >= 4) {
-        copy_to_shared<kPiece>(to + staged<kDepth>(row, byte), from + (at < k ? at : 0), at < k);
+        copy_to_shared<kCopyBytes>(to + swizzled<kDepth>(row, byte), from + (at < k ? at : 0),
+                                   at < k);
       } else {
         uint32_t word = 0;
 #pragma unroll
         for (int i = 0; i < 4; ++i) word |= at + i < k ? from[at + i] << 8 * i : 0;
-        fill_shared<4>(to + staged<kDepth>(row, byte), word);
+        fill_shared<4>(to + swizzled<kDepth>(row, byte), word);
       }
     }
   }
@@ -119,21 +120,21 @@ struct Mma {
   __device__ static void load_patches(uint8_t* to, const Product& p, const Grid& grid,
                                       const Patch* patches, int depth, uint32_t padding) {
     constexpr int kTaps = C::kAlignment >= 4 ? 1 : 4;
-    const int byte = threadIdx.x % kPiecesPerRow * kPiece;
+    const int byte = threadIdx.x % kCopiesPerRow * kCopyBytes;
     Tap taps[kTaps];
 #pragma unroll
     for (int i = 0; i < kTaps; ++i) taps[i] = Tap(p, grid, depth + byte + i);
 #pragma unroll
     for (int pass = 0; pass < ceil_div(C::kTileM, kRowsPerPass); ++pass) {
-      int row = pass * kRowsPerPass + threadIdx.x / kPiecesPerRow;
+      int row = pass * kRowsPerPass + threadIdx.x / kCopiesPerRow;
       if (C::kTileM % kRowsPerPass && row >= C::kTileM) break;
       const Patch patch = patches[row];
       if constexpr (kTaps == 1) {
         if (taps[0].inside(p.window, patch)) {
-          copy_to_shared<kPiece>(to + staged<kDepth>(row, byte),
-                                 p.a + (patch.offset + taps[0].offset), true);
+          copy_to_shared<kCopyBytes>(to + swizzled<kDepth>(row, byte),
+                                     p.a + (patch.offset + taps[0].offset), true);
         } else {
-          fill_shared<kPiece>(to + staged<kDepth>(row, byte), padding * 0x01010101u);
+          fill_shared<kCopyBytes>(to + swizzled<kDepth>(row, byte), padding * 0x01010101u);
         }
       } else {
         uint32_t word = 0;
@@ -141,7 +142,7 @@ struct Mma {
         for (int i = 0; i < kTaps; ++i)
           word |= (taps[i].inside(p.window, patch) ? p.a[patch.offset + taps[i].offset] : padding)
                   << 8 * i;
-        fill_shared<4>(to + staged<kDepth>(row, byte), word);
+        fill_shared<4>(to + swizzled<kDepth>(row, byte), word);
       }
     }
   }
@@ -153,7 +154,7 @@ struct Mma {
     return {((image * w.height + y) * w.width + x) * w.channels + first_channel, y, x};
   }
 
-  // Runs down K. `load` starts the copies of one step into one stage.
+  // Runs down K. `load` starts the copies of one k-tile into one stage.
   template <class Load>
   struct Pipeline {
     const Load& load;
@@ -173,28 +174,28 @@ struct Mma {
 
     __device__ void fill() const {
 #pragma unroll 1
-      for (int step = 0; step < C::kStages - 1; ++step) load(step, step);
+      for (int k_tile = 0; k_tile < C::kStages - 1; ++k_tile) load(k_tile, k_tile);
     }
 
     __device__ void start() {
       if constexpr (C::kReadAhead) await_copies<C::kStages - 2>(), read(slices[0], 0);
     }
 
-    __device__ void multiply(Sums& sums, int first_step, int end) {
+    __device__ void multiply(Sums& sums, int first, int end) {
 #pragma unroll 1
-      for (int step = first_step; step < end; ++step) {
+      for (int k_tile = first; k_tile < end; ++k_tile) {
         if constexpr (C::kReadAhead) {
-          // The barrier comes before a step's last slice, whose products hide the next reads.
+          // The barrier comes before a k-tile's last slice, whose products hide the next reads.
 #pragma unroll
           for (int nth = 0; nth < kSlices; ++nth) {
             if (nth == kSlices - 1) await_copies<C::kStages - 2>(), advance();
             read(slices[(nth + 1) % 2], (nth + 1) % kSlices);
-            if (nth == 0) load(step + C::kStages - 1, writing);
+            if (nth == 0) load(k_tile + C::kStages - 1, writing);
             slices[nth % 2].multiply(sums);
           }
         } else {
           await_copies<C::kStages - 2>();
-          load(step + C::kStages - 1, writing);
+          load(k_tile + C::kStages - 1, writing);
 #pragma unroll
           for (int nth = 0; nth < kSlices; ++nth) read(slices[0], nth), slices[0].multiply(sums);
           advance();
@@ -215,7 +216,7 @@ __global__ __launch_bounds__(Mma<C>::kThreads,
   auto& shared = *reinterpret_cast<typename K::Shared*>(memory);
   const int warp_row = threadIdx.x / 32 / C::kWarpsN * K::kWarpM;
   const int warp_column = threadIdx.x / 32 % C::kWarpsN * K::kWarpN;
-  const int steps = ceil_div(p.k, K::kDepth);
+  const int k_tiles = ceil_div(p.k, K::kDepth);
   E epilogue(p);
   await_inputs();
   const uint32_t padding = C::kConvolution ? p.padding() : 0;
@@ -231,10 +232,10 @@ __global__ __launch_bounds__(Mma<C>::kThreads,
         shared.patches[i] = K::locate(p, min(row + i, p.m - 1), group * grid.by_channels.divisor);
       __syncthreads();
     }
-    const auto load = [&](int step, int stage) {
-      // Past the end a GEMM copies zeros: with no branch, the copies can mingle with the products.
-      if ((C::kReadAhead && !C::kConvolution) || step < steps) {
-        const int depth = step * K::kDepth;
+    const auto load = [&](int k_tile, int stage) {
+      // Past the end a GEMM copies zeros: with no branch, copies and products can interleave.
+      if ((C::kReadAhead && !C::kConvolution) || k_tile < k_tiles) {
+        const int depth = k_tile * K::kDepth;
         if constexpr (C::kConvolution) {
           K::load_patches(shared.a[stage], p, grid, shared.patches, depth, padding);
         } else {
@@ -256,18 +257,18 @@ __global__ __launch_bounds__(Mma<C>::kThreads,
     typename K::Sums sums = {};
     pipeline.start();
     if constexpr (E::kGroupScales) {
-      constexpr int kSteps = kGroup / K::kDepth;
+      constexpr int kGroupKTiles = kGroup / K::kDepth;
       GroupSums<K::kWarpM / 16, 16, K::kWarpN> groups(p.a_scales, p.m, p.k / kGroup, row + warp_row,
                                                       0);
 #pragma unroll 1
-      for (int step = 0; step < steps; step += kSteps) {
+      for (int k_tile = 0; k_tile < k_tiles; k_tile += kGroupKTiles) {
         decltype(sums) part = {};
-        pipeline.multiply(part, step, step + kSteps);
+        pipeline.multiply(part, k_tile, k_tile + kGroupKTiles);
         groups.add(part);
       }
-      groups.hand_over(sums);
+      groups.copy_totals(sums);
     } else {
-      pipeline.multiply(sums, 0, steps);
+      pipeline.multiply(sums, 0, k_tiles);
     }
     columns.share(shared.columns);
     writer.write(epilogue, reinterpret_cast<typename K::Bits&>(sums), shared.columns, warp_column);
@@ -283,9 +284,9 @@ Status gemm_mma(const Arguments& arguments, void* workspace, Stream stream) {
   if constexpr (C::kPaddedChannels > 0) {
     Window& w = p.window;
     const int64_t pixels = int64_t(w.images) * w.height * w.width, taps = w.rows * w.columns;
-    Carver carver(workspace);
-    Rows image{p.a, carver.take<uint32_t>(pixels * C::kPaddedChannels / 4), pixels, 0};
-    Rows filter{p.b, carver.take<uint32_t>(p.n * taps * C::kPaddedChannels / 4), p.n * taps, 0};
+    BumpAllocator allocator(workspace);
+    Rows image{p.a, allocator.take<uint32_t>(pixels * C::kPaddedChannels / 4), pixels, 0};
+    Rows filter{p.b, allocator.take<uint32_t>(p.n * taps * C::kPaddedChannels / 4), p.n * taps, 0};
     INT8CUDA_TRY(widen_rows<C::kPaddedChannels>(image, filter, w.channels, stream));
     p.a = (uint8_t*)image.to, p.b = (uint8_t*)filter.to;
     w.channels = C::kPaddedChannels, p.k = taps * w.channels;

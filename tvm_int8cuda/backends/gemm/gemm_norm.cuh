@@ -1,6 +1,6 @@
 // The Hopper GEMM with the norm of its rows in the epilogue: see problems/tailed_gemms.py.
 //
-// The blocks that share a band of rows run side by side, and tell one another their part's
+// The blocks that hold parts of the same rows run side by side, and exchange their partial
 // statistics through L2. A cluster could do that too, but clusters of these sizes leave SMs idle.
 // Waiting for neighbours is safe because the GPU starts a grid's blocks in order.
 #pragma once
@@ -8,55 +8,56 @@
 
 namespace int8cuda {
 
-// Each half of a post holds a value and the tag, so a reader needs no fence and no second load.
-struct Board {
-  static constexpr int kLines = 32;          // BOARD_LINES
-  static constexpr int kPatience = 1 << 26;  // reads; then an error is better than a hang
-  struct alignas(16) Post {
+// Each word of an entry holds a value and the launch's tag, so a reader needs no fence and no flag.
+struct StatisticsExchange {
+  static constexpr int kMaxParts = 32;       // BOARD_LINES
+  static constexpr int kMaxPolls = 1 << 26;  // then it traps, which is better than a hang
+  struct alignas(16) Entry {
     uint64_t first, second;
   };
 
-  Post* posts;
+  Entry* entries;
   int rows;
   uint64_t tag;  // in the high word
 
-  __device__ Post* at(int line, int row) const { return posts + int64_t(line) * rows + row; }
+  __device__ Entry* at(int part, int row) const { return entries + int64_t(part) * rows + row; }
 
-  __device__ void post(int line, int row, float2 value) const {
-    asm volatile("st.relaxed.gpu.global.v2.b64 [%0], {%1, %2};" ::"l"(at(line, row)),
+  __device__ void publish(int part, int row, float2 value) const {
+    asm volatile("st.relaxed.gpu.global.v2.b64 [%0], {%1, %2};" ::"l"(at(part, row)),
                  "l"(tag | __float_as_uint(value.x)), "l"(tag | __float_as_uint(value.y)));
   }
 
-  // Lane q of a quad gets lines q, q + 4, ... of kCount, for each row before `live`. Others are 0.
+  // Lane q of a quad gets parts q, q + 4, ... of kCount, for each row before `live`. Others are 0.
   template <int kCount, int kRows, class RowOf>
   __device__ void read(float2 (&values)[kRows][ceil_div(kCount, 4)], RowOf row, int live) const {
-    for (int tries = 0;; ++tries) {
+    for (int polls = 0;; ++polls) {
       uint32_t wrong = 0;
 #pragma unroll
       for (int r = 0; r < kRows; ++r) {
 #pragma unroll
         for (int i = 0; i < ceil_div(kCount, 4); ++i) {
-          const int line = 4 * i + threadIdx.x % 4;
-          Post seen = {tag, tag};
+          const int part = 4 * i + threadIdx.x % 4;
+          Entry seen = {tag, tag};
           asm volatile(
               "{ .reg .pred p; setp.ne.b32 p, %3, 0;\n"
               "@p ld.relaxed.gpu.global.v2.b64 {%0, %1}, [%2]; }"
               : "+l"(seen.first), "+l"(seen.second)
-              : "l"(at(line, row(r))), "r"(int(line < kCount && row(r) < live)));
+              : "l"(at(part, row(r))), "r"(int(part < kCount && row(r) < live)));
           wrong |= ((seen.first ^ tag) | (seen.second ^ tag)) >> 32;
           values[r][i] = {__uint_as_float(seen.first), __uint_as_float(seen.second)};
         }
       }
       if (__all_sync(~0u, !wrong)) return;
-      if (tries == kPatience) __trap();
+      if (polls == kMaxPolls) __trap();
     }
   }
 };
 
 template <class C, class T>
 struct NormTail {
-  static constexpr int kBand = T::kParts, kVector = C::kVector, kSeen = ceil_div(kBand, 4);
-  static_assert(kBand <= Board::kLines, "each part has a line of the board");
+  static constexpr int kParts = T::kParts, kConcurrentTiles = kParts;
+  static constexpr int kVector = C::kVector, kPartsPerLane = ceil_div(kParts, 4);
+  static_assert(kParts <= StatisticsExchange::kMaxParts, "each part has its entries");
   static_assert(C::Epilogue::kColumnsPerOutput == 1 && !C::kConvolution, "it follows a plain GEMM");
   static constexpr bool kKeepsValues = true;
   using Floats = Packed<float, kVector>;
@@ -64,7 +65,7 @@ struct NormTail {
   struct Operands {
     const float *gamma, *beta, *scalars;
     void* quantized;
-    Board::Post* board;
+    StatisticsExchange::Entry* exchange;
     const int* tag;
   };
 
@@ -75,7 +76,7 @@ struct NormTail {
   const Product& p;
   const Operands& o;
   const Shared& shared;
-  const Board board;
+  const StatisticsExchange exchange;
   const int part;
   const float epsilon, zero;
 
@@ -84,7 +85,7 @@ struct NormTail {
       : p(p),
         o(o),
         shared(shared),
-        board{o.board, p.m, uint64_t(*o.tag) << 32},
+        exchange{o.exchange, p.m, uint64_t(*o.tag) << 32},
         part(column / C::kTileN),
         epsilon(o.scalars[0]),
         zero(o.scalars[2]) {
@@ -93,7 +94,7 @@ struct NormTail {
       shared.gamma[i] = o.gamma[column + i] * gain, shared.beta[i] = o.beta[column + i] * gain;
   }
 
-  // Takes their own mean off a thread's values, and posts the quad's mean and sum of squares.
+  // Subtracts a thread's own mean from its values. Publishes the quad's mean and sum of squares.
   template <int kVectors>
   __device__ float centre(float (&values)[kVectors][kVector], int row, bool is_live) const {
     constexpr int kCount = kVectors * kVector;
@@ -110,22 +111,22 @@ struct NormTail {
     const float mean = T::kCentres ? quad_sum(own) * 0.25f : 0.0f;
     const float total =
         quad_sum(fmaf((own - mean) * (own - mean), kCount, squares[0] + squares[1]));
-    if (is_live && threadIdx.x % 4 == 0) board.post(part, row, {mean, total});
+    if (is_live && threadIdx.x % 4 == 0) exchange.publish(part, row, {mean, total});
     return own;
   }
 
   // The row's mean, and the reciprocal of its deviation.
-  __device__ float2 merge(const float2 (&parts)[kSeen]) const {
+  __device__ float2 merge(const float2 (&parts)[kPartsPerLane]) const {
     float mean = 0, squares = 0;
 #pragma unroll
     for (const float2& each : parts) mean += each.x;
-    mean = T::kCentres ? quad_sum(mean) * (1.0f / kBand) : 0.0f;
+    mean = T::kCentres ? quad_sum(mean) * (1.0f / kParts) : 0.0f;
 #pragma unroll
-    for (int i = 0; i < kSeen; ++i) {
-      const float off = 4 * i + threadIdx.x % 4 < kBand ? parts[i].x - mean : 0.0f;
+    for (int i = 0; i < kPartsPerLane; ++i) {
+      const float off = 4 * i + threadIdx.x % 4 < kParts ? parts[i].x - mean : 0.0f;
       squares += fmaf(off * off, C::kTileN, parts[i].y);
     }
-    return {mean, rsqrtf(fmaf(quad_sum(squares), 1.0f / (kBand * C::kTileN), epsilon))};
+    return {mean, rsqrtf(fmaf(quad_sum(squares), 1.0f / (kParts * C::kTileN), epsilon))};
   }
 
   template <class Writer, class E, class Sums>
@@ -138,8 +139,8 @@ struct NormTail {
 #pragma unroll
     for (int r = 0; r < kRows; ++r)
       own[r] = centre(values[r], writer.row(r), writer.row(r) < writer.rows);
-    float2 parts[kRows][kSeen];
-    board.read<kBand>(parts, writer.row, writer.rows);
+    float2 parts[kRows][kPartsPerLane];
+    exchange.read<kParts>(parts, writer.row, writer.rows);
     float slope[kRows], offset[kRows];
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
@@ -166,23 +167,25 @@ struct NormTail {
 };
 
 template <int kThreads>
-__global__ __launch_bounds__(kThreads) void wipe_board_kernel(Board::Post* posts, int64_t count) {
+__global__ __launch_bounds__(kThreads) void clear_exchange_kernel(
+    StatisticsExchange::Entry* entries, int64_t count) {
   await_inputs();
   for (int64_t i = blockIdx.x * kThreads + threadIdx.x; i < count; i += gridDim.x * kThreads)
-    posts[i] = {};
+    entries[i] = {};
 }
 
 template <class C, class T, int kSharedBytes>
 Status gemm_norm(const Arguments& a, void*, Stream stream) {
-  const auto board = static_cast<Board::Post*>(a.board);
+  const auto exchange = static_cast<StatisticsExchange::Entry*>(a.board);
   if (a.opens_board) {
     constexpr int kThreads = 256;
-    const int64_t count = Board::kLines * a.m;
-    INT8CUDA_TRY((Launch<wipe_board_kernel<kThreads>, kThreads>::run(
-        std::min<int64_t>(ceil_div<int64_t>(count, kThreads), 512), stream, board, count)));
+    const int64_t count = StatisticsExchange::kMaxParts * a.m;
+    INT8CUDA_TRY((Launch<clear_exchange_kernel<kThreads>, kThreads>::run(
+        std::min<int64_t>(ceil_div<int64_t>(count, kThreads), 512), stream, exchange, count)));
   }
   return launch_wgmma<C, NormTail<C, T>, kSharedBytes>(
-      a, {(float*)a.gamma, (float*)a.beta, (float*)a.norm_scalars, a.quantized, board, (int*)a.tag},
+      a,
+      {(float*)a.gamma, (float*)a.beta, (float*)a.norm_scalars, a.quantized, exchange, (int*)a.tag},
       stream);
 }
 

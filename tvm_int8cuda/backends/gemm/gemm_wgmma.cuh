@@ -15,9 +15,9 @@
 
 namespace int8cuda {
 
-// What becomes of a finished tile. gemm_norm.cuh and gemm_heads.cuh have others.
+// A tail is what follows a tile's epilogue. This one only stores: see gemm_norm.cuh for another.
 struct StoreTile {
-  static constexpr int kBand = 1;  // neighbouring tiles that must run at the same time
+  static constexpr int kConcurrentTiles = 1;  // neighbouring tiles that must run at the same time
   static constexpr bool kKeepsValues = false;
   struct Operands {};
   struct Shared {};
@@ -48,13 +48,13 @@ struct Wgmma {
   static constexpr int kDepth = C::kDepth;
   static constexpr int kStageBytes = (C::kTileM + C::kTileN) * kDepth;
   static constexpr int kPartialVectors = kFragments * C::kTileN / 8;
-  // Worth its branches where a tile has little to multiply, or much to finish.
+  // Keep the columns' scales and biases from tile to tile. It pays where the epilogue dominates.
   static constexpr bool kHoldsColumns = C::kConvolution || kDepth == 64 || E::kResidual;
   static constexpr int kColumnBarrier = 1, kTurnBarrier = 3, kRangeBarrier = 5;
   static constexpr uint64_t kHint = uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL);
   static_assert(kDepth == 64 || kDepth == 128, "a stage's row is one swizzle");
   static_assert(C::kTileM == 64 * kFragments * kSharing, "a consumer takes whole fragments");
-  static_assert(C::kStages >= 2, "a stage is released one step late");
+  static_assert(C::kStages >= 2, "a stage is released one k-tile late");
   static_assert(!C::kPingPong || C::kConsumers == 2, "two consumers take turns");
   static_assert(C::kSplit == 1 || (C::kConsumers == 1 && C::kMulticast == 1),
                 "split-K has one consumer, and the cluster to itself");
@@ -80,8 +80,8 @@ struct Wgmma {
 
   struct Grid {
     int tiles_m, tiles_n, tiles;  // counted in clusters
-    int steps;                    // stages of K that one block runs for a tile
-    int steps_per_tap;
+    int k_tiles;                  // that one block multiplies for a tile
+    int k_tiles_per_tap;
     int part_channels[kJoined ? C::kParts : 1];
   };
 
@@ -96,9 +96,9 @@ struct Wgmma {
     }
   };
 
-  struct Cursor {
+  struct PipelineState {
     int stage, phase;
-    __device__ explicit Cursor(int count)
+    __device__ explicit PipelineState(int count)
         : stage(count % C::kStages), phase(count / C::kStages % 2) {}
     __device__ void advance() {
       if (++stage == C::kStages) stage = 0, phase ^= 1;
@@ -109,7 +109,7 @@ struct Wgmma {
   __device__ static int tile_stride() { return gridDim.x / kCluster; }
   __device__ static int split_rank() { return blockIdx.x % C::kSplit; }
 
-  // A block fetches weights for its first tile before it can know the rows, so it always runs it.
+  // A block loads its first tile's weights before the row count is known, so that tile always runs.
   __device__ static int live_tiles(const Product& p, const Grid& grid) {
     if constexpr (!E::kRagged) return grid.tiles;
     return max(ceil_div(E::rows(p), C::kTileM * C::kMulticast) * grid.tiles_n, tile_stride());
@@ -121,20 +121,22 @@ struct Wgmma {
     const Grid& grid;
     Shared& shared;
 
-    // A place along K. Past a tap's last channel A reads zeros, so B may run on into the next tap.
-    struct Place {
+    // A position along K. Past a tap's last channel A reads zeros, so B may run on into the next
+    // tap.
+    struct Position {
       int depth, channel, tap_x, tap_y, part;
     };
 
-    __device__ Place first_place() const {
-      const int step = split_rank() * grid.steps;
-      if constexpr (!C::kConvolution) return {step * kDepth};
-      const int tap = step / grid.steps_per_tap, channel = step % grid.steps_per_tap * kDepth;
+    __device__ Position first_position() const {
+      const int k_tile = split_rank() * grid.k_tiles;
+      if constexpr (!C::kConvolution) return {k_tile * kDepth};
+      const int tap = k_tile / grid.k_tiles_per_tap,
+                channel = k_tile % grid.k_tiles_per_tap * kDepth;
       return {tap * p.window.channels + channel, channel, tap % p.window.columns,
               tap / p.window.columns};
     }
 
-    __device__ void advance(Place& at) const {
+    __device__ void advance(Position& at) const {
       at.depth += kDepth;
       const int channels = kJoined ? grid.part_channels[at.part] : p.window.channels;
       if (!C::kConvolution || (at.channel += kDepth) < channels) return;
@@ -153,7 +155,7 @@ struct Wgmma {
               line % w.out_height * w.stride_y - w.top, line / w.out_height};
     }
 
-    __device__ void load_a(const Tile& tile, int3 corner, const Place& at, int stage) const {
+    __device__ void load_a(const Tile& tile, int3 corner, const Position& at, int stage) const {
       if constexpr (C::kConvolution) {
         cute::SM90_TMA_LOAD_IM2COL_4D::copy(
             map_a + at.part, &shared.full[stage], shared.a[stage], at.channel, corner.x, corner.y,
@@ -185,45 +187,45 @@ struct Wgmma {
     }
 
     __device__ void run() const {
-      const Place first = first_place();
+      const Position first = first_position();
       Tile tile(grid, first_tile());
       int3 origin = corner(tile);
       // Weights do not depend on the kernel before, so they are fetched while it still runs.
       int early = 0;
       if constexpr (C::kConstantB) {
-        Place at = first;
+        Position at = first;
 #pragma unroll 1
-        for (; early < min(C::kStages, grid.steps); ++early, advance(at))
+        for (; early < min(C::kStages, grid.k_tiles); ++early, advance(at))
           load_b(tile, at.depth, early);
         if constexpr (C::kRun > 2 && C::kMulticast == 1) {
           const int group = (p.b_row(tile.entry) + tile.column) / (4 * C::kRun);
 #pragma unroll 1
-          for (int step = early; step < grid.steps && tile.row == 0; ++step, advance(at))
+          for (int k_tile = early; k_tile < grid.k_tiles && tile.row == 0; ++k_tile, advance(at))
             cute::SM90_TMA_LOAD_5D::PREFETCH::copy(map_b, at.depth, 0, 0, 0, group);
         }
       }
       await_inputs();
       const int tiles = live_tiles(p, grid);
-      Cursor cursor(0);
+      PipelineState state(0);
       for (int index = first_tile();;) {
-        Place at = first;
+        Position at = first;
 #pragma unroll 1
-        for (int step = 0; step < grid.steps; ++step, cursor.advance(), advance(at)) {
+        for (int k_tile = 0; k_tile < grid.k_tiles; ++k_tile, state.advance(), advance(at)) {
           if (early > 0) {
             --early;
           } else {
-            EmptyBarrier::wait(&shared.empty[cursor.stage], cursor.phase ^ 1);
-            load_b(tile, at.depth, cursor.stage);
+            EmptyBarrier::wait(&shared.empty[state.stage], state.phase ^ 1);
+            load_b(tile, at.depth, state.stage);
           }
-          load_a(tile, origin, at, cursor.stage);
+          load_a(tile, origin, at, state.stage);
         }
         if ((index += tile_stride()) >= tiles) break;
         tile = Tile(grid, index), origin = corner(tile);
       }
-      // The other block's consumers still signal these barriers: outlive them.
+      // The other block's consumers still signal these barriers, so do not exit before them.
       if constexpr (C::kMulticast > 1) {
-        for (int i = 0; i < C::kStages; ++i, cursor.advance())
-          EmptyBarrier::wait(&shared.empty[cursor.stage], cursor.phase ^ 1);
+        for (int i = 0; i < C::kStages; ++i, state.advance())
+          EmptyBarrier::wait(&shared.empty[state.stage], state.phase ^ 1);
       }
     }
   };
@@ -238,11 +240,11 @@ struct Wgmma {
     C::Atom::fma(a, b, sums[I]..., cute::SM90::GMMA::ScaleOut(accumulate));
   }
 
-  __device__ static void multiply_stage(Shared& shared, Cursor cursor, int first_row, Sums& sums,
-                                        bool accumulate) {
-    FullBarrier::wait(&shared.full[cursor.stage], cursor.phase);
-    uint64_t a = describe_tile<kDepth>(shared.a[cursor.stage] + first_row * kDepth);
-    uint64_t b = describe_tile<kDepth>(shared.b[cursor.stage]);
+  __device__ static void multiply_stage(Shared& shared, PipelineState state, int first_row,
+                                        Sums& sums, bool accumulate) {
+    FullBarrier::wait(&shared.full[state.stage], state.phase);
+    uint64_t a = smem_descriptor<kDepth>(shared.a[state.stage] + first_row * kDepth);
+    uint64_t b = smem_descriptor<kDepth>(shared.b[state.stage]);
     cute::warpgroup_arrive();
 #pragma unroll
     for (int k = 0; k < kDepth / 32; ++k)
@@ -315,12 +317,12 @@ struct Wgmma {
     }
   }
 
-  __device__ static void consume(const Product& p, const typename Tail::Operands& more,
+  __device__ static void consume(const Product& p, const typename Tail::Operands& tail_operands,
                                  const Grid& grid, Shared& shared, int group) {
     const int thread = threadIdx.x % 128, turn = C::kPingPong ? group : 0;
     const int first_row = C::kPingPong ? 0 : group * kFragments * 64;
     E epilogue(p);
-    const Tail tail(p, more, shared.tails[group], Tile(grid, first_tile()).column);
+    const Tail tail(p, tail_operands, shared.tails[group], Tile(grid, first_tile()).column);
     for (int i = thread; i < C::kTileN; i += 128)
       prefetch_column(p, Tile(grid, first_tile()).column + i);
     await_inputs();
@@ -343,40 +345,41 @@ struct Wgmma {
         prefetch_residual(p, Tile(grid, next), first_row);
 
       Sums sums;
-      // Sums that are never set hold their registers all round this loop, beside the kept values.
-      if constexpr (E::kOutScales || Tail::kKeepsValues) memset(sums, 0, sizeof sums), pin(sums);
+      // Uninitialized sums would stay live across iterations, and take the tail's registers.
+      if constexpr (E::kOutScales || Tail::kKeepsValues)
+        memset(sums, 0, sizeof sums), fence_operands(sums);
       if (C::kPingPong && nth > 0) await_turn(group);
-      Cursor cursor(nth * grid.steps);
+      PipelineState state(nth * grid.k_tiles);
       const auto pass_turn = [&] {
         if (C::kPingPong && index + tile_stride() < tiles) give_turn(group ^ 1);
       };
       if constexpr (E::kGroupScales) {
         GroupSums<kFragments, 64, C::kTileN> groups(p.a_scales, p.m, p.k / kGroup, warp_row,
-                                                    split_rank() * grid.steps);
+                                                    split_rank() * grid.k_tiles);
 #pragma unroll 1
-        for (int step = 0; step < grid.steps; ++step, cursor.advance()) {
-          pin(sums);
-          multiply_stage(shared, cursor, first_row, sums, false);
+        for (int k_tile = 0; k_tile < grid.k_tiles; ++k_tile, state.advance()) {
+          fence_operands(sums);
+          multiply_stage(shared, state, first_row, sums, false);
           cute::warpgroup_wait<0>();
-          pin(sums);
-          release(shared, cursor.stage);
+          fence_operands(sums);
+          release(shared, state.stage);
           groups.add(sums);
         }
         pass_turn();
-        groups.hand_over(sums);
+        groups.copy_totals(sums);
       } else {
         int previous = 0;
-        pin(sums);
+        fence_operands(sums);
 #pragma unroll 1
-        for (int step = 0; step < grid.steps; ++step, cursor.advance()) {
-          multiply_stage(shared, cursor, first_row, sums, step > 0);
+        for (int k_tile = 0; k_tile < grid.k_tiles; ++k_tile, state.advance()) {
+          multiply_stage(shared, state, first_row, sums, k_tile > 0);
           cute::warpgroup_wait<1>();
-          if (step > 0) release(shared, previous);
-          previous = cursor.stage;
+          if (k_tile > 0) release(shared, previous);
+          previous = state.stage;
         }
         pass_turn();
         cute::warpgroup_wait<0>();
-        pin(sums);
+        fence_operands(sums);
         release(shared, previous);
       }
 
@@ -420,7 +423,7 @@ __global__ __launch_bounds__(Wgmma<C, Tail>::kThreads, C::kOccupancy) void gemm_
     const __grid_constant__ typename Wgmma<C, Tail>::MapsOfA maps_a,
     const __grid_constant__ CUtensorMap map_b, const __grid_constant__ Product p,
     const __grid_constant__ typename Wgmma<C, Tail>::Grid grid,
-    const __grid_constant__ typename Tail::Operands more) {
+    const __grid_constant__ typename Tail::Operands tail_operands) {
   using K = Wgmma<C, Tail>;
   extern __shared__ __align__(1024) uint8_t memory[];
   auto& shared = *reinterpret_cast<typename K::Shared*>(memory);
@@ -437,12 +440,12 @@ __global__ __launch_bounds__(Wgmma<C, Tail>::kThreads, C::kOccupancy) void gemm_
       typename K::Producer{maps_a.parts, &map_b, p, grid, shared}.run();
   } else {
     if constexpr (K::kMoveRegisters) cutlass::arch::warpgroup_reg_alloc<232>();
-    K::consume(p, more, grid, shared, warp / 4);
+    K::consume(p, tail_operands, grid, shared, warp / 4);
   }
 }
 
 template <class C, class Tail, int kSharedBytes>
-Status launch_wgmma(const Arguments& arguments, const typename Tail::Operands& more,
+Status launch_wgmma(const Arguments& arguments, const typename Tail::Operands& tail_operands,
                     Stream stream) {
   using K = Wgmma<C, Tail>;
   using L = Launch<gemm_wgmma_kernel<C, Tail>, K::kThreads, sizeof(typename K::Shared),
@@ -460,30 +463,31 @@ Status launch_wgmma(const Arguments& arguments, const typename Tail::Operands& m
   if constexpr (K::kJoined) {
     const auto image = C::Parts::of(arguments);
     Status failure = nullptr;
-    grid.steps_per_tap = 0;
+    grid.k_tiles_per_tap = 0;
     C::Parts::each([&](auto part, int i, int) {
       grid.part_channels[i] = part.kChannels;
-      grid.steps_per_tap += ceil_div(part.kChannels, C::kDepth);
+      grid.k_tiles_per_tap += ceil_div(part.kChannels, C::kDepth);
       failure = failure ? failure
                         : map_patches<C::kDepth>(maps_a.parts + i, image.data[i], w, C::kTileM,
                                                  part.kChannels, part.kWidth);
     });
     INT8CUDA_TRY(failure);
   } else {
-    grid.steps_per_tap = ceil_div(C::kConvolution ? w.channels : p.k, C::kDepth);
+    grid.k_tiles_per_tap = ceil_div(C::kConvolution ? w.channels : p.k, C::kDepth);
     INT8CUDA_TRY(
         C::kConvolution
             ? map_patches<C::kDepth>(maps_a.parts, p.a, w, C::kTileM, w.channels, w.channels)
             : map_rows<C::kDepth>(maps_a.parts, p.a, p.a_rows(), p.k, C::kTileM));
   }
-  grid.steps = grid.steps_per_tap * (C::kConvolution ? p.window.rows * p.window.columns : 1);
-  if (grid.steps % C::kSplit) return "split-K does not divide K";
-  grid.steps /= C::kSplit;
+  grid.k_tiles = grid.k_tiles_per_tap * (C::kConvolution ? p.window.rows * p.window.columns : 1);
+  if (grid.k_tiles % C::kSplit) return "split-K does not divide K";
+  grid.k_tiles /= C::kSplit;
 
   const int limit = block_limit(C::Epilogue::kRange) / C::kMulticast;
   int clusters = std::min({grid.tiles, resident / K::kCluster, limit});
-  if (resident / K::kCluster < Tail::kBand) return "this GPU cannot hold the tiles of one row";
-  clusters -= clusters % Tail::kBand;
+  if (resident / K::kCluster < Tail::kConcurrentTiles)
+    return "this GPU cannot hold the tiles of one row";
+  clusters -= clusters % Tail::kConcurrentTiles;
   if constexpr (C::kSplit > 1) {
     if (grid.tiles > limit) return "too many tiles for split-K";
     clusters = grid.tiles;
@@ -494,7 +498,7 @@ Status launch_wgmma(const Arguments& arguments, const typename Tail::Operands& m
   INT8CUDA_TRY(C::kRun == 2
                    ? map_rows<C::kDepth>(&map_b, p.b, p.b_rows(), p.k, kShare)
                    : map_shuffled_rows<C::kDepth>(&map_b, p.b, p.b_rows(), p.k, kShare, C::kRun));
-  return L::run(clusters * K::kCluster, stream, maps_a, map_b, p, grid, more);
+  return L::run(clusters * K::kCluster, stream, maps_a, map_b, p, grid, tail_operands);
 }
 
 template <class C, int kSharedBytes>

@@ -60,7 +60,7 @@ class Mma(Config):
         return (self.tile_m + self.tile_n) * self.depth
 
     def shared_bytes(self, problem: Product) -> int:
-        patches = 12 * self.tile_m * (as_convolution(problem) is not None)
+        patches = 12 * self.tile_m if as_convolution(problem) else 0
         return self.stages * self.stage_bytes + patches + 16
 
     def accumulators(self, problem: Product) -> int:
@@ -110,7 +110,7 @@ def _padded(problem: Product) -> int:
     return ceil_div(dims.largest(row_bytes(problem)), 4) * 4
 
 
-def _steps(problem: Product, c: Mma) -> int:
+def _k_tiles(problem: Product, c: Mma) -> int:
     conv, row = as_convolution(problem), c.padded_channels or dims.largest(row_bytes(problem))
     return ceil_div(row * (conv.window.taps if conv else 1), c.depth)
 
@@ -125,21 +125,21 @@ def _cycles(problem: Product, c: Mma, sm_count: int) -> float:
     """The factors are fitted to encoders' GEMMs, timed on Hopper."""
     batch, m, n, _ = map(dims.largest, problem.extents)
     rounds = ceil_div(batch * ceil_div(m, c.tile_m) * ceil_div(n, c.tile_n), sm_count)
-    area, steps = c.tile_m * c.tile_n, _steps(problem, c)
+    area, k_tiles = c.tile_m * c.tile_n, _k_tiles(problem, c)
     fragments = (c.tile_m * c.warps_n + c.tile_n * c.warps_m) * c.depth / 790
     multiply = area * c.depth / (450 if problem.a_dtype == "float32" else 4370)
-    step = multiply + fragments + c.stage_bytes / c.alignment / 5.4
+    k_tile = multiply + fragments + c.stage_bytes / c.alignment / 5.4
     if area // c.threads > 64 and c.alignment < 16:  # few warps to hide loads
-        step *= 1.3
-    step *= (2 if c.alignment == 1 else 1) * (1.08 if c.stages == 2 else 1)
+        k_tile *= 1.3
+    k_tile *= (2 if c.alignment == 1 else 1) * (1.08 if c.stages == 2 else 1)
     vector = store_layout(problem, c.tile_n // c.warps_n, whole_groups=False)["Vector"]
     finish = area * (7 + 0.8 * epilogue_instructions(problem) + 36 / vector) / 100
-    waiting = ceil_div(rounds, c.occupancy) * (72 * steps + 625)  # an SM's blocks wait together
-    return rounds * (steps * step + finish) + waiting + 3300 * (1 + bool(c.padded_channels))
+    waiting = ceil_div(rounds, c.occupancy) * (72 * k_tiles + 625)  # an SM's blocks wait together
+    return rounds * (k_tiles * k_tile + finish) + waiting + 3300 * (1 + bool(c.padded_channels))
 
 
 def estimate(problem: Product, c: Mma, gpu: Gpu) -> float:
-    """Cycles, roughly. One file serves large and small parts, so it must suit them all."""
+    """Cycles, roughly. One compiled file serves all GPUs of an architecture, large and small."""
     return geometric_mean(_cycles(problem, c, count) for count in gpu.sm_counts)
 
 
@@ -150,7 +150,7 @@ def _pipelines(problem: Product, shape: Mma, gpu: Gpu) -> Iterator[Mma]:
             c = replace(shape, depth=depth, occupancy=occupancy)
             fit = (shared_budget(gpu, occupancy) - c.shared_bytes(problem)) // c.stage_bytes
             # Turing has no asynchronous copies, so deeper pipelines buy nothing there.
-            useful = 2 if gpu.arch < 80 else min(4, _steps(problem, c) + 1)
+            useful = 2 if gpu.arch < 80 else min(4, _k_tiles(problem, c) + 1)
             c = replace(c, stages=min(fit, useful))
             is_deep = c.stages == useful or (c.stages - 1) * depth >= 128
             if is_deep and refusal(problem, c, gpu) is None:
@@ -163,10 +163,9 @@ def configs(problem: Product, gpu: Gpu, typical: Product) -> list[Mma]:
     layouts = [(1 if natural < 4 else natural, 0)]
     if as_convolution(problem) and natural < 4:
         layouts.append((alignment(_padded(problem)), _padded(problem)))
-    tiles: tuple[tuple[int, int, int, int], ...] = (
-        _GROUP_TILES if problem.epilogue.out_scales else _TILES
-    )
-    tiles += _NARROW_TILES * (groups_of(problem) > 1)
+    tiles = list(_GROUP_TILES if problem.epilogue.out_scales else _TILES)
+    if groups_of(problem) > 1:
+        tiles += _NARROW_TILES
     shapes = (Mma(*tile, 0, *layout) for tile in tiles for layout in layouts)
     legal = [c for shape in shapes for c in _pipelines(problem, shape, gpu)]
     return sorted(legal, key=lambda c: estimate(typical, c, gpu))

@@ -1,4 +1,4 @@
-"""What this backend's kernels have in common."""
+"""What the GEMM and convolution kernels have in common."""
 
 import numpy as np
 
@@ -9,13 +9,12 @@ from ...support.gpu import Gpu
 from ..base import alignment
 from ..source import C_TYPES
 
+COLUMN_BYTES = 20  # of Columns in include/epilogue.cuh
+
 
 def as_convolution(problem: Product) -> Conv2d | None:
     """None for a GEMM, and for a convolution that is one."""
     return problem if isinstance(problem, Conv2d) and not problem.is_pointwise else None
-
-
-COLUMN_BYTES = 20  # of Columns in include/epilogue.cuh
 
 
 def element_bytes(problem: Product) -> int:
@@ -45,22 +44,18 @@ def parts_type(conv: Conv2d) -> str:
 def row_bytes(problem: Product) -> Dim:
     """How much of K lies side by side in memory."""
     conv = as_convolution(problem)
-    return (conv.channels // groups_of(conv) if conv else problem.extents[3]) * element_bytes(
-        problem
-    )
+    elements = conv.channels // groups_of(conv) if conv else problem.extents[3]
+    return elements * element_bytes(problem)
 
 
 def shared_budget(gpu: Gpu, occupancy: int) -> int:
-    """For each of so many blocks on an SM. From Ampere on, the driver takes 1 KiB of each."""
-    reserved = 1024 * (gpu.arch >= 80)
+    """A block's share of an SM's memory. From Ampere on, the driver takes 1 KiB of each."""
+    reserved = 1024 if gpu.arch >= 80 else 0
     return (gpu.shared_bytes + reserved) // occupancy - reserved
 
 
 def element_types(problem: Product) -> dict[str, str]:
-    return {
-        "A": C_TYPES[problem.a_dtype],
-        "B": C_TYPES[problem.b_dtype],
-    }
+    return {"A": C_TYPES[problem.a_dtype], "B": C_TYPES[problem.b_dtype]}
 
 
 def store_layout(problem: Product, tile_columns: int, whole_groups: bool) -> dict[str, int]:

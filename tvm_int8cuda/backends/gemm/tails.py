@@ -1,4 +1,4 @@
-"""Configs and guards for gemm_norm.cuh and gemm_heads.cuh, which take those of gemm_wgmma.cuh."""
+"""Configs and guards for gemm_norm.cuh and gemm_heads.cuh, which extend gemm_wgmma.cuh."""
 
 from abc import abstractmethod
 from dataclasses import replace
@@ -32,7 +32,7 @@ class _Tailed(Backend[P, Wgmma]):
 
     @abstractmethod
     def _nanoseconds(self, problem: P, config: Wgmma) -> float:
-        """That the tail adds to a tile. Fitted to encoders' layers on Hopper."""
+        """The time that the tail adds to a tile. Fitted to encoders' layers on Hopper."""
 
     def _shared_bytes(self, problem: P, c: Wgmma) -> int:
         return c.shared_bytes(problem.gemm) + c.consumers * c.tile_n * self.column_bytes
@@ -85,7 +85,7 @@ class CutlassNormed(_Tailed[NormedGemm]):
     def _tile_refusal(self, problem: NormedGemm, config: Wgmma) -> str | None:
         parts, rest = divmod(dims.largest(problem.gemm.n), config.tile_n)
         if rest or parts > BOARD_LINES:
-            return "a row must be whole tiles, and no more than the board has lines"
+            return f"a row must be whole tiles, and at most {BOARD_LINES} of them"
         return None
 
     def _nanoseconds(self, problem: NormedGemm, config: Wgmma) -> float:
@@ -115,7 +115,7 @@ class CutlassHeaded(_Tailed[HeadedGemm]):
         heads, size = problem.heads, problem.heads.head_size
         run = store_layout(self._as_gemm(problem), config.tile_n // config.multicast, True)["Run"]
         if heads.rotary_size not in (0, size) or size not in (32, 64, 128, 256):
-            return "a head must be 32, 64, 128 or 256 columns, and turn whole"
+            return "a head must be 32, 64, 128 or 256 columns, and be rotated whole or not at all"
         if run < 4 or size % (4 * run):
             return "a head must be whole runs of a quad"
         if config.tile_n % size or any(count * size % config.tile_n for count in heads.heads):

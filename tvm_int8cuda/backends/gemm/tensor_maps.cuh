@@ -25,10 +25,10 @@ Status encode_tiled(CUtensorMap* map, const void* data, int rank, const cuuint64
                     const cuuint64_t* strides, const cuuint32_t* box) {
   static auto encode = driver_function<decltype(cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled");
   if (!encode) return kNoTensorMaps;
-  const cuuint32_t steps[] = {1, 1, 1, 1, 1};
+  const cuuint32_t element_strides[] = {1, 1, 1, 1, 1};
   CUresult result =
       encode(map, CU_TENSOR_MAP_DATA_TYPE_UINT8, rank, const_cast<void*>(data), extents, strides,
-             box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, kSwizzle<kDepth>,
+             box, element_strides, CU_TENSOR_MAP_INTERLEAVE_NONE, kSwizzle<kDepth>,
              CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   return result == CUDA_SUCCESS ? nullptr : "the driver refused a TMA descriptor";
 }
@@ -65,9 +65,9 @@ Status map_patches(CUtensorMap* map, const void* data, const Window& w, int tile
   const int lower[] = {-w.left, -w.top};
   const int upper[] = {w.right - (w.columns - 1) * w.dilation_x,
                        w.bottom - (w.rows - 1) * w.dilation_y};
-  const cuuint32_t steps[] = {1, cuuint32_t(w.stride_x), cuuint32_t(w.stride_y), 1};
+  const cuuint32_t element_strides[] = {1, cuuint32_t(w.stride_x), cuuint32_t(w.stride_y), 1};
   CUresult result = encode(map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 4, const_cast<void*>(data), extents,
-                           strides, lower, upper, kDepth, tile_rows, steps,
+                           strides, lower, upper, kDepth, tile_rows, element_strides,
                            CU_TENSOR_MAP_INTERLEAVE_NONE, kSwizzle<kDepth>,
                            CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   return result == CUDA_SUCCESS ? nullptr : "the driver refused an im2col TMA descriptor";

@@ -6,14 +6,7 @@ namespace int8cuda {
 
 constexpr int kSliceBytes = 32;
 
-// Where a byte lies in a stage whose rows are kDepth bytes, so that eight rows share no bank.
-template <int kDepth>
-__device__ inline int staged(int row, int byte) {
-  static_assert(kDepth == 64 || kDepth == 128, "a stage's row is one swizzle");
-  return kDepth == 64 ? swizzled(row, byte) : row * 128 + (byte ^ (row % 8 * 16));
-}
-
-// Bytes and halves, on the tensor cores. A slice is held in registers, so that it can be read
+// Int8 and fp16, on the tensor cores. A slice is held in registers, so that it can be read
 // while the one before it is multiplied.
 template <class A, class B, int kRows, int kColumns, int kDepth>
 struct Slice {
@@ -22,8 +15,8 @@ struct Slice {
   // The tiles start at this warp's first row and column.
   __device__ void read(const uint8_t* a_tile, const uint8_t* b_tile, int byte) {
     const int lane = threadIdx.x % 32;
-    a_tile += staged<kDepth>(lane % 16, byte + lane / 16 * 16);
-    b_tile += staged<kDepth>(lane / 16 * 8 + lane % 8, byte + lane / 8 % 2 * 16);
+    a_tile += swizzled<kDepth>(lane % 16, byte + lane / 16 * 16);
+    b_tile += swizzled<kDepth>(lane / 16 * 8 + lane % 8, byte + lane / 8 % 2 * 16);
 #pragma unroll
     for (int i = 0; i < kRows / 16; ++i) load_matrices(a[i], a_tile + 16 * i * kDepth);
 #pragma unroll
@@ -36,7 +29,7 @@ struct Slice {
     for (int j = 0; j < kColumns / 8; ++j)
 #pragma unroll
       for (int turn = 0; turn < kRows / 16; ++turn) {
-        const int i = j % 2 ? kRows / 16 - 1 - turn : turn;  // to and fro, which reuses an operand
+        const int i = j % 2 ? kRows / 16 - 1 - turn : turn;  // serpentine order reuses an operand
         mma<A, B>(&sums[i][4 * j], a[i], b[j / 2][j % 2 * 2], b[j / 2][j % 2 * 2 + 1]);
       }
   }
@@ -53,8 +46,8 @@ struct Slice<float, float, kRows, kColumns, kDepth> {
     a_tile = a, b_tile = b, byte = at;
   }
 
-  __device__ static float4 four(const uint8_t* tile, int row, int at) {
-    return *reinterpret_cast<const float4*>(tile + staged<kDepth>(row, at));
+  __device__ static float4 load_float4(const uint8_t* tile, int row, int at) {
+    return *reinterpret_cast<const float4*>(tile + swizzled<kDepth>(row, at));
   }
 
   __device__ void multiply(float (&sums)[kRows / 16][kColumns / 2]) const {
@@ -63,10 +56,10 @@ struct Slice<float, float, kRows, kColumns, kDepth> {
     for (int at = byte; at < byte + kSliceBytes; at += 16) {
       float4 a[kRows / 8];
 #pragma unroll
-      for (int r = 0; r < kRows / 8; ++r) a[r] = four(a_tile + 8 * r * kDepth, lane / 4, at);
+      for (int r = 0; r < kRows / 8; ++r) a[r] = load_float4(a_tile + 8 * r * kDepth, lane / 4, at);
 #pragma unroll
       for (int c = 0; c < kColumns / 4; ++c) {
-        const float4 b = four(b_tile + c / 2 * 8 * kDepth, lane % 4 * 2 + c % 2, at);
+        const float4 b = load_float4(b_tile + c / 2 * 8 * kDepth, lane % 4 * 2 + c % 2, at);
 #pragma unroll
         for (int r = 0; r < kRows / 8; ++r) {
           float& sum = sums[r / 2][c / 2 * 4 + r % 2 * 2 + c % 2];

@@ -1,8 +1,7 @@
 """Configs, guards and the choice among them for gemm_wgmma.cuh."""
 
-import dataclasses
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ...problems import Conv2d, JoinedConv2d, Product
 from ...problems.base import RANGE_SLOTS
@@ -25,7 +24,7 @@ from .shared import (
 )
 
 _WIDTHS = (16, 32, 64, 96, 128, 192, 256)
-_TOO_LARGE_TO_STAY = 10 << 20  # bytes, for all of a tensor to outlast two layers in L2
+_EXCEEDS_L2 = 10 << 20  # bytes; L2 loses part of such a tensor within two layers
 
 
 @dataclass(frozen=True)
@@ -66,7 +65,7 @@ def _depth(problem: Product) -> int:
     return 64 if 2 * sum(run <= 64 for run in _runs(problem)) > len(_runs(problem)) else 128
 
 
-def _steps(problem: Product) -> int:
+def _k_tiles(problem: Product) -> int:
     conv = as_convolution(problem)
     per_tap = sum(ceil_div(run, _depth(problem)) for run in _runs(problem))
     return per_tap * (conv.window.taps if conv else 1)
@@ -120,8 +119,8 @@ def refusal(problem: Product, c: Wgmma, gpu: Gpu) -> str | None:
     if c.multicast not in (1, 2) or c.split not in (1, 2, 3, 4) or min(c.multicast, c.split) > 1:
         return "no such cluster shape"
     if c.multicast > 1 and c.tile_n % 64:
-        return "multicast is for tiles whose halves keep wide stores"
-    if c.split > 1 and (c.consumers > 1 or not isinstance(k, int) or _steps(problem) % c.split):
+        return "multicast needs a tile_n that is a multiple of 64"
+    if c.split > 1 and (c.consumers > 1 or not isinstance(k, int) or _k_tiles(problem) % c.split):
         return "split-K needs one consumer and equal shares of K"
     if c.split > 1 and problem.epilogue.range and _tiles(problem, c) > RANGE_SLOTS:
         return "split-K has more blocks than the range has slots"
@@ -149,10 +148,8 @@ def _with_stages(c: Wgmma, problem: Product, typical: Product, gpu: Gpu) -> Wgmm
     fit = spare // c.stage_bytes(problem)
     # Stages that would stay empty leave room for the next kernel to start early.
     rounds = ceil_div(_tiles(typical, c), gpu.sm_count * c.occupancy)
-    useful = _steps(typical) // c.split * rounds
-    return dataclasses.replace(
-        c, stages=min(fit, 10, 3 if useful <= 3 else 6 if useful <= 6 else 10)
-    )
+    useful = _k_tiles(typical) // c.split * rounds
+    return replace(c, stages=min(fit, 3 if useful <= 3 else 6 if useful <= 6 else 10))
 
 
 def estimate(problem: Product, c: Wgmma, gpu: Gpu, tail: float = 0) -> float:
@@ -160,16 +157,16 @@ def estimate(problem: Product, c: Wgmma, gpu: Gpu, tail: float = 0) -> float:
 
     `tail` is the time that a tile takes after its epilogue.
     """
-    blocks, steps = _tiles(problem, c) * c.split, _steps(problem) / c.split
+    blocks, k_tiles = _tiles(problem, c) * c.split, _k_tiles(problem) / c.split
     rounds = ceil_div(blocks, gpu.sm_count)
     multiply = 0.53 * c.tile_m / 64 * max(2 * c.tile_n, 64 + c.tile_n)
     load = (c.tile_m + c.tile_n) * (0.6 + 0.4 * min(blocks / gpu.sm_count, 1))
-    if problem.epilogue.group_scales:  # a consumer stops to scale its sums; another may go on
+    if problem.epilogue.group_scales:  # while one consumer scales its sums, the other multiplies
         scaling = 60 + 0.9 * c.rows_per_consumer / 64 * c.tile_n
         shares = c.consumers == 2 and not c.ping_pong
         multiply = max(multiply, multiply / 2 + scaling) if shares else multiply + scaling
     narrow = 14 * (c.rows_per_consumer == 64) + 34 * (c.tile_n == 16)
-    main = steps * (max(multiply, load) + narrow) + 190 * max(steps / c.stages - 1, 0)
+    main = k_tiles * (max(multiply, load) + narrow) + 190 * max(k_tiles / c.stages - 1, 0)
     vector = store_layout(problem, c.tile_n // c.multicast, whole_groups=True)["Vector"]
     finish = (
         165 + c.tile_m * c.tile_n * (30 + 4 * epilogue_instructions(problem) + 55 / vector) / 1000
@@ -179,9 +176,9 @@ def estimate(problem: Product, c: Wgmma, gpu: Gpu, tail: float = 0) -> float:
         total = main + finish + (rounds - 1) * max(main, finish)
     else:
         total = rounds * (main + 1.25 * finish)
-    reduce = (c.split > 1) * (200 + 4 * (c.split - 1) * c.tile_n) * rounds
-    saving = 0.06 if c.ping_pong and steps >= 6 and not tail else 0.02
-    return total + reduce + (c.multicast > 1) * (190 - saving * total)
+    reduce = (200 + 4 * (c.split - 1) * c.tile_n) * rounds if c.split > 1 else 0
+    saving = 0.06 if c.ping_pong and k_tiles >= 6 and not tail else 0.02
+    return total + reduce + (190 - saving * total if c.multicast > 1 else 0)
 
 
 def configs(problem: Product, gpu: Gpu, typical: Product) -> list[Wgmma]:
@@ -192,16 +189,14 @@ def configs(problem: Product, gpu: Gpu, typical: Product) -> list[Wgmma]:
 
 
 def _runs_backwards(problem: Product) -> bool:
-    """From the last tile, where the cache still holds a large residual that was just read."""
+    """Whether to start at the last tile: L2 holds only the end of a large residual."""
     residual = problem.inputs.get("residual") if isinstance(problem, Conv2d) else None
-    return residual is not None and residual.largest_bytes >= _TOO_LARGE_TO_STAY
+    return residual is not None and residual.largest_bytes >= _EXCEEDS_L2
 
 
 def kernel(problem: Product, c: Wgmma) -> Kernel:
     conv = as_convolution(problem)
-    types = {
-        "Atom": wgmma_atom(c.tile_n, problem.a_dtype, problem.b_dtype),
-    }
+    types = {"Atom": wgmma_atom(c.tile_n, problem.a_dtype, problem.b_dtype)}
     parts = problem.parts if isinstance(problem, JoinedConv2d) else ()
     if conv and parts:
         types["Parts"] = parts_type(conv)

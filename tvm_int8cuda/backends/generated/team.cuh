@@ -72,8 +72,8 @@ struct Team {
   template <class Op, class T>
   __device__ static T within_warp(T value) {
 #pragma unroll
-    for (int step = kSide; step < std::min(kSpan, 32); step *= 2)
-      value = Op::apply(value, T(__shfl_xor_sync(~0u, value, step)));
+    for (int delta = kSide; delta < std::min(kSpan, 32); delta *= 2)
+      value = Op::apply(value, T(__shfl_xor_sync(~0u, value, delta)));
     return value;
   }
 
@@ -117,9 +117,9 @@ struct Team {
       for (int lane = 0; lane < kFolded; ++lane)
         mine[lane] = through += tile(i / kLanes, i % kLanes + lane);
 #pragma unroll
-      for (int step = 1; step < kSize; step *= 2) {
-        const T earlier = __shfl_up_sync(~0u, through, step * kSide, kSpan);
-        if (member() >= step) through += earlier;
+      for (int delta = 1; delta < kSize; delta *= 2) {
+        const T earlier = __shfl_up_sync(~0u, through, delta * kSide, kSpan);
+        if (member() >= delta) through += earlier;
       }
       const T earlier = __shfl_up_sync(~0u, through, kSide, kSpan);
 #pragma unroll
@@ -138,7 +138,7 @@ __global__ __launch_bounds__(P::Team::kThreads) void generated_kernel(
 }
 
 template <class P, class Arguments>
-Status generated(const Arguments& arguments, void*, cudaStream_t stream) {
+Status generated(const Arguments& arguments, void*, Stream stream) {
   const typename P::Outer outer = P::outer(arguments);
   if (outer.total == 0) return nullptr;
   if (outer.total >= int64_t(1) << 31) return "a generated kernel has 2^31 or more threads";

@@ -9,9 +9,14 @@
 
 namespace int8cuda {
 
-// Where a byte lies in a tile of 64-byte rows. The eight rows of an ldmatrix then fall in different
-// banks; it is also the 64-byte swizzle that Hopper's products read.
-__device__ inline int swizzled(int row, int byte) { return row * 64 + (byte ^ (row / 2 % 4 * 16)); }
+// Where a byte lies in a tile whose rows are kDepth bytes. The eight rows of an ldmatrix then fall
+// in different banks; it is also the swizzle that wgmma reads.
+template <int kDepth>
+__device__ inline int swizzled(int row, int byte) {
+  static_assert(kDepth == 64 || kDepth == 128, "a row is one swizzle");
+  return kDepth == 64 ? row * 64 + (byte ^ (row / 2 % 4 * 16))
+                      : row * 128 + (byte ^ (row % 8 * 16));
+}
 
 // Four 8 × 16-byte matrices; lane i gives the address of row i % 8 of matrix i / 8.
 template <bool kTransposed = false>
@@ -50,7 +55,7 @@ __device__ inline void mma(uint32_t* c, const uint32_t (&a)[4], uint32_t b0, uin
 #endif
 }
 
-// The same for halves.
+// The same for fp16.
 template <class A, class B>
 __device__ inline void mma(float* c, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
 #if __CUDA_ARCH__ >= 800
@@ -99,12 +104,18 @@ __device__ inline void commit_copies() {
 #endif
 }
 
-// Makes all but the last kPending committed groups visible to the whole block.
+// Waits for all but the thread's last kPending groups of copies, and for no other thread.
 template <int kPending>
-__device__ inline void await_copies() {
+__device__ inline void await_own_copies() {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 #endif
+}
+
+// Makes all but the last kPending committed groups visible to the whole block.
+template <int kPending>
+__device__ inline void await_copies() {
+  await_own_copies<kPending>();
   __syncthreads();
 }
 

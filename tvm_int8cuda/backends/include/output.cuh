@@ -9,18 +9,18 @@ namespace int8cuda {
 // the branch that this takes keeps an epilogue's stores from overlapping its arithmetic.
 template <class T, bool kRange>
 struct Output : Range {
-  static constexpr bool kHalves = std::is_same_v<T, __half>;
-  uint32_t loudest = 0;  // two halves
+  static constexpr bool kFp16 = std::is_same_v<T, __half>;
+  uint32_t max_abs = 0;  // a __half2
 
   // With kRange, the same values must also be given to add().
   template <int N>
   __device__ void store(const Packed<T, N>& values, void* base, int64_t index) {
-    if constexpr (kHalves && !kRange) loudest = loudest_halves(values.words, loudest);
+    if constexpr (kFp16 && !kRange) max_abs = max_abs_half2(values.words, max_abs);
     values.store_unwatched(base, index);
   }
 
   __device__ ~Output() {
-    if constexpr (kHalves) report_overflow(kRange ? pack_halves(-low, high) : loudest);
+    if constexpr (kFp16) report_overflow(kRange ? pack_half2(-low, high) : max_abs);
   }
 };
 

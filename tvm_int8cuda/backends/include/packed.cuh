@@ -14,6 +14,14 @@ constexpr float kRounder = 12582912.0f;
 
 __device__ inline float round_to_even(float x) { return __fadd_rn(x, kRounder) - kRounder; }
 
+// Over each group of kLanes neighbouring lanes.
+template <int kLanes = 32, class T>
+__device__ inline T warp_sum(T x) {
+#pragma unroll
+  for (int delta = kLanes / 2; delta; delta /= 2) x += __shfl_xor_sync(~0u, x, delta);
+  return x;
+}
+
 // Over the four lanes that share a row of a tensor-core fragment.
 __device__ inline float quad_sum(float x) {
   x += __shfl_xor_sync(~0u, x, 1);
@@ -42,7 +50,7 @@ __device__ inline uint32_t pack_bytes(float a, float b, float c, float d) {
   return word;
 }
 
-__device__ inline uint32_t pack_halves(float a, float b) {
+__device__ inline uint32_t pack_half2(float a, float b) {
   __half2 pair = __floats2half2_rn(a, b);
   return reinterpret_cast<uint32_t&>(pair);
 }
@@ -76,7 +84,7 @@ struct Packed {
 
   // For values that reach memory by another way than store().
   __device__ void watch_overflow() const {
-    if constexpr (std::is_same_v<T, __half>) report_overflow(loudest_halves(words));
+    if constexpr (std::is_same_v<T, __half>) report_overflow(max_abs_half2(words));
   }
 
   __device__ void store(void* base, int64_t index) const {
@@ -125,7 +133,7 @@ struct Packed {
         out.words[i] =
             pack_bytes<T>(v[4 * i], v[(4 * i + 1) % N], v[(4 * i + 2) % N], v[(4 * i + 3) % N]);
       } else if constexpr (sizeof(T) == 2) {
-        out.words[i] = pack_halves(v[2 * i], v[(2 * i + 1) % N]);
+        out.words[i] = pack_half2(v[2 * i], v[(2 * i + 1) % N]);
       } else {
         out.words[i] = __float_as_uint(v[i]);
       }

@@ -26,9 +26,9 @@ struct Range {
 #if __CUDA_ARCH__ >= 800
     below = __reduce_max_sync(~0u, below), above = __reduce_max_sync(~0u, above);
 #else
-    for (int step = 16; step; step /= 2) {
-      below = max(below, __shfl_xor_sync(~0u, below, step));
-      above = max(above, __shfl_xor_sync(~0u, above, step));
+    for (int delta = 16; delta; delta /= 2) {
+      below = max(below, __shfl_xor_sync(~0u, below, delta));
+      above = max(above, __shfl_xor_sync(~0u, above, delta));
     }
 #endif
     low = -__uint_as_float(below), high = __uint_as_float(above);

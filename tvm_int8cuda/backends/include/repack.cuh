@@ -6,15 +6,15 @@
 
 namespace int8cuda {
 
-// Hands out 256-byte aligned pieces of a workspace. Mirrors workspace_bytes() in backends/base.py.
-struct Carver {
+// Hands out 256-byte aligned buffers of a workspace. Mirrors workspace_bytes() in backends/base.py.
+struct BumpAllocator {
   uint8_t* next;
-  explicit Carver(void* workspace) : next(static_cast<uint8_t*>(workspace)) {}
+  explicit BumpAllocator(void* workspace) : next(static_cast<uint8_t*>(workspace)) {}
   template <class T>
   T* take(int64_t count) {
-    T* piece = reinterpret_cast<T*>(next);
+    T* buffer = reinterpret_cast<T*>(next);
     next += ceil_div<int64_t>(count * sizeof(T), 256) * 256;
-    return piece;
+    return buffer;
   }
 };
 

@@ -16,8 +16,8 @@ struct ScaleRule {
   template <int kLanes>
   __device__ float scale(float largest) const {
 #pragma unroll
-    for (int step = kLanes / 2; step; step /= 2)
-      largest = fmaxf(largest, __shfl_xor_sync(~0u, largest, step));
+    for (int delta = kLanes / 2; delta; delta /= 2)
+      largest = fmaxf(largest, __shfl_xor_sync(~0u, largest, delta));
     return fmaxf(largest, floor) * gain;
   }
 };
@@ -37,9 +37,9 @@ __device__ inline Packed<int8_t, N> quantized(float (&v)[N], float reciprocal) {
 }
 
 // Adds up the scaled products of the groups along K, for one thread of a warp that has kTiles
-// fragments of 16 × kWidth, kRowStep rows apart. The lanes of a quad fetch a row's scales for
+// fragments of 16 × kWidth, kRowStride rows apart. The lanes of a quad fetch a row's scales for
 // four groups between them, four groups ahead.
-template <int kTiles, int kRowStep, int kWidth>
+template <int kTiles, int kRowStride, int kWidth>
 struct GroupSums {
   const float* scales[2 * kTiles];
   float held[2 * kTiles], next[2 * kTiles], totals[kTiles][kWidth / 2] = {};
@@ -49,7 +49,7 @@ struct GroupSums {
       : last(groups - 1 - first_group) {
 #pragma unroll
     for (int r = 0; r < 2 * kTiles; ++r) {
-      const int row = warp_row + threadIdx.x % 32 / 4 + r / 2 * kRowStep + r % 2 * 8;
+      const int row = warp_row + threadIdx.x % 32 / 4 + r / 2 * kRowStride + r % 2 * 8;
       scales[r] = all + int64_t(min(row, rows - 1)) * groups + first_group;
       next[r] = scales[r][min(int(threadIdx.x % 4), last)];
     }
@@ -75,7 +75,7 @@ struct GroupSums {
   }
 
   // As the bits of floats.
-  __device__ void hand_over(uint32_t (&sums)[kTiles][kWidth / 2]) const {
+  __device__ void copy_totals(uint32_t (&sums)[kTiles][kWidth / 2]) const {
 #pragma unroll
     for (int t = 0; t < kTiles; ++t)
 #pragma unroll

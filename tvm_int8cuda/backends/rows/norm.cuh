@@ -45,12 +45,6 @@ struct Term {
   }
 };
 
-__device__ inline float warp_sum(float x) {
-#pragma unroll
-  for (int step = 16; step; step /= 2) x += __shfl_xor_sync(~0u, x, step);
-  return x;
-}
-
 template <class C>
 struct NormRow {
   static constexpr int kVector = C::kVector, kChunks = ceil_div(C::kWidth, 32 * kVector);
@@ -197,13 +191,12 @@ __global__ __launch_bounds__(32 *
 }
 
 template <class C, class... Terms>
-Status norm(const Arguments& arguments, void*, Stream stream) {
+Status norm(const Arguments& a, void*, Stream stream) {
   using L = Launch<norm_kernel<C, Terms...>, 32 * C::kWarps>;
   static_assert(sizeof...(Terms) <= kMaxTerms);
   static_assert(!C::kUnpacks || (C::kRagged && std::is_void_v<typename C::Quantized> &&
                                  std::is_void_v<typename C::Sum> && !C::kRange),
                 "only `out` is unpacked");
-  const Arguments& a = arguments;
   NormOperands p{};
   p.terms[0] = {a.data0, a.ids0, int(a.period0), int(a.table_rows0)};
   p.terms[1] = {a.data1, a.ids1, int(a.period1), int(a.table_rows1)};

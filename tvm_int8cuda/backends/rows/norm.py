@@ -17,7 +17,7 @@ class Rows(Config):
 
 
 def _vector(width: int) -> int:
-    """The widest load that keeps all 32 lanes busy, unless that one is narrow."""
+    """The widest load that keeps all 32 lanes busy, if it has 4 elements; else the widest."""
     return alignment(width // 32, 8) if width % 128 == 0 else alignment(width, 8)
 
 
@@ -27,8 +27,8 @@ class FusedNorm(Backend[Norm, Rows]):
     config_kinds = (Rows,)
 
     def refusal(self, problem: Norm, gpu: Gpu) -> str | None:
-        if not gpu.has_int8_tensor_cores:
-            return f"the fused norm needs sm_75 or later, not {gpu.name}"
+        if reason := super().refusal(problem, gpu):
+            return reason
         if problem.width > 4096:
             return "rows of more than 4096 elements do not fit a warp's registers"
         return None

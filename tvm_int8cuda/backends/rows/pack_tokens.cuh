@@ -9,7 +9,7 @@ namespace int8cuda {
 
 constexpr int kPlaceWarps = 32;
 
-// A warp's view of one sequence's mask, whose entries have the size of Bits.
+// One sequence's mask, read by a warp. Bits is an unsigned type as wide as an entry.
 template <class Bits, bool kFloat, int kLeading>
 struct Sequence {
   const Bits* mask;
@@ -47,11 +47,7 @@ __global__ __launch_bounds__(32 * kPlaceWarps) void place_tokens_kernel(const Bi
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
   const int rounds = ceil_div<int>(batch, gridDim.x * kPlaceWarps);
   const int first = blockIdx.x * rounds * kPlaceWarps;
-  auto sum = [&](const int* values, int end) {
-    int total = lane < end ? values[lane] : 0;
-    for (int step = 16; step; step /= 2) total += __shfl_xor_sync(~0u, total, step);
-    return total;
-  };
+  auto sum = [&](const int* values, int end) { return warp_sum(lane < end ? values[lane] : 0); };
   await_inputs();
   int earlier = 0, total = 0;
   for (int nth = warp; nth < batch; nth += kPlaceWarps) {
@@ -88,27 +84,27 @@ Status place_tokens(const A& a, void*, Stream stream) {
       (int*)a.starts, (int*)a.places, (int*)a.live, int(a.batch), int(a.length));
 }
 
-// A warp takes a row, kPiece bytes a lane at a time.
-template <int kPiece, int kWarps, bool kUnpacks>
+// A warp takes a row, kVectorBytes bytes a lane at a time.
+template <int kVectorBytes, int kWarps, bool kUnpacks>
 __global__ __launch_bounds__(32 * kWarps) void move_rows_kernel(const void* x, void* out,
                                                                 const int* places, const int* live,
                                                                 int rows, int row_bytes) {
-  using Piece = Packed<uint8_t, kPiece>;
+  using Vector = Packed<uint8_t, kVectorBytes>;
   await_inputs();
   const int64_t row = int64_t(blockIdx.x) * kWarps + threadIdx.x / 32;
   const bool is_live = row < *live;
   if (row >= rows || !(is_live || kUnpacks)) return;
   const int64_t packed = row * row_bytes, placed = int64_t(places[row]) * row_bytes;
 #pragma unroll 4
-  for (int at = threadIdx.x % 32 * kPiece; at < row_bytes; at += 32 * kPiece) {
-    const Piece piece = is_live ? Piece::load(x, (kUnpacks ? packed : placed) + at) : Piece{};
-    piece.store(out, (kUnpacks ? placed : packed) + at);
+  for (int at = threadIdx.x % 32 * kVectorBytes; at < row_bytes; at += 32 * kVectorBytes) {
+    const Vector vector = is_live ? Vector::load(x, (kUnpacks ? packed : placed) + at) : Vector{};
+    vector.store(out, (kUnpacks ? placed : packed) + at);
   }
 }
 
-template <int kPiece, int kWarps, bool kUnpacks, class A>
+template <int kVectorBytes, int kWarps, bool kUnpacks, class A>
 Status move_rows(const A& a, void*, Stream stream) {
-  return Launch<move_rows_kernel<kPiece, kWarps, kUnpacks>, 32 * kWarps>::run(
+  return Launch<move_rows_kernel<kVectorBytes, kWarps, kUnpacks>, 32 * kWarps>::run(
       ceil_div<int64_t>(a.rows, kWarps), stream, (const void*)a.x, a.out, (const int*)a.places,
       (const int*)a.live, int(a.rows), int(a.row_bytes));
 }

@@ -11,7 +11,7 @@ constexpr int kQuantizeThreads = kRangeSlots / 2;
 static_assert(kQuantizeThreads * sizeof(float4) == kRangeSlots * sizeof(float2),
               "a block reads all slots with one load a thread");
 
-// x / scale, correctly rounded: one Newton step from the correctly rounded reciprocal.
+// x / scale, correctly rounded: one Newton iteration from the correctly rounded reciprocal.
 __device__ inline float divide(float x, float scale, float reciprocal) {
   float estimate = x * reciprocal;
   return fmaf(fmaf(-estimate, scale, x), reciprocal, estimate);

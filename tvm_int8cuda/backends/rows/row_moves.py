@@ -38,11 +38,6 @@ class RowMoves(Backend[RowProblem, RowWarps]):
     takes = (QuantizeRows, PlaceTokens, MoveRows)
     config_kinds = (RowWarps,)
 
-    def refusal(self, problem: RowProblem, gpu: Gpu) -> str | None:
-        if not gpu.has_int8_tensor_cores:
-            return f"the kernels on rows need sm_75 or later, not {gpu.name}"
-        return None
-
     def configs(self, problem: RowProblem, gpu: Gpu, typical: RowProblem) -> list[RowWarps]:
         return [RowWarps(n) for n in ((4,) if isinstance(problem, PlaceTokens) else (4, 8, 2))]
 
@@ -53,6 +48,6 @@ class RowMoves(Backend[RowProblem, RowWarps]):
         if isinstance(problem, PlaceTokens):
             function = f"place_tokens<uint{bits}_t, {int(is_float)}, {problem.leading}>"
         else:
-            piece = alignment(problem.sizes["row_bytes"])
-            function = f"move_rows<{piece}, {config.warps}, {int(problem.unpacks)}>"
+            vector_bytes = alignment(problem.sizes["row_bytes"])
+            function = f"move_rows<{vector_bytes}, {config.warps}, {int(problem.unpacks)}>"
         return Kernel(problem, "rows/pack_tokens.cuh", function)

@@ -99,14 +99,14 @@ class TensorCore(TirBackend[Wmma]):
         )  # fmt: skip
         pipelines = ((128, 2), (64, 3), (128, 3), (256, 2)) if gpu.arch >= 80 else ()
         depths = (32, 16) if gpu.arch >= 80 and fragment == (16, 16) else (16,)
-        drawn = [
+        candidates = [
             Wmma(*fragment, *layout, tile_k, stages, depth)
             for layout in layouts
             for tile_k, stages in (*pipelines, (64, 1), (16, 1))
             for depth in depths
             if depth <= tile_k
         ]
-        legal = [c for c in drawn if not self.config_refusal(problem, c, gpu, typical)]
+        legal = [c for c in candidates if not self.config_refusal(problem, c, gpu, typical)]
 
         def estimate(c: Wmma) -> float:
             alone = 2 * c.shared_bytes > gpu.shared_bytes  # no second block hides its epilogue
@@ -148,11 +148,11 @@ class Dp4a(TirBackend[Dot4]):
     config_kinds = (Dot4,)
 
     def configs(self, problem: Gemm, gpu: Gpu, typical: Gemm) -> list[Dot4]:
-        drawn = [
+        candidates = [
             Dot4(*layout, depth)
             for layout, depth in itertools.product(((16, 8), (16, 4), (8, 4), (8, 1)), (32, 16))
         ]
-        return sorted(drawn, key=lambda c: _estimate(problem, c.tile, gpu))
+        return sorted(candidates, key=lambda c: _estimate(problem, c.tile, gpu))
 
     def prim_func(self, problem: Gemm, config: Dot4, gpu: Gpu) -> Any:
         from .dp4a import scheduled

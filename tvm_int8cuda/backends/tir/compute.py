@@ -1,4 +1,4 @@
-"""A GEMM problem as a TVM computation, and the schedule steps that both TIR backends share."""
+"""A GEMM problem as a TVM computation, and the scheduling that both TIR backends share."""
 
 from types import SimpleNamespace
 from typing import Any
@@ -92,7 +92,7 @@ def describe(problem: Gemm, padded: tuple[int, ...], shift_a: bool = False) -> A
     return te.create_prim_func([*t.values(), out])
 
 
-def share_out(s: Schedule, block: Any, threads: tuple[int, int], vector: int) -> None:
+def bind_to_threads(s: Schedule, block: Any, threads: tuple[int, int], vector: int) -> None:
     """Spreads a block's last two loops over threadIdx.y and threadIdx.x."""
     _, y, x, lanes = s.split(s.fuse(*s.get_loops(block)[-2:]), [None, *threads, vector])
     s.bind(y, "threadIdx.y")

@@ -16,11 +16,11 @@ using Launcher = Status(void* const* tensors, const int64_t* sizes, void* worksp
 
 // Before its include, a kernel's source defines `Arguments`, with a member for each of the
 // problem's slots and sizes: see backends/source.py. An absent operand is null.
-#define INT8CUDA_LAUNCHER(name, ...)                                                       \
+#define INT8CUDA_LAUNCHER(name, StreamType, ...)                                           \
   INT8CUDA_EXPORT Status name(void* const* tensors, const int64_t* sizes, void* workspace, \
                               void* stream) {                                              \
     return __VA_ARGS__(Arguments::from(tensors, sizes), workspace,                         \
-                       static_cast<cudaStream_t>(stream));                                 \
+                       StreamType(static_cast<cudaStream_t>(stream)));                     \
   }
 
 namespace int8cuda {

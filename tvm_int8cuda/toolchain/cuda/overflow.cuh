@@ -21,9 +21,9 @@ const OverflowWatch overflow_watch = {
 
 }  // namespace
 
-// The largest magnitudes of the low and of the high halves. NaN is passed over: it is no overflow.
+// The largest magnitudes in each position of these __half2. NaN is no overflow, so is ignored.
 template <int kWords>
-__device__ inline uint32_t loudest_halves(const uint32_t (&words)[kWords], uint32_t so_far = 0) {
+__device__ inline uint32_t max_abs_half2(const uint32_t (&words)[kWords], uint32_t so_far = 0) {
   __half2 most = reinterpret_cast<const __half2&>(so_far);
 #pragma unroll
   for (const uint32_t& word : words)
@@ -31,7 +31,7 @@ __device__ inline uint32_t loudest_halves(const uint32_t (&words)[kWords], uint3
   return reinterpret_cast<uint32_t&>(most);
 }
 
-// Of two halves that are not negative.
+// Takes a __half2 that is not negative.
 __device__ inline void report_overflow(uint32_t magnitudes) {
   static_assert(offsetof(IndexFault, table_rows) == 0, "the store below has no offset");
   asm volatile(

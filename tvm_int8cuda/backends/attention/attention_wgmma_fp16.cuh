@@ -1,8 +1,8 @@
-// softmax(Q·Kᵀ + mask)·V on Hopper's wgmma, for halves and any number of keys.
+// softmax(Q·Kᵀ + mask)·V on Hopper's wgmma, for fp16 and any number of keys.
 //
-// A block stays on its SM and takes one item after another: 64 queries of one head for each of its
+// A persistent block takes one item after another: 64 queries of one head for each of its
 // warpgroups. Chunks of K and V stream through an online softmax. While one chunk is worked on, the
-// next is on its way, be it of this item or of the next.
+// next is being fetched, even if it belongs to the next item.
 #pragma once
 #include <utility>
 
@@ -13,8 +13,8 @@ namespace int8cuda {
 
 // sums[64 × kColumns] (+)= a[64 × 16] · b, with the summed axis along b's rows or across them.
 template <int kColumns, cute::SM90::GMMA::Major kMajor, size_t... I>
-__device__ inline void multiply_halves(float (*sums)[4], const uint32_t (&a)[4], uint64_t b,
-                                       bool accumulate, std::index_sequence<I...>) {
+__device__ inline void wgmma_fp16(float (*sums)[4], const uint32_t (&a)[4], uint64_t b,
+                                  bool accumulate, std::index_sequence<I...>) {
   using namespace cute::SM90::GMMA;
   static_assert(kColumns % 32 == 0 && kColumns <= 128, "there is an atom of that width");
   using Atom = std::conditional_t<
@@ -27,13 +27,13 @@ __device__ inline void multiply_halves(float (*sums)[4], const uint32_t (&a)[4],
 }
 
 template <int kTiles>
-__device__ inline void pin_sums(float (&sums)[kTiles][4]) {
+__device__ inline void fence_sums(float (&sums)[kTiles][4]) {
 #pragma unroll
   for (int i = 0; i < 4 * kTiles; ++i) cute::warpgroup_fence_operand(sums[i / 4][i % 4]);
 }
 
 template <class C>
-struct HalfAttention : AttentionRows<C> {
+struct WgmmaFp16Attention : AttentionRows<C> {
   using Rows = AttentionRows<C>;
   using Rows::head, Rows::kRowBytes, Rows::lane, Rows::p;
   using typename Rows::Outputs, typename Rows::Queries;
@@ -44,14 +44,14 @@ struct HalfAttention : AttentionRows<C> {
   static constexpr int kDepth = kRowBytes % 128 ? 64 : 128, kPanels = kRowBytes / kDepth;
   static constexpr int kPanelBytes = kKeys * kDepth, kQueryPitch = kRowBytes + 16;
   // A ragged batch has code for each multiple of this many keys, with no branch inside.
-  static constexpr int kKeyStep = C::kRagged ? 32 : kKeys;
-  static_assert(!Rows::kInteger && C::kHeadSize % 32 == 0, "a head is whole panels of halves");
-  static_assert(kKeys <= 128, "a thread fetches the notes of one key at most");
+  static constexpr int kKeyMultiple = C::kRagged ? 32 : kKeys;
+  static_assert(!Rows::kInteger && C::kHeadSize % 32 == 0, "a head is whole panels of fp16");
+  static_assert(kKeys <= 128, "a thread fetches the metadata of one key at most");
 
   struct Shared {
     uint8_t k[2][kPanels * kPanelBytes], v[2][kPanels * kPanelBytes];
     uint8_t q[kThreads / 32][16 * kQueryPitch];  // each warp's own
-    typename Rows::template KeyNotes<kKeys> notes[2];
+    typename Rows::template KeyMetadata<kKeys> metadata[2];
     float2 ranges[kThreads / 32];
   };
 
@@ -74,7 +74,7 @@ struct HalfAttention : AttentionRows<C> {
     for (; item.index < items(); item.index += gridDim.x) {
       int nth, part;
       per_head(nth, part, item.index);
-      // Where a head's parts differ in cost, no block must always get the same one.
+      // Where a head's parts differ in cost, rotate them, so that the blocks stay balanced.
       if constexpr (!C::kOneChunk && (C::kRagged || C::kBand)) part = per_head.rem(part + nth);
       // The last rows come first: the kernel before has left those in L2.
       item.of = Rows::head_at(p.batch * p.heads - 1 - nth), item.first_query = part * kRows;
@@ -90,14 +90,15 @@ struct HalfAttention : AttentionRows<C> {
   }
 
   __device__ int used_keys(Head of, int first_key) const {
-    return C::kRagged ? min(ceil_div(of.length - first_key, kKeyStep) * kKeyStep, kKeys) : kKeys;
+    return C::kRagged ? min(ceil_div(of.length - first_key, kKeyMultiple) * kKeyMultiple, kKeys)
+                      : kKeys;
   }
 
   // Keys past the end repeat the last one: the mask gives them no weight.
   __device__ void fetch_chunk(Head of, int first_key, int stage) {
-    constexpr int kPieces = kDepth / 16, kRowsPerPass = kThreads / kPieces;
-    const int first = threadIdx.x / kPieces, byte = threadIdx.x % kPieces * 16;
-    const int at = kDepth == 64 ? swizzled(first, byte) : first * 128 + (byte ^ (first % 8 * 16));
+    constexpr int kCopiesPerRow = kDepth / 16, kRowsPerPass = kThreads / kCopiesPerRow;
+    const int first = threadIdx.x / kCopiesPerRow, byte = threadIdx.x % kCopiesPerRow * 16;
+    const int at = swizzled<kDepth>(first, byte);
     const uint8_t* k = Rows::first_key(of, p.k, p.k_pitch) + byte;
     const uint8_t* v = Rows::first_key(of, p.v, p.v_pitch) + byte;
     const int used = used_keys(of, first_key);
@@ -115,17 +116,17 @@ struct HalfAttention : AttentionRows<C> {
       }
     }
     if (threadIdx.x < kKeys)
-      Rows::fetch_key(shared.notes[stage], threadIdx.x, of, first_key + threadIdx.x);
+      Rows::fetch_metadata(shared.metadata[stage], threadIdx.x, of, first_key + threadIdx.x);
   }
 
   __device__ void fetch_item(const Item& item, int stage) {
-    constexpr int kPieces = kRowBytes / 16;
+    constexpr int kCopiesPerRow = kRowBytes / 16;
     fetch_chunk(item.of, item.keys.first, stage);
     if (!has_rows(item)) return;
     const uint8_t* q = Rows::first_query(item.of);
 #pragma unroll
-    for (int i = 0; i < kPieces / 2; ++i) {
-      const int row = (32 * i + lane) / kPieces, byte = (32 * i + lane) % kPieces * 16;
+    for (int i = 0; i < kCopiesPerRow / 2; ++i) {
+      const int row = (32 * i + lane) / kCopiesPerRow, byte = (32 * i + lane) % kCopiesPerRow * 16;
       const uint64_t query =
           unsigned(min(item.first_query + 16 * warp + row, Rows::queries(item.of) - 1));
       copy_to_shared<16>(shared.q[warp] + row * kQueryPitch + byte,
@@ -137,9 +138,10 @@ struct HalfAttention : AttentionRows<C> {
   __device__ void await_chunk(int first_key, int stage) {
     commit_copies();
     await_own_copies<0>();
-    auto& notes = shared.notes[stage];
+    auto& metadata = shared.metadata[stage];
     if (threadIdx.x < kKeys)
-      Rows::settle_key(notes, notes, threadIdx.x, first_key + threadIdx.x < Rows::keys(head));
+      Rows::convert_metadata(metadata, metadata, threadIdx.x,
+                             first_key + threadIdx.x < Rows::keys(head));
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
     __syncthreads();
   }
@@ -151,50 +153,50 @@ struct HalfAttention : AttentionRows<C> {
     __syncwarp();
   }
 
-  template <int kUsed = kKeyStep>
+  template <int kUsed = kKeyMultiple>
   __device__ void attend(Outputs& out, Queries& q, float (&maximum)[2], float (&total)[2],
                          int first_key, int stage) {
     if constexpr (kUsed < kKeys) {
       if (head.length - first_key > kUsed)
-        return attend<kUsed + kKeyStep>(out, q, maximum, total, first_key, stage);
+        return attend<kUsed + kKeyMultiple>(out, q, maximum, total, first_key, stage);
     }
-    float s[kUsed / 8][4], fading[2];
-    const uint64_t k = describe_tile<kDepth>(shared.k[stage]);
-    pin(q), pin_sums(s);
+    float s[kUsed / 8][4], rescale[2];
+    const uint64_t k = smem_descriptor<kDepth>(shared.k[stage]);
+    fence_operands(q), fence_sums(s);
     cute::warpgroup_arrive();
 #pragma unroll
     for (int byte = 0; byte < kRowBytes; byte += 32)
-      multiply_halves<kUsed, Major::K>(s, q[byte / 32],
-                                       k + (byte / kDepth * kPanelBytes + byte % kDepth) / 16,
-                                       byte > 0, std::make_index_sequence<kUsed / 2>());
+      wgmma_fp16<kUsed, Major::K>(s, q[byte / 32],
+                                  k + (byte / kDepth * kPanelBytes + byte % kDepth) / 16, byte > 0,
+                                  std::make_index_sequence<kUsed / 2>());
     cute::warpgroup_commit_batch();
     cute::warpgroup_wait<0>();
-    pin(q), pin_sums(s);
+    fence_operands(q), fence_sums(s);
 
 #pragma unroll
     for (int j = 0; j < kUsed / 8; ++j) {
       const int at = 8 * j + lane % 4 * 2;
-      Rows::finish_scores(s[j], s[j], shared.notes[stage], at, first_key + at);
+      Rows::finish_scores(s[j], s[j], shared.metadata[stage], at, first_key + at);
     }
-    Rows::template absorb<C::kOneChunk>(s, maximum, total, fading);
-    if constexpr (!C::kOneChunk) Rows::scale_rows(out, fading);
+    Rows::template online_softmax<C::kOneChunk>(s, maximum, total, rescale);
+    if constexpr (!C::kOneChunk) Rows::scale_rows(out, rescale);
     uint32_t weights[kUsed / 16][4];
 #pragma unroll
     for (int i = 0; i < kUsed / 16; ++i) Rows::pack_weights(weights[i], s, 2 * i, {1.0f, 1.0f});
 
-    const uint64_t v = describe_tile<kDepth>(shared.v[stage]);
-    pin(weights), pin_sums(out);
+    const uint64_t v = smem_descriptor<kDepth>(shared.v[stage]);
+    fence_operands(weights), fence_sums(out);
     cute::warpgroup_arrive();
 #pragma unroll
     for (int i = 0; i < kUsed / 16; ++i)
 #pragma unroll
       for (int panel = 0; panel < kPanels; ++panel)
-        multiply_halves<kDepth / 2, Major::MN>(
+        wgmma_fp16<kDepth / 2, Major::MN>(
             out + panel * kDepth / 16, weights[i], v + panel * kPanelBytes / 16 + i * kDepth,
             i > 0 || !C::kOneChunk, std::make_index_sequence<kDepth / 4>());
     cute::warpgroup_commit_batch();
     cute::warpgroup_wait<0>();
-    pin(weights), pin_sums(out);
+    fence_operands(weights), fence_sums(out);
   }
 
   __device__ void run() {
@@ -233,8 +235,8 @@ struct HalfAttention : AttentionRows<C> {
         continue;
       }
       if (has_rows(item)) {
-        Rows::scale_rows(
-            out, {Rows::share(1.0f, quad_sum(total[0])), Rows::share(1.0f, quad_sum(total[1]))});
+        Rows::scale_rows(out, {Rows::normalizer(1.0f, quad_sum(total[0])),
+                               Rows::normalizer(1.0f, quad_sum(total[1]))});
         Rows::store_fragments(out, row);
       }
       item = next;
@@ -244,10 +246,10 @@ struct HalfAttention : AttentionRows<C> {
 
 template <class C>
 __global__
-__launch_bounds__(HalfAttention<C>::kThreads, C::kOccupancy) void attention_halves_kernel(
+__launch_bounds__(WgmmaFp16Attention<C>::kThreads, C::kOccupancy) void attention_wgmma_fp16_kernel(
     const __grid_constant__ AttentionOperands p,
     const __grid_constant__ cutlass::FastDivmod per_head) {
-  using K = HalfAttention<C>;
+  using K = WgmmaFp16Attention<C>;
   extern __shared__ __align__(1024) uint8_t memory[];
   K kernel{{p}, *reinterpret_cast<typename K::Shared*>(memory), per_head};
   kernel.run();
@@ -257,10 +259,10 @@ __launch_bounds__(HalfAttention<C>::kThreads, C::kOccupancy) void attention_halv
 }
 
 template <class C, int kSharedBytes>
-Status attention_halves(const Arguments& arguments, void*, Stream stream) {
-  using K = HalfAttention<C>;
+Status attention_wgmma_fp16(const Arguments& arguments, void*, Stream stream) {
+  using K = WgmmaFp16Attention<C>;
   using L =
-      Launch<attention_halves_kernel<C>, K::kThreads, sizeof(typename K::Shared), kSharedBytes>;
+      Launch<attention_wgmma_fp16_kernel<C>, K::kThreads, sizeof(typename K::Shared), kSharedBytes>;
   const AttentionOperands p(arguments, 2);
   if (C::kOneChunk && p.keys > C::kKeys) return kTooManyKeys;
   int resident;
