@@ -12,6 +12,7 @@ from python_tests.product_cases import product_cases
 from python_tests.tail_cases import tail_cases
 from tvm_int8cuda.backends.harness import harness_unit
 from tvm_int8cuda.backends.joining import joint_unit
+from tvm_int8cuda.backends.registry import ALL_BACKENDS
 from tvm_int8cuda.problems import (
     Attention,
     Conv2d,
@@ -54,6 +55,16 @@ EPILOGUES = [
 ]
 RELU = Epilogue("int8", steps=("relu",))
 SHORTCUT = Epilogue("int8", steps=("residual", "relu"), residual_dtype="int8")
+
+
+def _kinds_under(kind):
+    """Those that no other kind derives from, and those that have an `op` of their own."""
+    below = [each for each in kind.__subclasses__() if each.__module__.startswith("tvm_int8cuda")]
+    own = {kind} if not below or "op" in vars(kind) else set()
+    return own.union(*map(_kinds_under, below))
+
+
+PROBLEM_KINDS = {each for b in ALL_BACKENDS for kind in b.takes for each in _kinds_under(kind)}
 
 
 @dataclass(frozen=True)

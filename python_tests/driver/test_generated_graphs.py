@@ -18,6 +18,7 @@ from python_tests.generator.case import (
 )
 from python_tests.generator.known import KNOWN, OUTPUTS_BEHIND_A_VIEW, a_length_made_of_quotients
 from python_tests.generator.together import faults, side_by_side
+from python_tests.kernel_cases import PROBLEM_KINDS
 from python_tests.llvm_runner import run_on_llvm
 from tvm_int8cuda.codegen.plan import Options, make_plan
 from tvm_int8cuda.codegen.relax.emit import to_module
@@ -97,10 +98,10 @@ def test_the_long_run_draws_every_kind_in_every_mode():
 
 def test_single_layers_reach_the_int8_kernels_and_the_generated_ones():
     plans = list(map(plan_of, LAYER_CASES[:200]))
-    assert {c.problem.op for plan in plans for c in plan.choices} >= {
-        *("gemm", "conv2d", "attention", "norm", "quantize", "range", "max_pool"),
-        *("grouped_conv2d", "depthwise_conv2d", "quantize_pixels", "generated"),
-    }
+    # The cases in kernel_cases.py run these, but single layers need not.
+    exempt = {"gemm_norm", "gemm_heads", "heads", "relative", "place_tokens", "move_rows"}
+    reached = {c.problem.op for plan in plans for c in plan.choices}
+    assert {kind.op for kind in PROBLEM_KINDS} - reached <= exempt
     described = " ".join(str(c.problem) for plan in plans for c in plan.choices)
     for form in ("> bias >", "> table >", "zero_points", "rounded rounded", "masked rounded"):
         assert form in described
