@@ -62,7 +62,7 @@ struct Stream {
   cudaStream_t raw;
 };
 
-// While a thread has one, its launches go there and not to the GPU: see runtime/replay.cuh.
+// While a thread has one, its launches go there and not to the GPU: see runtime/executor/.
 struct Recorder {
   // The size of each argument is in `bytes`, which ends with a zero.
   virtual void add(const cudaLaunchConfig_t& config, void* kernel, void** arguments,
@@ -85,12 +85,6 @@ cudaError_t enqueue(const cudaLaunchConfig_t* config, void (*kernel)(Parameters.
   }(given...);
 }
 
-// Leaves a kernel's need of shared memory in the built file, where runtime/container.py finds it.
-template <int kBytes>
-void note_shared_bytes() {
-  asm(".pushsection .int8cuda\n.ascii \"int8cuda shared bytes %c0;\"\n.popsection" ::"i"(kBytes));
-}
-
 namespace {
 
 // kDeclaredBytes is Kernel.shared_bytes in backends/base.py, which allows a little for padding.
@@ -106,7 +100,6 @@ struct Launch {
   static Status prepare(int* resident) {
     static std::atomic<int> known[kMaxDevices];
     int device, sms, per_sm;
-    note_shared_bytes<kSharedBytes>();
     INT8CUDA_TRY(cudaGetDevice(&device));
     if ((*resident = known[device % kMaxDevices])) return nullptr;
     INT8CUDA_TRY(
