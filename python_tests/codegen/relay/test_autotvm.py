@@ -23,6 +23,7 @@ from python_tests.codegen.relay.cases import (
 )
 from python_tests.kernel_cases import CASES
 from python_tests.onnx_builder import encoder
+from tvm_int8cuda.backends.attention.attention import FusedAttention
 from tvm_int8cuda.backends.registry import BACKENDS
 from tvm_int8cuda.codegen.relay import knobs, tasks
 from tvm_int8cuda.problems import Program, serial
@@ -59,7 +60,7 @@ def test_each_distinct_problem_is_a_task_with_numbers_for_knobs(bert):
     assert {task.name for task in products} == {"dense_cutlass.int8cuda"}
 
 
-def test_products_with_a_norm_inside_are_timed_in_the_form_that_wipes_their_board():
+def test_products_with_a_norm_inside_are_timed_in_the_form_that_clears_their_statistics():
     target = tvm_int8cuda.target("sm_90")
     module = tvm_int8cuda.relay_from_onnx(encoder(2, 768, 12)[0], "batch=8,seq=128")
     module = tvm_int8cuda.partition_for_int8cuda(module, target)
@@ -153,6 +154,23 @@ def test_a_released_log_keeps_its_configs(given):
         text = str(lowered).replace("\\", "")
         for name, value in dataclasses.asdict(config).items():
             assert f'"{name}": {str(value).lower()}' in text
+
+
+def test_the_numeric_knobs_of_a_released_log_keep_their_config():
+    written = {
+        "is_attention": 0,
+        "keys": 128,
+        "key_warps": 0,
+        "row_warps": 0,
+        "occupancy": 1,
+        "one_chunk": 0,
+        "is_attention_halves": 1,
+        "warpgroups": 3,
+    }
+    entity = [(name, "ot", value) for name, value in written.items()]
+    point = autotvm.ConfigEntity.from_json_dict({"index": 0, "code_hash": None, "entity": entity})
+    config = knobs.config_of(point, FusedAttention.config_kinds)
+    assert str(config) == "attention_halves keys=128 warpgroups=3 occupancy=1 one_chunk=False"
 
 
 @pytest.mark.gpu

@@ -100,11 +100,7 @@ def test_a_log_changes_the_backend_and_the_config_that_are_built(tmp_path):
     case, target = dense(), tvm_int8cuda.target(ARCH)
     tasks = tasks_of(case)
     assert set(tasks) == {*ours("dense", "cutlass", "cublas", "tensorcore"), "dense_int8.cuda"}
-    assert (
-        tasks["dense_cutlass.int8cuda"]
-        .config_space.get(0)["config"]
-        .val.startswith(("wgmma", "mma"))
-    )
+    assert "tile_n" in tasks["dense_cutlass.int8cuda"].config_space.space_map
     built = [embedded(exported(case.module, target, tmp_path))]
     for name, index in (("dense_cutlass.int8cuda", 1), ("dense_cublas.int8cuda", 0)):
         with as_best(tasks[name], tasks[name].config_space.get(index)):
