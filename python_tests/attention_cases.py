@@ -3,8 +3,8 @@
 import numpy as np
 
 from tvm_int8cuda.problems import Attention, PrepareHeads
-from tvm_int8cuda.problems.attention import UNBOUNDED
-from tvm_int8cuda.problems.relative import RelativeScores
+from tvm_int8cuda.problems.kinds.attention import UNBOUNDED
+from tvm_int8cuda.problems.kinds.relative import RelativeScores
 
 CAUSAL = (UNBOUNDED, 0)
 WGMMA, WGMMA_FP16 = {"kind": "attention_wgmma"}, {"kind": "attention_halves"}

@@ -8,7 +8,7 @@ from python_tests.onnx_builder import Builder
 from python_tests.similarity import similarity
 from tvm_int8cuda.codegen.plan import Options, make_plan
 from tvm_int8cuda.driver.verify import run_onnxruntime
-from tvm_int8cuda.problems.attention import UNBOUNDED
+from tvm_int8cuda.problems.kinds.attention import UNBOUNDED
 from tvm_int8cuda.support import dims
 from tvm_int8cuda.support.gpu import Gpu
 

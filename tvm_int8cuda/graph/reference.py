@@ -7,9 +7,9 @@ import numpy as np
 
 from ..problems import Window
 from ..problems.elementwise import ELEMENTWISE, REDUCTIONS
-from ..problems.norm import index_error
-from ..problems.product import exact_product
-from ..problems.quantize import dynamic_params
+from ..problems.kinds.norm import index_error
+from ..problems.kinds.product import exact_product
+from ..problems.kinds.quantize import dynamic_params
 from ..support.dims import Dim, largest
 from .ir import Node
 

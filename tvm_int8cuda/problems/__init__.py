@@ -1,19 +1,19 @@
 """The units of work that kernels do, each with its result in NumPy."""
 
-from .attention import Attention
 from .base import RANGE, Arrays, Problem, Spec
-from .convolutions import DepthwiseConv2d, GroupedConv2d, JoinedConv2d
 from .epilogue import Copy, Epilogue
-from .heads import PrepareHeads
-from .norm import Norm, Term
-from .pixels import QuantizePixels
-from .pool import MaxPool
-from .product import Conv2d, Gemm, Product
-from .program import Affine, Line, Operand, Program, Result
-from .quantize import DynamicQuantize, FindRange
-from .relative import RelativeScores
-from .row_moves import MoveRows, PlaceTokens, QuantizeRows
-from .tailed_gemms import HeadedGemm, NormedGemm
+from .kinds.attention import Attention
+from .kinds.convolutions import DepthwiseConv2d, GroupedConv2d, JoinedConv2d
+from .kinds.heads import PrepareHeads
+from .kinds.norm import Norm, Term
+from .kinds.pixels import QuantizePixels
+from .kinds.pool import MaxPool
+from .kinds.product import Conv2d, Gemm, Product
+from .kinds.program import Affine, Line, Operand, Program, Result
+from .kinds.quantize import DynamicQuantize, FindRange
+from .kinds.relative import RelativeScores
+from .kinds.row_moves import MoveRows, PlaceTokens, QuantizeRows
+from .kinds.tailed_gemms import HeadedGemm, NormedGemm
 from .window import Part, Window
 
 __all__ = [

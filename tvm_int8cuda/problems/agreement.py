@@ -2,14 +2,14 @@
 
 import numpy as np
 
-from .attention import Attention
 from .base import BYTES, Arrays, Problem
-from .pixels import QuantizePixels
-from .pool import MaxPool
-from .product import Product
-from .quantize import DynamicQuantize
+from .kinds.attention import Attention
+from .kinds.pixels import QuantizePixels
+from .kinds.pool import MaxPool
+from .kinds.product import Product
+from .kinds.quantize import DynamicQuantize
+from .kinds.tailed_gemms import TailedGemm
 from .steps import STEPS
-from .tailed_gemms import TailedGemm
 
 
 def disagreement(problem: Problem, got: Arrays, expected: Arrays) -> str | None:

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ..problems import Spec, serial
-from ..problems.norm import index_error
+from ..problems.kinds.norm import index_error
 from ..support import dims
 from ..support.dims import Symbol
 from ..support.errors import Int8CudaError, unknown_name

@@ -1,4 +1,4 @@
-// A norm, rotary positions and quantization for each head of Q, K and V: see problems/heads.py.
+// A norm, rotary positions and quantization for each head of Q, K and V: see problems/kinds/heads.py.
 //
 // kLanes neighbouring lanes hold a head, kVector columns each. A thread takes the same columns of
 // several heads of one token, so it reads their angles once.

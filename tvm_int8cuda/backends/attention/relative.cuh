@@ -1,4 +1,4 @@
-// Each query and each key times a vector for their distance: see problems/relative.py.
+// Each query and each key times a vector for their distance: see problems/kinds/relative.py.
 //
 // A block takes 64 × 64 scores. A warp multiplies 16 queries by the vectors of the 80 diagonals
 // that they meet there, and then 16 keys. The products are scattered into shared memory.

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ...problems.relative import RelativeScores
+from ...problems.kinds.relative import RelativeScores
 from ...support.gpu import Gpu
 from ..base import Backend, Config, Kernel
 from ..source import C_TYPES, config_struct

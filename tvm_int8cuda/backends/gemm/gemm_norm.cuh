@@ -1,4 +1,4 @@
-// The Hopper GEMM with the norm of its rows in the epilogue: see problems/tailed_gemms.py.
+// The Hopper GEMM with the norm of its rows in the epilogue: see problems/kinds/tailed_gemms.py.
 //
 // The blocks that hold parts of the same rows run side by side, and exchange their partial
 // statistics through L2. A cluster could do that too, but clusters of these sizes leave SMs idle.

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from ...problems import Gemm, HeadedGemm, NormedGemm
 from ...problems.base import BYTES
-from ...problems.tailed_gemms import BOARD_LINES, TailedGemm
+from ...problems.kinds.tailed_gemms import BOARD_LINES, TailedGemm
 from ...support import dims
 from ...support.gpu import Gpu
 from ..base import Backend, Kernel

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ...problems import Affine, Program
-from ...problems.program import GATHERING
+from ...problems.kinds.program import GATHERING
 from ...support import dims
 from ...support.dims import Dim
 from ...support.gpu import Gpu

@@ -44,49 +44,49 @@ __device__ auto spread(const First& first) {
   return fill<int, First::kChunks, kLanes>([&](int chunk, int i) { return first(chunk, 0) + i; });
 }
 
-// kPiece values lie side by side in memory: lanes, or with kAcross, chunks.
-template <class T, int kPiece, bool kAcross = false>
+// kVector values lie side by side in memory: lanes, or with kAcross, chunks.
+template <class T, int kVector, bool kAcross = false>
 struct Access {
-  using Piece = Packed<T, kPiece>;
+  using Vector = Packed<T, kVector>;
   using Held =
       std::conditional_t<std::is_same_v<T, __half>, float,
                          std::conditional_t<sizeof(T) < 4 && !std::is_same_v<T, bool>, int, T>>;
-  static_assert(Piece::kBytes <= 16, "a piece is one instruction");
+  static_assert(Vector::kBytes <= 16, "a vector is one instruction");
 
-  __device__ static Held get(const Piece& piece, int i) {
+  __device__ static Held get(const Vector& vector, int i) {
     if constexpr (std::is_floating_point_v<Held>) {
-      return piece.get(i);
+      return vector.get(i);
     } else if constexpr (sizeof(T) == 8) {
-      return piece.words[2 * i] | uint64_t(piece.words[2 * i + 1]) << 32;
+      return vector.words[2 * i] | uint64_t(vector.words[2 * i + 1]) << 32;
     } else {
       using Bits = std::conditional_t<std::is_same_v<T, bool>, uint8_t, T>;
-      return Bits(piece.words[i * sizeof(T) / 4] >> (8 * (i * sizeof(T) % 4)));
+      return Bits(vector.words[i * sizeof(T) / 4] >> (8 * (i * sizeof(T) % 4)));
     }
   }
 
   // Floats become bytes by saturating.
   template <class Value>
-  __device__ static Piece pack(const Value (&values)[kPiece]) {
+  __device__ static Vector pack(const Value (&values)[kVector]) {
     if constexpr (std::is_floating_point_v<Value>) {
-      return Piece::from(values);
+      return Vector::from(values);
     } else {
-      Piece piece{};
+      Vector vector{};
 #pragma unroll
-      for (int i = 0; i < kPiece; ++i) {
+      for (int i = 0; i < kVector; ++i) {
         if constexpr (sizeof(T) == 8) {
-          piece.words[2 * i] = values[i], piece.words[2 * i + 1] = values[i] >> 32;
+          vector.words[2 * i] = values[i], vector.words[2 * i + 1] = values[i] >> 32;
         } else {
           const uint32_t bits = values[i] & (~0u >> (32 - 8 * sizeof(T)));
-          piece.words[i * sizeof(T) / 4] |= bits << (8 * (i * sizeof(T) % 4));
+          vector.words[i * sizeof(T) / 4] |= bits << (8 * (i * sizeof(T) % 4));
         }
       }
-      return piece;
+      return vector;
     }
   }
 
   template <int kChunks, int kLanes>
   struct Order {
-    static_assert(kChunks * kLanes % kPiece == 0, "a tile is whole pieces");
+    static_assert(kChunks * kLanes % kVector == 0, "a tile is whole vectors");
     __device__ static int chunk(int i) { return kAcross ? i % kChunks : i / kLanes; }
     __device__ static int lane(int i) { return kAcross ? i / kChunks : i % kLanes; }
   };
@@ -96,15 +96,15 @@ struct Access {
     constexpr int kChunks = std::max(At::kChunks, Guard::kChunks);
     constexpr int kLanes = std::max(At::kLanes, Guard::kLanes);
     using O = Order<kChunks, kLanes>;
-    Piece pieces[kChunks * kLanes / kPiece] = {};
+    Vector vectors[kChunks * kLanes / kVector] = {};
 #pragma unroll
-    for (int i = 0; i < kChunks * kLanes; i += kPiece)
+    for (int i = 0; i < kChunks * kLanes; i += kVector)
       if (guard(O::chunk(i), O::lane(i)))
-        pieces[i / kPiece] = Piece::load(base, at(O::chunk(i), O::lane(i)));
+        vectors[i / kVector] = Vector::load(base, at(O::chunk(i), O::lane(i)));
     Tile<Held, kChunks, kLanes> tile;
 #pragma unroll
     for (int i = 0; i < kChunks * kLanes; ++i)
-      tile.values[O::chunk(i)][O::lane(i)] = get(pieces[i / kPiece], i % kPiece);
+      tile.values[O::chunk(i)][O::lane(i)] = get(vectors[i / kVector], i % kVector);
     return tile;
   }
 
@@ -113,14 +113,14 @@ struct Access {
                                                const Values& tile) {
     using O = Order<At::kChunks, At::kLanes>;
 #pragma unroll
-    for (int first = 0; first < At::kChunks * At::kLanes; first += kPiece) {
-      typename Values::Element values[kPiece];
+    for (int first = 0; first < At::kChunks * At::kLanes; first += kVector) {
+      typename Values::Element values[kVector];
 #pragma unroll
-      for (int i = 0; i < kPiece; ++i) values[i] = tile(O::chunk(first + i), O::lane(first + i));
+      for (int i = 0; i < kVector; ++i) values[i] = tile(O::chunk(first + i), O::lane(first + i));
       if (!guard(O::chunk(first), 0)) continue;
-      const Piece piece = pack(values);
-      if constexpr (kWatched) piece.watch_overflow();
-      reinterpret_cast<const Packed<uint8_t, Piece::kBytes>&>(piece).store(
+      const Vector vector = pack(values);
+      if constexpr (kWatched) vector.watch_overflow();
+      reinterpret_cast<const Packed<uint8_t, Vector::kBytes>&>(vector).store(
           base, int64_t(at(O::chunk(first), O::lane(first))) * sizeof(T));
     }
   }

@@ -7,7 +7,7 @@ import numpy as np
 
 from ...problems import Affine, Line
 from ...problems.base import BYTES
-from ...problems.program import GATHERING, OPERATORS
+from ...problems.kinds.program import GATHERING, OPERATORS
 from ...support import dims
 from ..base import alignment, ceil_div
 from .layout import Layout, Tiling

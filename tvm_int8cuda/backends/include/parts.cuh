@@ -1,4 +1,4 @@
-// An image whose channels lie in several tensors: see JoinedConv2d in problems/convolutions.py.
+// An image whose channels lie in several tensors: see JoinedConv2d in problems/kinds/convolutions.py.
 #pragma once
 #include <cstdint>
 

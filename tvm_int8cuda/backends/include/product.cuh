@@ -1,4 +1,4 @@
-// The operands and sizes of a GEMM or convolution: see problems/product.py.
+// The operands and sizes of a GEMM or convolution: see problems/kinds/product.py.
 #pragma once
 #include "../../toolchain/cuda/launch.cuh"
 #include "window.cuh"

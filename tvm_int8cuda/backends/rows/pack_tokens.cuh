@@ -1,4 +1,4 @@
-// Finding a padded batch's real tokens, and moving their rows: see problems/row_moves.py.
+// Finding a padded batch's real tokens, and moving their rows: see problems/kinds/row_moves.py.
 #pragma once
 #include <algorithm>
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from ...problems import FindRange
-from ...problems.quantize import FlatProblem
+from ...problems.kinds.quantize import FlatProblem
 from ...support.gpu import Gpu
 from ..base import Backend, Config, Kernel, alignment
 from ..source import C_TYPES

@@ -12,7 +12,7 @@ import numpy as np
 from ...graph import ops
 from ...graph.ir import Graph, Node
 from ...graph.kernels import base
-from ...problems.heads import partners
+from ...problems.kinds.heads import partners
 from ...support import dims
 from ..match import FLOAT_TYPES, either_order, shrink, static_params
 

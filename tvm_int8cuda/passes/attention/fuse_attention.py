@@ -8,8 +8,8 @@ from ...graph import ops
 from ...graph.ir import Graph, Node
 from ...graph.kernels import KernelCall, base, substitute
 from ...problems import Attention, RelativeScores
-from ...problems.attention import FLOAT_PROBABILITY_GAIN, AttentionScalars
 from ...problems.base import BYTES, floats
+from ...problems.kinds.attention import FLOAT_PROBABILITY_GAIN, AttentionScalars
 from ...strategy.selection import Strategy
 from ...support import dims
 from ...support.dims import Shape

@@ -13,8 +13,8 @@ import numpy as np
 
 from ...graph import ops
 from ...graph.ir import Node, in_order
-from ...problems.attention import UNBOUNDED
 from ...problems.elementwise import ELEMENTWISE
+from ...problems.kinds.attention import UNBOUNDED
 from ...support import dims
 from ...support.dims import Shape
 from ..match import keeps_matrix, shrink

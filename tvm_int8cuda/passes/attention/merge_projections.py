@@ -9,7 +9,7 @@ from ...graph import ops
 from ...graph.ir import Graph, Node
 from ...graph.kernels import KernelCall, base, upgrade
 from ...problems import Gemm
-from ...problems.heads import ReadsColumns
+from ...problems.kinds.heads import ReadsColumns
 from ...strategy.selection import Strategy
 from ...support import dims
 from .operands import side_by_side

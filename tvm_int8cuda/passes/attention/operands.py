@@ -16,7 +16,7 @@ from ...graph.ir import Graph, Node, Origin
 from ...graph.kernels import KernelCall, base
 from ...problems import PrepareHeads
 from ...problems.base import BYTES
-from ...problems.heads import PARTS, PartScalars
+from ...problems.kinds.heads import PARTS, PartScalars
 from ...strategy.selection import Strategy
 from ...support import dims
 from ...support.dims import Shape

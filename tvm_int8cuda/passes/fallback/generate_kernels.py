@@ -14,7 +14,7 @@ from ...graph.ir import Graph, Node
 from ...graph.kernels import KernelCall, base, substitute
 from ...problems import Program
 from ...problems.elementwise import ELEMENTWISE
-from ...problems.program import GATHERING, MAX_OPERANDS, MAX_RESULTS
+from ...problems.kinds.program import GATHERING, MAX_OPERANDS, MAX_RESULTS
 from ...strategy.selection import Strategy
 from ...support import dims
 from ..canonical.simplify import join_views

@@ -10,7 +10,7 @@ from ...graph.ir import Graph, Node
 from ...graph.kernels import KernelCall, base, upgrade
 from ...graph.pattern import Op, matches
 from ...problems import Conv2d, QuantizePixels
-from ...problems.pixels import PIXEL_BYTES
+from ...problems.kinds.pixels import PIXEL_BYTES
 from ...strategy.selection import Strategy
 from ..match import static_params
 

@@ -3,7 +3,7 @@
 from ...graph.ir import Graph, Node
 from ...graph.kernels import KernelCall, base, upgrade
 from ...problems import Conv2d, JoinedConv2d, Part
-from ...problems.convolutions import PART_SLOTS
+from ...problems.kinds.convolutions import PART_SLOTS
 from ...strategy.selection import Strategy
 from ...support import dims
 

@@ -8,7 +8,7 @@ from ...graph import ops
 from ...graph.ir import Graph, Node
 from ...graph.kernels import KernelCall, base
 from ...problems import Attention, Norm, Problem, Product, Program, QuantizeRows
-from ...problems.quantize import FlatProblem
+from ...problems.kinds.quantize import FlatProblem
 from ...strategy.selection import Strategy
 from .magnitudes import surely_fits_half
 

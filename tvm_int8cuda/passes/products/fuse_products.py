@@ -9,7 +9,7 @@ from ...graph.ir import Graph, Node
 from ...graph.kernels import KernelCall, substitute
 from ...graph.pattern import Op, rule
 from ...problems import Conv2d, DepthwiseConv2d, Epilogue, Gemm, GroupedConv2d, Product
-from ...problems.product import P
+from ...problems.kinds.product import P
 from ...strategy.selection import Strategy
 from ...support import dims
 from ..canonical.find_integer_products import describe

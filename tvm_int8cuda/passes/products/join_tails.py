@@ -12,8 +12,8 @@ from ...graph.kernels import KernelCall, base, steps_of, upgrade, with_steps
 from ...problems import Attention, Gemm, HeadedGemm, Norm, NormedGemm, PrepareHeads, Term
 from ...problems.base import floats
 from ...problems.epilogue import BoundStep
-from ...problems.heads import PARTS, PartScalars
-from ...problems.norm import NormScalars
+from ...problems.kinds.heads import PARTS, PartScalars
+from ...problems.kinds.norm import NormScalars
 from ...strategy.selection import Strategy
 from ...support import dims
 from ...support.dims import Dim

@@ -8,7 +8,7 @@ from ...graph.kernels import KernelCall, base, substitute
 from ...graph.reference import reduced_in
 from ...problems import Norm, Term
 from ...problems.base import floats
-from ...problems.norm import MAX_TERMS, NormScalars
+from ...problems.kinds.norm import MAX_TERMS, NormScalars
 from ...strategy.selection import Strategy
 from ...support import dims
 from ...support.dims import Dim, Shape

@@ -6,9 +6,9 @@ from ...graph import ops
 from ...graph.ir import Graph, Node
 from ...graph.kernels import KernelCall, base, substitute, upgrade
 from ...problems import Attention, DynamicQuantize, FindRange, Norm, Problem, Product
-from ...problems.attention import AttentionScalars
 from ...problems.base import floats
-from ...problems.norm import NormScalars
+from ...problems.kinds.attention import AttentionScalars
+from ...problems.kinds.norm import NormScalars
 from ...strategy.selection import Strategy
 from ..match import FLOAT_TYPES, params_source, static_params, unsmoothed
 

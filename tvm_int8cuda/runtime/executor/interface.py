@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from ...problems.norm import index_error
+from ...problems.kinds.norm import index_error
 from ...support.errors import Int8CudaError, overflow_error
 from ..context import primary_context
 

@@ -9,7 +9,7 @@ from ....graph import ops
 from ....graph.ir import VIEWS, Node
 from ....graph.reference import reduced_in
 from ....problems.elementwise import ELEMENTWISE, extremes
-from ....problems.program import GATHERING
+from ....problems.kinds.program import GATHERING
 from ....support import dims
 
 MOST_PARTS = 5  # of a concatenation: each may bring a tensor, a scale and a zero point

@@ -12,7 +12,7 @@ import numpy as np
 from ....graph.ir import Node
 from ....graph.kernels import base
 from ....problems.elementwise import ELEMENTWISE, extremes
-from ....problems.program import GATHERING
+from ....problems.kinds.program import GATHERING
 from ....support import dims
 from ....support.dims import Dim, Shape
 from .values import Grid, Index, Value, Variable, count_along, extent_of, flatten

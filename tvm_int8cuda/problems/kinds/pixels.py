@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..support.dims import Dim
-from .base import Arrays, Problem, Spec, middle, random_tensor, store
-from .window import Window
+from ...support.dims import Dim
+from ..base import Arrays, Problem, Spec, middle, random_tensor, store
+from ..window import Window
 
 PIXEL_BYTES = 4
 

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from ..support.dims import Dim
-from .base import Arrays, Problem, Spec
-from .window import Window
+from ...support.dims import Dim
+from ..base import Arrays, Problem, Spec
+from ..window import Window
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,10 @@ from typing import NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
-from ..support import dims
-from ..support.dims import Dim
-from .base import BYTES, Arrays, Problem, Spec, enabled, middle, store
-from .rows import LIVE, live_only, sample_operands, with_unwritten_rows
+from ...support import dims
+from ...support.dims import Dim
+from ..base import BYTES, Arrays, Problem, Spec, enabled, middle, store
+from ..rows import LIVE, live_only, sample_operands, with_unwritten_rows
 
 PARTS = ("x0", "x1", "x2")
 

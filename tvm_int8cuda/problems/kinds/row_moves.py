@@ -4,10 +4,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ..support import dims
-from ..support.dims import Dim
-from .base import Arrays, Problem, Spec, random_tensor
-from .rows import LIVE, RULE, live_only, quantize_groups, sample_operands, with_unwritten_rows
+from ...support import dims
+from ...support.dims import Dim
+from ..base import Arrays, Problem, Spec, random_tensor
+from ..rows import LIVE, RULE, live_only, quantize_groups, sample_operands, with_unwritten_rows
 
 
 @dataclass(frozen=True)

@@ -4,10 +4,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ..support import dims
-from ..support.dims import Dim
-from .base import RANGE, Arrays, Problem, Spec, random_tensor, range_of, store
-from .rows import LIVE, live_only, sample_operands, with_unwritten_rows
+from ...support import dims
+from ...support.dims import Dim
+from ..base import RANGE, Arrays, Problem, Spec, random_tensor, range_of, store
+from ..rows import LIVE, live_only, sample_operands, with_unwritten_rows
 
 
 def dynamic_params(values: np.ndarray) -> np.ndarray:

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from ..support import dims
-from ..support.dims import Dim, Shape
-from .base import Arrays, Problem, Spec, store
-from .elementwise import ELEMENTWISE, REDUCTIONS, Elementwise
+from ...support import dims
+from ...support.dims import Dim, Shape
+from ..base import Arrays, Problem, Spec, store
+from ..elementwise import ELEMENTWISE, REDUCTIONS, Elementwise
 from .norm import index_error
 
 MAX_OPERANDS, MAX_RESULTS = 16, 4

@@ -4,9 +4,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ..support import dims
-from ..support.dims import Dim
-from .base import Arrays, Problem, Spec
+from ...support import dims
+from ...support.dims import Dim
+from ..base import Arrays, Problem, Spec
 from .heads import PARTS, PrepareHeads
 from .norm import Norm
 from .product import Gemm

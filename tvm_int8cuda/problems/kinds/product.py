@@ -6,13 +6,13 @@ from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 
-from ..support import dims
-from ..support.dims import Dim, Shape
-from .base import BYTES, RANGE, Arrays, Problem, Spec, middle
-from .epilogue import Epilogue
-from .rows import GROUP, LIVE, RULE, live_only, sample_operands, with_unwritten_rows
-from .steps import STEPS
-from .window import Window
+from ...support import dims
+from ...support.dims import Dim, Shape
+from ..base import BYTES, RANGE, Arrays, Problem, Spec, middle
+from ..epilogue import Epilogue
+from ..rows import GROUP, LIVE, RULE, live_only, sample_operands, with_unwritten_rows
+from ..steps import STEPS
+from ..window import Window
 
 P = TypeVar("P", bound="Product")
 

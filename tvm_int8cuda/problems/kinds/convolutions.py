@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..support import dims
-from ..support.dims import Dim, Shape
-from .base import Arrays, Spec
+from ...support import dims
+from ...support.dims import Dim, Shape
+from ..base import Arrays, Spec
+from ..window import Part
 from .product import Conv2d, exact_product
-from .window import Part
 
 PART_SLOTS = ("a", "a1", "a2", "a3", "a4", "a5", "a6", "a7")  # Parts in backends/include/parts.cuh
 

@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..support import dims
-from ..support.dims import Dim
-from ..support.errors import Int8CudaError
-from .base import BYTES, RANGE, Arrays, Problem, Spec, enabled, middle, range_of, store
-from .rows import LIVE, RULE, live_only, quantize_groups, sample_operands, with_unwritten_rows
+from ...support import dims
+from ...support.dims import Dim
+from ...support.errors import Int8CudaError
+from ..base import BYTES, RANGE, Arrays, Problem, Spec, enabled, middle, range_of, store
+from ..rows import LIVE, RULE, live_only, quantize_groups, sample_operands, with_unwritten_rows
 
 MAX_TERMS = 4
 

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..support import dims
-from ..support.dims import Dim
-from .base import BYTES, RANGE, Arrays, Problem, Spec, enabled, middle, range_of, rungs, store
-from .rows import with_unwritten_rows
+from ...support import dims
+from ...support.dims import Dim
+from ..base import BYTES, RANGE, Arrays, Problem, Spec, enabled, middle, range_of, rungs, store
+from ..rows import with_unwritten_rows
 
 # Unquantized probabilities are scaled by this, which keeps small ones normal in fp16.
 FLOAT_PROBABILITY_GAIN = 4096.0

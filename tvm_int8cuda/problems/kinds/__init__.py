@@ -1,0 +1,1 @@
+"""One file for each kind of problem, or for a few that belong together."""
