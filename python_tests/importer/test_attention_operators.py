@@ -46,6 +46,15 @@ def multi_head(mask, **attributes):
     return build
 
 
+def causal_across(queries, keys):
+    def build(b):
+        q, k, v = projections(b, 32, 32, 32)
+        q, k, v = (b.Slice(x, [0], [n], [1]) for x, n in ((q, queries), (k, keys), (v, keys)))
+        return b.MultiHeadAttention(q, k, v, num_heads=2, unidirectional=1, **MS)
+
+    return build
+
+
 def grouped(lengths=(6, 6), packed=False, pairs=0, **attributes):
     def build(b):
         qkv = [*projections(b, 256), "", ""] if packed else projections(b, 128, 64, 64)
@@ -92,7 +101,10 @@ CONTRIB = {
     "no keys at all": contrib([0, 3]),
     "multi-head": multi_head(LEFT_PADDED, scale=0.3),
     "multi-head, causal, with lengths": multi_head([6, 2], unidirectional=1),
+    "causal, with more keys": causal_across(3, 6),
+    "causal, with more queries": causal_across(6, 3),
     "grouped": grouped(),
+    "grouped, padded, in a window": grouped((6, 2), local_window_size=2),
     "grouped, padded": grouped((6, 3)),
     "grouped, in a window": grouped(local_window_size=3),
     "grouped, packed, rotary": grouped(packed=True, pairs=16),

@@ -54,6 +54,12 @@ def capped(op: Operator, scores: Node) -> Node:
     return ops.multiply(ops.elementwise("tanh", ops.divide(scores, cap)), cap)
 
 
+def softmax_or_zeros(scores: Node) -> Node:
+    """Zeros in a row that is -inf throughout."""
+    weights = ops.scan("softmax", scores, -1)
+    return ops.elementwise("where", ops.elementwise("isnan", weights), 0, weights)
+
+
 def weigh(weights: Node, v: Node) -> Node:
     return ops.matmul(weights, _for_each_query_head(v, weights))
 
@@ -84,8 +90,7 @@ def _attention(op: Operator) -> list[Node]:
     if max(before, after) >= 0:
         band = within(q, k, *(side if side >= 0 else None for side in (before, after)))
         scores = ops.add(scores, additive(band, -np.inf, q.dtype))
-    weights = ops.scan("softmax", scores, -1)
-    stages += [scores, ops.elementwise("where", ops.elementwise("isnan", weights), 0, weights)]
+    stages += [scores, softmax_or_zeros(scores)]
     out = weigh(stages[-1], v)
     shown = stages[op.attribute("qk_matmul_output_mode", 0)]
     return [join_heads(out) if op[0].rank == 3 else out, k, v, shown]

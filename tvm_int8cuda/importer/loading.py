@@ -5,13 +5,12 @@ from pathlib import Path
 import onnx
 import onnx.inliner
 from google.protobuf.message import DecodeError
-from onnx.external_data_helper import ExternalDataInfo, uses_external_data
 
 from ..support.errors import Int8CudaError
 from ..support.files import PathLike
+from .external_data import external_tensors, load_external_data
 
 MOST_FILE_BYTES = 2**31 - 1  # protobuf's own limit
-MOST_WEIGHT_BYTES = 32 * 2**30
 MOST_NODES = 200_000
 MOST_NESTING = 32
 OLDEST_OPSET = 10  # the first with quantization
@@ -46,13 +45,6 @@ def parse_onnx(data: bytes, path: PathLike) -> onnx.ModelProto:
     return model
 
 
-def _external_tensors(graph: onnx.GraphProto) -> list[onnx.TensorProto]:
-    attributes = [attribute for node in graph.node for attribute in node.attribute]
-    own = [*graph.initializer, *(a.t for a in attributes if a.HasField("t"))]
-    in_branches = [t for a in attributes if a.HasField("g") for t in _external_tensors(a.g)]
-    return [*filter(uses_external_data, own), *in_branches]
-
-
 def input_names(path: PathLike) -> list[str]:
     graph = _parse(Path(path)).graph
     weights = {tensor.name for tensor in graph.initializer}
@@ -61,40 +53,8 @@ def input_names(path: PathLike) -> list[str]:
 
 def data_files(path: PathLike) -> set[Path]:
     """Where the model's external data lies."""
-    entries = [e for t in _external_tensors(_parse(Path(path)).graph) for e in t.external_data]
+    entries = [e for t in external_tensors(_parse(Path(path)).graph) for e in t.external_data]
     return {Path(path).parent / entry.value for entry in entries if entry.key == "location"}
-
-
-def _load_external_data(model: onnx.ModelProto, folder: Path) -> None:
-    total = 0
-    for tensor in _external_tensors(model.graph):
-        try:
-            info = ExternalDataInfo(tensor)
-        except ValueError as error:
-            raise Int8CudaError(f"the model is damaged: {error}. Export it again.") from error
-        # By name, not by target: model hubs' caches are made of symbolic links.
-        if Path(info.location).is_absolute() or ".." in Path(info.location).parts:
-            raise Int8CudaError(
-                f"the data of {tensor.name!r} lies outside the model's folder, in {info.location}. "
-                "Save the model again with its data beside it."
-            )
-        path, offset = folder / info.location, info.offset or 0
-        if not path.is_file():
-            raise Int8CudaError(
-                f"the model's data file {path} is missing. Copy it beside the model."
-            )
-        length = path.stat().st_size - offset if info.length is None else info.length
-        if (total := total + length) > MOST_WEIGHT_BYTES:
-            raise Int8CudaError(
-                "the model's weights are over the limit of 32 GiB. Split the model."
-            )
-        if length < 0 or offset + length > path.stat().st_size:
-            raise Int8CudaError(f"the model's data file {path} is truncated. Download it again.")
-        with path.open("rb") as file:
-            file.seek(offset)
-            tensor.raw_data = file.read(length)
-        tensor.data_location = onnx.TensorProto.DEFAULT
-        del tensor.external_data[:]
 
 
 def _check_size(model: onnx.ModelProto) -> None:
@@ -145,12 +105,12 @@ def load_onnx(source: PathLike | onnx.ModelProto) -> onnx.ModelProto:
         model = onnx.inliner.inline_local_functions(model)
     if not isinstance(source, onnx.ModelProto):
         try:
-            _load_external_data(model, Path(source).parent)
+            load_external_data(model, Path(source))
         except OSError as error:
             raise Int8CudaError(
                 f"cannot read {error.filename}: {error.strerror}. Check its permissions."
             ) from error
-    elif any(map(uses_external_data, model.graph.initializer)):
+    elif external_tensors(model.graph):
         raise Int8CudaError(
             "the model's external data is not loaded. Pass the file's path instead."
         )

@@ -15,6 +15,7 @@ from .attention import (
     rotate,
     rotate_input,
     scaled_scores,
+    softmax_or_zeros,
     split_heads,
     weigh,
     within,
@@ -46,12 +47,21 @@ def _key_mask(mask: Node, batch: dims.Dim, keys: dims.Dim) -> Node:
     return ops.elementwise("logical_and", keep, started)
 
 
+def _causal(q: Node, k: Node) -> Node:
+    """The last query sees every key, even where there are more keys than queries."""
+    if q.shape[2] == k.shape[2]:
+        return within(q, k, after=0)
+    rows = ops.reshape(ops.arange(q.shape[2]), (-1, 1))
+    is_last = ops.elementwise("equal", rows, ops.sizes(q.shape[2] - 1))
+    return ops.elementwise("logical_or", within(q, k, after=0), is_last)
+
+
 def _attend(op: Operator, qkv: list[Node], mask: Node | None, bias: Node | None) -> Node:
     q, k, v = qkv
     keep = _key_mask(mask, q.shape[0], k.shape[2]) if mask else ops.const(True)
     added = additive(keep, op.attribute("mask_filter_value", -10000.0), q.dtype)
     if op.attribute("unidirectional") and q.shape[2] != 1:
-        added = ops.elementwise("where", within(q, k, after=0), added, _lowest(q.dtype))
+        added = ops.elementwise("where", _causal(q, k), added, _lowest(q.dtype))
     scores = ops.add(scaled_scores(op, q, k), added)
     return join_heads(weigh(ops.scan("softmax", ops.add(scores, bias) if bias else scores, -1), v))
 
@@ -143,5 +153,8 @@ def _group_query_attention(op: Operator) -> list[Node]:
     window, last = op.attribute("local_window_size", -1), ops.cast(op[5], "int64")
     real = ops.elementwise("less_equal", ops.arange(k.shape[2]), ops.reshape(last, (-1, 1, 1, 1)))
     keep = ops.elementwise("logical_and", real, within(q, k, window - 1 if window > 0 else None, 0))
-    weights = ops.scan("softmax", ops.elementwise("where", keep, scores, _lowest(q.dtype)), -1)
+    if window > 0:  # a padded query's window may hold no real key, and then its result is 0
+        weights = softmax_or_zeros(ops.add(scores, additive(keep, -np.inf, q.dtype)))
+    else:
+        weights = ops.scan("softmax", ops.elementwise("where", keep, scores, _lowest(q.dtype)), -1)
     return [join_heads(weigh(weights, v)), k, v]

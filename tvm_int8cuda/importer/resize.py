@@ -5,7 +5,7 @@ Positions and weights are computed by the graph's operators, which fold unless a
 
 import functools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 
 import numpy as np
@@ -30,6 +30,7 @@ class Axis:
     length: Dim  # of the result
     scale: float | None  # None if it follows from free sizes
     region: tuple[float, float] = (0, 1)
+    by_sizes: bool = False  # the scale is exactly length / extent, which a float may not hold
 
     @property
     def ratio(self) -> Node:
@@ -61,10 +62,11 @@ def _axes(op: Operator) -> dict[int, Axis]:
     ops.require(
         len(sizes or scales or ()) == len(numbers), "it needs a scale or size for each axis"
     )
+    by_sizes = False
     if scales:
         sizes = list(map(_scaled_length, extents, scales))
     elif (policy := op.attribute("keep_aspect_ratio_policy", "stretch")) == "stretch":
-        scales = list(map(_ratio, extents, sizes))
+        scales, by_sizes = list(map(_ratio, extents, sizes)), True
     else:
         ops.require_size(not dims.symbols([*extents, *sizes]), f"{policy} needs fixed sizes")
         pick = min if policy == "not_larger" else max
@@ -75,8 +77,9 @@ def _axes(op: Operator) -> dict[int, Axis]:
     roi = op.numbers(1) if crops else [0] * len(numbers) + [1] * len(numbers)
     ops.require(len(roi or ()) == 2 * len(numbers), "its roi does not fit its axes")
     regions = zip(roi[: len(numbers)], roi[len(numbers) :], strict=True)
-    every = zip(numbers, map(Axis, extents, sizes, scales, regions), strict=True)
-    return {number: axis for number, axis in every if axis != Axis(axis.extent, axis.extent, 1)}
+    axes = map(functools.partial(Axis, by_sizes=by_sizes), extents, sizes, scales, regions)
+    every = zip(numbers, axes, strict=True)
+    return {n: x for n, x in every if (x.length, x.scale, x.region) != (x.extent, 1, (0, 1))}
 
 
 def _positions(mode: str, axis: Axis) -> Node:
@@ -108,30 +111,50 @@ def _index(position: Node, axis: Axis) -> Node:
     return ops.cast(clip(position, 0, _real(axis.extent - 1)), "int32")
 
 
-def _nearest(rounding: str, position: Node, axis: Axis) -> Node:
+def _exact_positions(mode: str, axis: Axis) -> tuple[Dim, Dim, Dim] | None:
+    """(step, start, parts), if output i lies at exactly (i * step + start) / parts."""
+    extent, length = axis.extent, axis.length
+    if mode == "align_corners":
+        return extent - 1, 0, dims.maximum(length - 1, 1)
+    if not axis.by_sizes or mode == "tf_crop_and_resize":
+        return None
+    starts = {"asymmetric": 0, "tf_half_pixel_for_nn": extent}
+    starts["pytorch_half_pixel"] = (extent - length) * dims.minimum(length - 1, 1)
+    return 2 * extent, starts.get(mode, extent - length), 2 * length
+
+
+def _nearest(rounding: str, mode: str, axis: Axis) -> Node:
+    """In integers where it can be: a rounded scale would move a tie to one side."""
     ways = {
         "floor": ("floor", 0),
         "ceil": ("ceil", 0),
-        "round_prefer_floor": ("ceil", -0.5),
-        "round_prefer_ceil": ("floor", 0.5),
+        "round_prefer_floor": ("ceil", -1),
+        "round_prefer_ceil": ("floor", 1),
     }
     ops.require(rounding in ways, f"nearest_mode={rounding!r} is not supported")
-    name, shift = ways[rounding]
-    return _index(ops.elementwise(name, ops.add(position, shift)), axis)
+    name, halves = ways[rounding]
+    if not (exact := _exact_positions(mode, axis)):
+        return _index(ops.elementwise(name, ops.add(_positions(mode, axis), halves / 2)), axis)
+    step, start, parts = exact
+    first = 2 * start + halves * parts + (2 * parts - 1 if name == "ceil" else 0)
+    tops = ops.add(ops.multiply(ops.arange(axis.length), ops.sizes(2 * step)), ops.sizes(first))
+    return ops.cast(
+        clip(ops.divide(tops, ops.sizes(2 * parts)), 0, ops.sizes(axis.extent - 1)), "int32"
+    )
 
 
 def _pick(x: Node, number: int, axis: Axis, rounding: str, mode: str) -> Node:
     """Whole repeats are a broadcast, which needs no indices."""
     if axis.scale and axis.scale % 1 == 0 and axis.region == (0, 1):
         times = int(axis.scale)
-        top = Axis(dims.largest(axis.extent), dims.largest(axis.length), axis.scale)
-        picked = _nearest(rounding, _positions(mode, top), top).value
+        top = replace(axis, extent=dims.largest(axis.extent), length=dims.largest(axis.length))
+        picked = _nearest(rounding, mode, top).value
         periodic = top == axis or mode not in ("align_corners", "tf_crop_and_resize")
         if periodic and np.array_equal(picked, np.arange(len(picked)) // times):
             spread = ops.reshape(x, ops.resized(x.shape, number, axis.extent, 1))
             copies = ops.broadcast(spread, ops.resized(x.shape, number, axis.extent, times))
             return ops.reshape(copies, ops.resized(x.shape, number, axis.length))
-    return ops.take(x, _nearest(rounding, _positions(mode, axis), axis), number)
+    return ops.take(x, _nearest(rounding, mode, axis), number)
 
 
 def _polynomial(x: Node, *coefficients: float) -> Node:
