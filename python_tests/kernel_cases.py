@@ -281,6 +281,10 @@ def _attention():
 def _norms_and_quantizers():
     for rows in (1, 5003):
         yield case(None, Norm(rows, 768, (Term("float16", rows), Term("int8", rows)), None, "int8"))
+    for rows, width, size, arch in ((5003, 768, 32, 90), (9, 384, 16, 89), (77, 1312, 32, 75)):
+        yield case(
+            None, Norm(rows, width, (Term("float16", rows),), None, "int8", rotation=size), arch
+        )
     tables = (
         Term("uint8", 3000, "int64", 99),
         Term("float16", 3000, "int32", 2),

@@ -70,6 +70,26 @@ struct NormRow {
     }
   }
 
+  // The Hadamard transform of each kRotation columns of a chunk, by all lanes that are inside it.
+  __device__ void rotate(int chunk) {
+    auto& v = values[chunk];
+    const int lanes = C::kWidth / kVector - 32 * chunk;
+    const unsigned mask = lanes < 32 ? (1u << lanes) - 1 : ~0u;
+#pragma unroll
+    for (int apart = 1; apart < C::kRotation; apart *= 2) {
+      const float sign = threadIdx.x & (apart / kVector) ? -1.0f : 1.0f;
+#pragma unroll
+      for (int i = 0; i < kVector; ++i) {
+        if (apart >= kVector) {
+          v[i] = fmaf(v[i], sign, __shfl_xor_sync(mask, v[i], apart / kVector));
+        } else if (!(i & apart)) {
+          const float a = v[i], b = v[i | apart];
+          v[i] = a + b, v[i | apart] = a - b;
+        }
+      }
+    }
+  }
+
   // Centres the row, unless for RMSNorm, and returns the reciprocal of its root mean square.
   __device__ float centre(float epsilon) {
     float sums[kChunks] = {}, sum = 0, squares = 0;
@@ -160,6 +180,7 @@ __global__ __launch_bounds__(32 *
 #pragma unroll
       for (int i = 0; i < C::kVector; ++i)
         v[i] = fmaf(v[i] * reciprocal, gamma[c].get(i), beta[c].get(i));
+      if constexpr (C::kRotation > 0) row.rotate(c);
       if constexpr (C::kRange) output.add(v);
       if constexpr (!std::is_void_v<typename C::Out>)
         output.store(Packed<typename C::Out, C::kVector>::from(v), p.out, index);

@@ -31,6 +31,10 @@ class FusedNorm(Backend[Norm, Rows]):
             return reason
         if problem.width > 4096:
             return "rows of more than 4096 elements do not fit a warp's registers"
+        if problem.rotation and (
+            problem.rotation not in (16, 32, 64) or problem.width % problem.rotation
+        ):
+            return f"it cannot rotate {problem.rotation} of {problem.width} columns at a time"
         return None
 
     def configs(self, problem: Norm, gpu: Gpu, typical: Norm) -> list[Rows]:
@@ -48,6 +52,7 @@ class FusedNorm(Backend[Norm, Rows]):
             "Width": problem.width,
             "Vector": _vector(problem.width),
             "Warps": config.warps,
+            "Rotation": problem.rotation,
             "OutZero": problem.out_zero,
             "Range": problem.range,
             "Smoothed": problem.smoothed,

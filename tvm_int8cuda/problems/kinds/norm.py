@@ -21,6 +21,14 @@ def index_error(index: int, table_rows: int, where: str = "an input") -> Int8Cud
     )
 
 
+def hadamard(size: int) -> np.ndarray:
+    """Sylvester's matrix of 1 and -1, for a power of two."""
+    matrix = np.ones((1, 1), "float32")
+    while len(matrix) < size:
+        matrix = np.block([[matrix, matrix], [matrix, -matrix]])
+    return matrix
+
+
 @dataclass(frozen=True)
 class Term:
     """Row r of the sum gets row r % period of this term, or that row's entry in a table."""
@@ -49,7 +57,7 @@ class Norm(Problem):
     """With NormScalars:
 
     sum = (term0 - zero0) * scale0 + (term1 - zero1) * scale1 + ...
-    out = layer_norm(sum) * gamma + beta
+    out = layer_norm(sum) * gamma + beta, then each `rotation` columns times hadamard(rotation)
     quantized = store(out * factors * gain), or with row_scales as rows.py says
     """
 
@@ -73,6 +81,7 @@ class Norm(Problem):
     unpacks: bool = False  # row r goes to places[r] of `out`, and is zeros if it is not live
     centres: bool = True  # RMSNorm does not subtract the mean
     sum_dtype: str | None = None  # a pre-norm model's residual stream goes on from the sum
+    rotation: int = 0  # spreads loud channels over their neighbours, so that one scale fits all
 
     @property
     def inputs(self) -> dict[str, Spec]:
@@ -138,6 +147,10 @@ class Norm(Problem):
         centred = total - total.mean(-1, keepdims=True) if self.centres else total
         deviation = np.sqrt(np.square(centred).mean(-1, keepdims=True) + epsilon)
         values = centred / deviation * operands["gamma"] + operands["beta"]
+        if self.rotation:
+            values = (values.reshape(-1, self.rotation) @ hadamard(self.rotation)).reshape(
+                total.shape
+            )
         values = live_only(values, operands)
         if self.unpacks:
             return {"out": store(values, str(self.out_dtype))[np.argsort(operands["places"])]}
@@ -157,7 +170,7 @@ class Norm(Problem):
 
     def sample(self, rng: np.random.Generator) -> Arrays:
         drawn = super().sample(rng)
-        scalars = [1e-5, 30, middle(self.quantized_dtype or "") - 7]
+        scalars = [1e-5, 30 / max(self.rotation, 1) ** 0.5, middle(self.quantized_dtype or "") - 7]
         for i, term in enumerate(self.terms):
             scalars += [0.02, middle(term.dtype) + 5] if term.dtype in BYTES else [1, 0]
             if term.index_dtype:
@@ -172,6 +185,7 @@ class Norm(Problem):
         extras = enabled(range=self.range, scales=self.row_scales)
         out = "+".join(filter(None, (self.out_dtype, self.quantized_dtype, *extras)))
         kind = enabled(ragged=self.ragged, rms=not self.centres)
-        words = [*kind, terms, ">", out, *enabled(unpacked=self.unpacks)]
+        words = [*kind, terms, ">", *enabled(rotated=self.rotation), out]
+        words += enabled(unpacked=self.unpacks)
         text = f"{self.rows} x {self.width} {' '.join(words)}"
         return f"{text}, sum {self.sum_dtype}" if self.sum_dtype else text
