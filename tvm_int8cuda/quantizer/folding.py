@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import onnx_ir as ir
@@ -19,10 +20,13 @@ class Fold:
     changed: list[ir.Value]  # the tensors whose values change with them
 
     def apply(self, net: Network, operation: np.ufunc, vector: np.ndarray) -> None:
+        operand = vector.astype("float32")
+
+        def changed(array: np.ndarray, axis: int) -> np.ndarray:
+            return np.moveaxis(operation(np.moveaxis(array, axis, -1), operand), -1, axis)
+
         for node, place, axis in self.constants:
-            old = node.inputs[place]
-            new = operation(np.moveaxis(array_of(old), axis, -1), vector.astype("float32"))
-            new = net.constant(np.moveaxis(new, -1, axis), f"{old.name}/smoothed")
+            new = net.derived(node.inputs[place], partial(changed, axis=axis), "smoothed")
             node.replace_input_with(place, new)
 
 

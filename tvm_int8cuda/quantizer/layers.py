@@ -22,6 +22,8 @@ class Site:
     layers: tuple[str, ...]
     label: str
     is_image: bool
+    shares_weights: bool = False  # with another site, so they must not be changed for this one
+    in_branch: bool = False  # of an If, which the samples may never take
 
     @property
     def key(self) -> tuple[str, bool]:

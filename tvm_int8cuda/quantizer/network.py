@@ -1,7 +1,7 @@
 """An ONNX model in onnx-ir, and the few edits that the recipes are made of."""
 
 import copy
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -9,6 +9,7 @@ import onnx
 import onnx_ir as ir
 
 Operand: TypeAlias = ir.Value | np.ndarray | np.generic
+LARGE = 2**16  # bytes of a constant
 
 
 def array_of(value: ir.Value | None) -> Any:
@@ -18,6 +19,10 @@ def array_of(value: ir.Value | None) -> Any:
 
 def is_constant(value: ir.Value | None) -> bool:
     return value is not None and value.is_initializer()
+
+
+def is_shared_matrix(value: ir.Value) -> bool:
+    return len(value.const_value.shape) > 1 and len(value.uses()) > 1
 
 
 def bias_of(node: ir.Node) -> ir.Value | None:
@@ -84,7 +89,29 @@ class Network:
     def constant(self, operand: Operand, stem: str) -> ir.Value:
         if isinstance(operand, ir.Value):
             return operand
-        value = ir.Value(name=self.unique_name(stem), const_value=ir.Tensor(np.asarray(operand)))
+        return self._initializer(ir.Tensor(np.asarray(operand)), stem)
+
+    def derived(
+        self,
+        source: ir.Value,
+        change: Callable[[np.ndarray], np.ndarray],
+        word: str,
+        shape: Sequence[int] | None = None,
+    ) -> ir.Value:
+        """A float constant made from another. A large one is computed anew whenever it is read.
+
+        So the weights are in memory only once, however often they are changed.
+        """
+        old, stem = source.const_value, f"{source.name}/{word}"
+        if old.nbytes <= LARGE:
+            return self.constant(change(old.numpy()), stem)
+        dims = ir.Shape(old.shape if shape is None else shape)
+        new = ir.LazyTensor(lambda: ir.Tensor(change(old.numpy())), ir.DataType.FLOAT, dims)
+        return self._initializer(new, stem)
+
+    def _initializer(self, tensor: ir.TensorProtocol, stem: str) -> ir.Value:
+        value = ir.Value(name=self.unique_name(stem), const_value=tensor)
+        value.dtype, value.shape = tensor.dtype, tensor.shape
         self.graph.register_initializer(value)
         return value
 

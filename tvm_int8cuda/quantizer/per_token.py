@@ -30,7 +30,7 @@ def _follows_activation(x: ir.Value) -> bool:
 
 
 def _columns(net: Network, site: Site) -> int:
-    return len(array_of(site.nodes(net)[0].inputs[1]))
+    return site.nodes(net)[0].inputs[1].const_value.shape[0]
 
 
 def has_groups(net: Network, site: Site) -> bool:

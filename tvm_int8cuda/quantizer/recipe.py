@@ -14,8 +14,19 @@ from .static import image_groups, write_static_images, write_static_product
 from .statistics import Statistics, gather
 
 Precision = Literal["static", "token", "float"]
+SCALES = ("token", "static")  # what users can ask for
+WORDS: dict[str, str] = {
+    "token": "with a scale for each token",
+    "static": "with static scales",
+    "float": "in float",
+}
 # Smoothing that cannot fold into constants costs a Mul, which smaller divisors do not repay.
 MIN_RUN_TIME_DIVISOR = 1.5
+
+
+def transformer_precisions(net: Network, sites: Sequence[Site]) -> dict[Site, Precision]:
+    """The default recipe for a transformer's products."""
+    return dict.fromkeys(sites, "token")
 
 
 def more_precise(site: Site, precision: Precision) -> Precision:
@@ -32,7 +43,13 @@ class Builder:
         tensors = dict.fromkeys(site.key for site in self._sites)
         tensors |= {(name, True): None for g in image_groups(self._net, self._sites) for name in g}
         self._statistics = gather(self._net, tensors, feeds)
-        self._changed = smooth(self._net, self._sites, self._statistics)
+        self._changed = smooth(
+            self._net, list(filter(self.has_seen, self._sites)), self._statistics
+        )
+
+    def has_seen(self, site: Site) -> bool:
+        """Whether a sample has reached it."""
+        return site.key in self._statistics
 
     def build(self, precisions: Mapping[Site, Precision]) -> Network:
         """Sites that are not named stay in float."""
@@ -42,7 +59,7 @@ class Builder:
         for site, precision in precisions.items():
             if precision == "token":
                 # The kernel that quantizes groups of columns cannot also scale each column.
-                if self._statistics and not has_groups(net, site):
+                if self.has_seen(site) and not has_groups(net, site):
                     self._smooth_at_run_time(net, site)
                 write_per_token(net, site)
             elif precision == "static" and not site.is_image:
@@ -57,7 +74,7 @@ class Builder:
         """Returns the range of what the site's layers then read."""
         seen = self._statistics[site.key]
         divisors = divisors_for(seen)
-        if seen.is_smoothed or divisors.max() < MIN_RUN_TIME_DIVISOR:
+        if seen.is_smoothed or site.shares_weights or divisors.max() < MIN_RUN_TIME_DIVISOR:
             return seen.low.min(), seen.high.max()
         nodes = site.nodes(net)
         smoothed = net.add("Mul", [nodes[0].inputs[0], np.reciprocal(divisors)], site.activation)

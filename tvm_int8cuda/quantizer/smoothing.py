@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from .folding import bias_fold, scale_fold, shift_folds
 from .layers import Site
-from .network import Network, array_of, readers
+from .network import Network, array_of, is_shared_matrix, readers
 from .statistics import Statistics
 
 OUTLIER_QUANTILE = 0.9
@@ -27,14 +27,18 @@ def divisors_for(statistics: Statistics) -> np.ndarray:
 def scale_weights(net: Network, site: Site, divisors: np.ndarray) -> None:
     """Multiplies the weights that each input channel meets."""
     for node in site.nodes(net):
-        weights, name = array_of(node.inputs[1]), node.inputs[1].name
+        weights = node.inputs[1]
         if node.op_type == "Conv":
             groups = node.attributes.get_int("group", 1)
-            factors = np.repeat(divisors.reshape(groups, -1), len(weights) // groups, 0)
+            factors = np.repeat(
+                divisors.reshape(groups, -1), weights.const_value.shape[0] // groups, 0
+            )
         else:
             factors = divisors
-        factors = np.expand_dims(factors, tuple(range(factors.ndim, weights.ndim)))
-        node.replace_input_with(1, net.constant(weights * factors, f"{name}/smoothed"))
+        factors = np.expand_dims(
+            factors, tuple(range(factors.ndim, len(weights.const_value.shape)))
+        )
+        node.replace_input_with(1, net.derived(weights, factors.__mul__, "smoothed"))
 
 
 def _centre(net: Network, site: Site, statistics: Statistics) -> list[ir.Value]:
@@ -56,7 +60,9 @@ def _centre(net: Network, site: Site, statistics: Statistics) -> list[ir.Value]:
 def _shrink_outliers(net: Network, site: Site, statistics: Statistics) -> list[ir.Value]:
     x, divisors = net.values[site.activation], divisors_for(statistics)
     fold = scale_fold(x, len(divisors), site.is_image)
-    if not fold or readers(x, but=site.layers):
+    if not fold or site.shares_weights or readers(x, but=site.layers):
+        return []
+    if any(is_shared_matrix(node.inputs[place]) for node, place, _ in fold.constants):
         return []
     fold.apply(net, np.divide, divisors)
     scale_weights(net, site, divisors)
