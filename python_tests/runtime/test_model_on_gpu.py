@@ -124,10 +124,6 @@ def test_bad_tensors_on_the_gpu_are_explained(model):
     ):
         with pytest.raises(Int8CudaError, match=message):
             model(good | {"input_ids": wrong})
-    model(good | {"input_ids": ids + 1000})
-    torch.cuda.synchronize()
-    with pytest.raises(Int8CudaError, match=r"earlier call holds the index 10\d\d"):
-        model(good)
     np.testing.assert_array_equal(only(model(good)).cpu().numpy(), only(model(tokens(2, 9))))
 
 

@@ -231,7 +231,8 @@ def test_a_restart_a_pickle_and_a_compiled_file_compile_nothing(monkeypatch, tmp
     sessions = [restarted, pickle.loads(pickle.dumps(first))]
     for each in sessions:
         each._runs.for_call(tokens(3, 9))[0].save(tmp_path / "m.so")
-    sessions += map(InferenceSession, (tmp_path / "m.so", (tmp_path / "m.so").read_bytes()))
+    sessions.append(InferenceSession(tmp_path / "m.so"))
+    sessions.append(InferenceSession((tmp_path / "m.so").read_bytes(), trust_code=True))
     for each in sessions:
         assert each.get_inputs() == first.get_inputs()
         assert each.get_modelmeta() == first.get_modelmeta()

@@ -13,7 +13,7 @@ from ..codegen.plan import Options, Plan, make_plan
 from ..importer.loading import data_files, input_names
 from ..passes.padding.skip_padding import PADDINGS
 from ..problems import Arrays
-from ..runtime.container import is_library, read_description
+from ..runtime.container import holds_code, is_library, read_description
 from ..runtime.signature import Signature
 from ..support import npz
 from ..support.errors import Int8CudaError, unknown_name
@@ -60,12 +60,8 @@ def add_model(parser: argparse.ArgumentParser, or_compiled: bool = False) -> Non
     add("--dump", metavar="DIR", help="write each pass's graph, the TVM module and the CUDA here")
 
 
-def is_compiled_file(path: str) -> bool:
-    return is_library(path) or path.endswith(".so")
-
-
 def is_compiled(args: argparse.Namespace) -> bool:
-    compiled = is_compiled_file(args.model)
+    compiled = holds_code(args.model)
     if compiled and (given := [name for name in _COMPILE_OPTIONS if getattr(args, name)]):
         raise Int8CudaError(
             f"{args.model} is compiled already, so --{given[0].replace('_', '-')} cannot apply. "
@@ -122,7 +118,7 @@ def check_output(path: str, args: argparse.Namespace) -> None:
     """It must be writable, and none of the files that the command reads."""
     check_writable(path, [getattr(args, name, None) for name in _FILES_READ])
     # Finding the model's data files parses all of it, so do that only if the output could be one.
-    if Path(path).is_file() and not is_library(path) and not is_compiled_file(args.model):
+    if Path(path).is_file() and not is_library(path) and not holds_code(args.model):
         check_writable(path, data_files(args.model))
 
 

@@ -12,6 +12,7 @@ from ..driver.verify.closeness import Comparison
 from ..driver.verify.outputs import WHOLE_MODEL
 from ..importer.loading import load_onnx
 from ..importer.outputs import keep_only
+from ..runtime.container import holds_code
 from ..support.errors import Int8CudaError
 from ..support.gpu import choose_gpu, devices, require_device
 from . import common
@@ -81,7 +82,7 @@ def _show_cost(cost: "Cost", least: float, has_real_inputs: bool) -> None:
 
 
 def main(args: argparse.Namespace) -> None:
-    if common.is_compiled_file(args.model):
+    if holds_code(args.model):
         raise Int8CudaError(
             f"{args.model} is compiled, and verify needs the ONNX file, for onnxruntime to run. "
             "Give that file, with the options that you compiled it with."

@@ -10,7 +10,7 @@ from ..strategy.choice import Choice
 from ..support import dims
 from ..toolchain.cache import digest
 
-_QUOTIENT = "({0} > 0 ? ({0}) / {1} : 0)"
+QUOTIENT = "({0} > 0 ? ({0}) / {1} : 0)"
 
 
 def name_of(choice: Choice) -> str:
@@ -46,7 +46,7 @@ def dispatcher(choice: Choice) -> str:
         return f"arguments[{order.index(slot)}]" if slot in order else "nullptr"
 
     def size(dim: dims.Dim) -> str:
-        return dims.spell(dim, lambda s: f"symbols[{problem.symbols.index(s)}]", _QUOTIENT)
+        return dims.spell(dim, lambda s: f"symbols[{problem.symbols.index(s)}]", QUOTIENT)
 
     # A backend takes a problem only if it has no result while an operand is empty.
     elements = dims.product(next(iter(problem.outputs.values())).shape)

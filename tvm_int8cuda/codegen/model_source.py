@@ -8,9 +8,14 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import tvm
 
+from ..runtime.signature import Signature
+from ..support import dims
 from ..toolchain.build import Unit
+from .dispatch import QUOTIENT
+from .faults import fault_check_unit, has_nan, spoiling_pattern
 
 ALIGNMENT = 512
 
@@ -65,20 +70,23 @@ def tensor_argument(dtype: Any, shape: Iterable[object]) -> str:
     return braced(["@", braced([int(kind.type_code), kind.bits, 1]), braced(shape)])
 
 
-def executor_unit(arch: int) -> Unit:
-    return Unit('#include "runtime/executor/executor.cuh"\n', arch, host_only=True)
+def executor_units(arch: int) -> list[Unit]:
+    executor = Unit('#include "runtime/executor/executor.cuh"\n', arch, host_only=True)
+    return [executor, fault_check_unit(arch)]
 
 
 class ModelSource:
-    def __init__(self) -> None:
+    def __init__(self, signature: Signature, can_fault: bool) -> None:
+        self._signature, self._can_fault = signature, can_fault
+        self._specs = [*signature.inputs.values(), *signature.outputs.values()]
+        self._symbols = dims.symbols(dim for x in signature.inputs.values() for dim in x.shape)
+        tensors = [Memory(0, f"f.tensors[{i}]", outer=True) for i in range(len(self._specs))]
+        self.inputs, self._outputs = (
+            tensors[: len(signature.inputs)],
+            tensors[len(signature.inputs) :],
+        )
         self._commands: list[_Command] = []
-        self._tensor_bytes: list[int] = []
         self._weight_offsets, self._weight_sizes, self._weight_bytes = list[int](), list[int](), 0
-
-    def callers_tensor(self, largest_bytes: int) -> Memory:
-        """The next of the inputs and then of the outputs."""
-        self._tensor_bytes.append(largest_bytes)
-        return Memory(0, f"f.tensors[{len(self._tensor_bytes) - 1}]", outer=True)
 
     def weight(self, size: int) -> Memory:
         """The next of those that the executor is opened with."""
@@ -90,11 +98,25 @@ class ModelSource:
     def add(self, name: str, text: str, buffers: Sequence[Buffer], recordable: bool) -> None:
         self._commands.append(_Command(name, text, buffers, recordable))
 
-    def add_copy(self, target: Buffer, source: Buffer, size: object) -> None:
-        text = f"to_status(cudaMemcpyAsync(@, @, {size}, cudaMemcpyDefault, f.stream))"
-        self.add("copy", text, [target, source], recordable=False)
+    def finish(self, results: Sequence[Buffer]) -> None:
+        """Kernels write outputs in place. One that is also an input, a weight or another is copied."""
+        specs, spoiled = self._signature.outputs.values(), []
+        for result, memory, spec in zip(results, self._outputs, specs, strict=True):
+            size = self._spelled(dims.product(spec.shape) * np.dtype(spec.dtype).itemsize)
+            spoiled.append(braced(["@", size, f"{spoiling_pattern(spec.dtype)}u"]))
+            if result.memory.address:
+                text = f"to_status(cudaMemcpyAsync(@, @, {size}, cudaMemcpyDefault, f.stream))"
+                self.add("copy", text, [Buffer(memory), result], recordable=False)
+            else:
+                result.memory, result.offset = memory, 0
+        if self._can_fault:
+            text = f"check_faults(f, {int(self._signature.narrows)}, {braced(spoiled)})"
+            self.add("check_faults", text, [*map(Buffer, self._outputs)], recordable=True)
 
-    def text(self, symbols: int, inputs: int) -> str:
+    def _spelled(self, dim: dims.Dim) -> str:
+        return dims.spell(dim, lambda s: f"f.symbols[{self._symbols.index(s)}]", QUOTIENT) or "0"
+
+    def text(self) -> str:
         """To follow the declarations of all that the commands call."""
         workspace_bytes = 0
         for memory in (buffer.memory for each in self._commands for buffer in each.buffers):
@@ -104,12 +126,20 @@ class ModelSource:
         tables = {
             "weight_offsets": self._weight_offsets,
             "weight_sizes": self._weight_sizes,
-            "largest_bytes": self._tensor_bytes,
+            "largest_bytes": [spec.largest_bytes for spec in self._specs],
         }
         kinds = "".join(command.kind for command in self._commands)
         names = [f'"{command.name}"' for command in self._commands]
-        commands = braced([symbols, len(self._tensor_bytes), f'"{kinds}"', "run_command"])
-        numbers = inputs, len(self._weight_sizes), self._weight_bytes, workspace_bytes
+        commands = braced([len(self._symbols), len(self._specs), f'"{kinds}"', "run_command"])
+        has_nans = all(has_nan(spec.dtype) for spec in self._signature.outputs.values())
+        must_wait = int(self._can_fault and not has_nans)
+        numbers = (
+            len(self.inputs),
+            len(self._weight_sizes),
+            must_wait,
+            self._weight_bytes,
+            workspace_bytes,
+        )
         lines = [
             "namespace int8cuda {",
             "static Status run_command(const CommandList&, int command, const Frame& f) {",

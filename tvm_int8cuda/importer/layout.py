@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ..graph import ops
-from ..graph.ir import Node
+from ..graph.ir import Node, in_order
 from ..graph.kernels import base
 from ..graph.sizes import decide_less
 from ..support import dims
@@ -156,6 +156,9 @@ def _slice(op: Operator) -> Node:
     return x
 
 
+_NOWHERE = 2**31  # past the end of any tensor
+
+
 @converts("Gather")
 def _gather(op: Operator) -> Node:
     return ops.take(op[0], op[1], op.attribute("axis", 0))
@@ -165,12 +168,26 @@ def _positions(length: Dim, axis: int, rank: int) -> Node:
     return ops.reshape(ops.arange(length), ops.resized((1,) * rank, axis, length))
 
 
+def _checked(index: Node, extent: Dim) -> Node:
+    """Counted from the start. One that is outside the axis must not land in another row."""
+    if any(node.op == "input" for node in in_order([index])):
+        return ops.take(ops.arange(extent), index, 0)
+    # Elementwise, so that passes can follow it. The lookup that it goes into refuses _NOWHERE.
+    size = ops.sizes(extent)
+    inside = ops.elementwise("floor_mod", index, size)
+    turned = ops.elementwise(
+        "where", ops.elementwise("less", index, 0), ops.add(index, size), index
+    )
+    is_inside = ops.elementwise("equal", inside, turned)
+    return ops.elementwise("where", is_inside, inside, ops.const(_NOWHERE, "int64"))
+
+
 def _gather_flat(x: Node, indices: list[Node], shared: int = 0) -> Node:
     """x[indices[0], indices[1], ...] past its `shared` axes, with the indices broadcast together."""
     flat = ops.const(0, "int64")
     for index, extent in zip(indices, x.shape[shared:], strict=False):
         if base(index).op != "arange" or index.size != extent:
-            index = ops.elementwise("floor_mod", ops.cast(index, "int64"), ops.sizes(extent))
+            index = _checked(ops.cast(index, "int64"), extent)
         flat = ops.add(ops.multiply(flat, ops.sizes(extent)), index)
     rows = ops.reshape(x, (*x.shape[:shared], -1, *x.shape[shared + len(indices) :]))
     return ops.take(rows, flat, shared)

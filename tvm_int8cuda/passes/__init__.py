@@ -17,6 +17,7 @@ from .canonical.find_token_scales import find_token_scales
 from .canonical.join_pads import join_pads
 from .canonical.simplify import simplify
 from .canonical.widen_fp16 import widen_fp16
+from .fallback.check_lookups import check_lookups
 from .fallback.generate_kernels import generate_kernels
 from .fallback.infinite_extremes import allow_infinite_extremes
 from .fallback.note_leftovers import note_leftovers
@@ -96,6 +97,7 @@ def _improve_kernels(run: Callable[..., None], strategy: Strategy, half: bool) -
 
 def _finish(run: Callable[..., None], strategy: Strategy, half: bool) -> None:
     """Generates kernels for the rest. Tails join last, as earlier passes know only plain GEMMs."""
+    run(check_lookups)
     run(generate_kernels, strategy)
     if half:
         run(narrow_floats, strategy)

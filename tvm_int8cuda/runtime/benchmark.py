@@ -31,7 +31,7 @@ def latency(model: Model, inputs: Arrays, seconds: float = 0.5) -> float:
 def profile(model: Model, inputs: Arrays) -> list[dict[str, Any]]:
     """Each distinct kernel, timed by itself on the data that it gets in the model."""
     entries = {entry["call"]: entry for entry in model.inspect()["kernels"] if "call" in entry}
-    entries["copy"] = {"op": "copy", "backend": "cuda"}
+    entries |= {name: {"op": name, "backend": "cuda"} for name in ("copy", "check_faults")}
     rows: dict[str, dict[str, Any]] = {}
     for name, seconds in model._start().time_commands(inputs):
         entry = entries.get(name, {"op": name.removeprefix("tvmgen_default_"), "backend": "tvm"})

@@ -7,6 +7,8 @@ So the description can be read, and the version and checksum checked, before any
 
 import json
 import os
+import shutil
+import tempfile
 import zlib
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -26,6 +28,36 @@ def is_library(path: PathLike) -> bool:
         return False
 
 
+def holds_code(path: PathLike, trusted: bool = False) -> bool:
+    """Whether to open it as a compiled file. Its name or the caller must say so, as it is code."""
+    if os.fspath(path).endswith(".so"):
+        return True
+    if not (is_code := is_library(path)) or trusted:
+        return is_code
+    raise Int8CudaError(
+        f"{path} is native code, and is not named so. If it is a compiled model that you trust, "
+        "give it a name that ends in .so, or in Python pass trust_code=True."
+    )
+
+
+def private_copy(path: PathLike) -> BinaryIO:
+    """It has no name, so nothing can change it."""
+    try:
+        source = Path(path).open("rb")  # noqa: SIM115
+    except OSError as error:
+        raise Int8CudaError(f"cannot read {path}: {error.strerror}. Check the path.") from error
+    try:
+        with source:
+            copy = tempfile.TemporaryFile()  # noqa: SIM115
+            shutil.copyfileobj(source, copy, 1 << 22)
+            copy.flush()
+    except OSError as error:
+        raise Int8CudaError(
+            f"cannot write to {tempfile.gettempdir()}: {error.strerror}. Free some space, or set TMPDIR."
+        ) from error
+    return copy
+
+
 def _checksum(file: BinaryIO, library_bytes: int, description: dict[str, Any]) -> int:
     """Of the library and of the rest of the description."""
     rest = {key: value for key, value in description.items() if key != "crc32"}
@@ -43,10 +75,11 @@ def append_description(library: Path, description: dict[str, Any]) -> None:
         file.write(text + len(text).to_bytes(8, "little") + MAGIC)
 
 
-def read_description(path: PathLike) -> dict[str, Any]:
-    """Also checks the whole file, unless it is from before there were checksums."""
+def read_description(path: PathLike, name: PathLike | None = None) -> dict[str, Any]:
+    """Also checks the whole file, unless it is from before there were checksums. Errors use `name`."""
+    name = name or path
     truncated = Int8CudaError(
-        f"{path} is truncated or stripped, or is not a compiled model. Make one with `tvm-int8cuda compile`."
+        f"{name} is truncated or stripped, or is not a compiled model. Make one with `tvm-int8cuda compile`."
     )
     try:
         with Path(path).open("rb") as file:
@@ -59,16 +92,16 @@ def read_description(path: PathLike) -> dict[str, Any]:
             description = json.loads(file.read(length))
             if description["format"] > FORMAT:
                 raise Int8CudaError(
-                    f"{path} has file format {description['format']}; this release reads up to "
+                    f"{name} has file format {description['format']}; this release reads up to "
                     f"{FORMAT}. Upgrade tvm-int8cuda, or compile the model again."
                 )
             stored = description.get("crc32")
             if stored is not None and stored != _checksum(file, library_bytes, description):
                 raise Int8CudaError(
-                    f"{path} is damaged: its checksum does not match. Copy or compile it again."
+                    f"{name} is damaged: its checksum does not match. Copy or compile it again."
                 )
     except OSError as error:
-        raise Int8CudaError(f"cannot read {path}: {error.strerror}. Check the path.") from error
+        raise Int8CudaError(f"cannot read {name}: {error.strerror}. Check the path.") from error
     except (ValueError, KeyError, TypeError) as error:
         raise truncated from error
     return description

@@ -16,7 +16,7 @@ from ..support.shape_text import Shapes
 from ..support.tvm_version import is_relay_generation
 from ..toolchain.libraries import load_library
 from ..toolchain.tvm_loader import import_tvm
-from .container import FORMAT, read_description
+from .container import FORMAT, private_copy, read_description
 from .context import current_device, on_gpu
 from .failures import explained
 from .report import Report
@@ -39,10 +39,9 @@ class Model:
     ) -> None:
         if not isinstance(workspaces, int) or workspaces < 1:
             raise Int8CudaError(f"workspaces is {workspaces!r}. Give a whole number of 1 or more.")
-        self._description = read_description(path)
+        self._file = private_copy(path)  # so that the model stays whole if the file is written over
+        self._description = read_description(self._contents, name=path)
         self._signature = Signature.from_json(self._description["signature"])
-        # Held open, so that the model stays whole if the file is replaced or removed.
-        self._file = Path(path).open("rb")  # noqa: SIM115
         self._device, self._workspaces = device, workspaces
         self._session: Session | None = None
 
@@ -139,7 +138,7 @@ class Model:
 
             executor = open_stored(library, self._signature, device, self._workspaces)
         else:
-            executor = open_executor(library, device, self._workspaces, self._signature.narrows)
+            executor = open_executor(library, device, self._workspaces)
         return Session(executor, self._signature, device)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from . import watcher
 from .context import on_gpu
 from .executor import interface
 from .executor.interface import Executor, Request, fault_error
@@ -26,7 +27,6 @@ class Session:
         self._outputs = [(name, spec.dtype) for name, spec in signature.outputs.items()]
         self._torch: Torch | None = None
         self._torch_types: list[Any] = []
-        self._captured: list[Any] = []
 
     def call(self, inputs: dict[str, Any]) -> dict[str, Any]:
         try:
@@ -114,11 +114,11 @@ class Session:
         request = self._executor.request(
             stream, sizes, addresses, host_bytes if any(host_bytes) else ()
         )
-        self._submit(request, library)
         if isinstance(library, Dlpack):
-            library.wait()
-            if self._executor.take_fault(request):
-                raise fault_error(request, interface.FAULT_IN_THIS_CALL)
+            request[interface.FLAGS] |= interface.WAIT
+        elif library:
+            watcher.watch(self._executor)
+        self._submit(request, library)
         return outputs
 
     def _suits(self, buffer: Any, shape: tuple[int, ...], dtype: str) -> bool:
@@ -129,13 +129,18 @@ class Session:
 
     def _submit(self, request: Request, library: Library | None, keep: object = None) -> None:
         """`keep` is what the request's addresses point into."""
-        outcome = self._executor.run(request)
+        if (outcome := self._executor.run(request)) == interface.DONE:
+            return
         if outcome == interface.NEEDS_WORKSPACE and library:
             # PyTorch keeps what is allocated during a capture for as long as the graph lives.
             workspace = library.empty((self._executor.workspace_bytes or 1,), "uint8")
             if isinstance(library, Cupy):
-                self._captured.append(workspace)
+                self._executor.captured_tensors += (workspace,)
             request[interface.WORKSPACE] = library.address(workspace)
             self._submit(request, None)
-        elif outcome:
-            raise fault_error(request, outcome)
+        elif outcome == interface.CAPTURED:
+            watcher.watch(self._executor, captured=True)
+        elif outcome == interface.DONE_AFTER_FAULT:
+            self._executor.log_faults()
+        else:
+            raise fault_error(request)

@@ -19,8 +19,9 @@ from ..runtime.context import current_device
 from ..runtime.layout import Extents
 from ..runtime.model import Model
 from ..runtime.signature import Signature
+from ..support.child import in_child
 from ..support.errors import Int8CudaError, unknown_name
-from ..support.gpu import Gpu, choose_gpu, devices, require_device
+from ..support.gpu import Gpu, choose_gpu, devices, require_device, would_start_cuda
 from ..support.shape_text import Shapes, parse_shapes
 from ..support.tracing import log
 from ..toolchain.build import ToolError
@@ -77,9 +78,31 @@ class Builds:
     def compile_if_all_is_known(self) -> None:
         known = self._given.most | self._given.fixed
         free = [d for x in self._inputs.values() for d in declared_dimensions(x, None)]
-        if all(isinstance(d, int) or d in known for d in free) and (self._arch or devices()):
-            most = {name: size for name, size in known.items() if name not in self._given.fixed}
-            self._held = [self._build(Limits(self._given.fixed, most), {})]
+        if not all(isinstance(d, int) or d in known for d in free):
+            return
+        most = {name: size for name, size in known.items() if name not in self._given.fixed}
+        limits = Limits(self._given.fixed, most)
+        if not would_start_cuda():
+            if self._arch or devices():
+                self._held = [self._build(limits, {})]
+        elif not self._on_cpu:
+            self._build_in_child(limits)
+
+    def _build_in_child(self, limits: Limits) -> None:
+        """CUDA does not survive a fork, and a server may fork its workers after making a session."""
+        found = () if self._arch else in_child(devices)
+        if not self._arch and (self._device or 0) >= len(found):
+            return  # the first call says what is missing
+        gpu = Gpu.named(self._arch) if self._arch else found[self._device or 0].gpu
+
+        def compiled() -> Model:
+            log.warning("compiling the model for %s, for %s", gpu.name, limits)
+            options = replace(self._options, shapes=limits.fixed, max_shapes=limits.most)
+            return in_child(functools.partial(_compile, *_pieces(self.model), gpu, options))
+
+        path = Store(self.model, self._options, self._given, gpu).file(limits, compiled)
+        model = Model(path, self._device)
+        self._held = [_Build(limits, gpu, model._signature, model)]
 
     def for_call(self, inputs: Mapping[str, Any]) -> tuple[Model | Plan, dict[str, Any]]:
         """What runs these inputs, and those of them that it takes."""
@@ -179,6 +202,21 @@ class Builds:
         )
         model = Model(path, self._device)
         return _Build(limits, self._gpu, checked(model._signature), model)
+
+
+def _pieces(model: onnx.ModelProto) -> tuple[onnx.ModelProto, list[onnx.TensorProto]]:
+    """Without its weights, and those, as a whole model may be too large to pickle."""
+    bare = onnx.ModelProto()
+    bare.CopyFrom(model)
+    bare.graph.ClearField("initializer")
+    return bare, list(model.graph.initializer)
+
+
+def _compile(
+    model: onnx.ModelProto, weights: list[onnx.TensorProto], gpu: Gpu, options: Options
+) -> Model:
+    model.graph.initializer.extend(weights)
+    return compile_plan(make_plan(model, gpu, options))
 
 
 def _shape_of(name: str, value: Any) -> Extents:

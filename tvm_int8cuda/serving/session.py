@@ -12,7 +12,7 @@ import onnx
 from ..codegen.plan import Options, Plan
 from ..codegen.signature import metadata_of
 from ..importer.loading import load_onnx, parse_onnx
-from ..runtime.container import is_library
+from ..runtime.container import holds_code
 from ..runtime.model import Model, model_of_bytes
 from ..support.errors import Int8CudaError, unknown_name
 from ..support.files import PathLike
@@ -46,7 +46,9 @@ def _read_device(device: str | int) -> tuple[bool, int | None]:
 def _read_options(keywords: dict[str, Any]) -> Options:
     known = [option.name for option in fields(Options)]
     for name in keywords.keys() - {*known, *_ONNXRUNTIME_KEYWORDS}:
-        raise Int8CudaError(f"there is no option {name!r}. Use device, arch, {', '.join(known)}.")
+        raise Int8CudaError(
+            f"there is no option {name!r}. Use device, arch, trust_code, {', '.join(known)}."
+        )
     return Options(**{name: keywords[name] for name in known if keywords.get(name) is not None})
 
 
@@ -62,6 +64,7 @@ class InferenceSession:
         *,
         device: str | int = "cuda",
         arch: str | None = None,
+        trust_code: bool = False,
         **options: Any,
     ) -> None:
         self._on_cpu, index = _read_device(device)
@@ -75,8 +78,13 @@ class InferenceSession:
         self._model_path = None if in_memory else str(source)  # Optimum reads it
         self._runs: Model | Builds
         if isinstance(source, bytes) and source.startswith(b"\x7fELF"):
+            if not trust_code:
+                raise Int8CudaError(
+                    "these bytes are native code, not an ONNX model. If they are a compiled model "
+                    "that you trust, pass trust_code=True."
+                )
             self._open_compiled(model_of_bytes(source, self._index), arch, chosen)
-        elif self._model_path and is_library(self._model_path):
+        elif self._model_path and holds_code(self._model_path, trust_code):
             self._open_compiled(Model(self._model_path, self._index), arch, chosen)
         else:
             model = parse_onnx(source, "the model") if isinstance(source, bytes) else source
@@ -131,11 +139,14 @@ class InferenceSession:
         user_data: Any,
         run_options: Any = None,
     ) -> None:
+        if not callable(callback):
+            raise Int8CudaError(f"the callback is a {type(callback).__name__}. Give a function.")
+
         def work() -> None:
             try:
                 results, message = self.run(output_names, input_feed), ""
-            except Int8CudaError as error:
-                results, message = [], str(error)
+            except Exception as error:  # the caller may be waiting for the callback
+                results, message = [], str(error) or repr(error)
             callback(results, user_data, message)
 
         threading.Thread(target=work).start()
@@ -185,6 +196,11 @@ class InferenceSession:
         known = [each.name for each in self._outputs]
         if isinstance(output_names, str):
             raise Int8CudaError(f"output_names must be a list. Write [{output_names!r}].")
+        is_list = isinstance(output_names, Sequence)
+        if output_names is not None and not (
+            is_list and all(isinstance(x, str) for x in output_names)
+        ):
+            raise Int8CudaError(f"output_names is {output_names!r}. Give a list of names, or None.")
         for name in set(output_names or ()).difference(known):
             raise unknown_name(name, known, "output")
         return output_names or known

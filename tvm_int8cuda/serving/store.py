@@ -13,17 +13,25 @@ from ..codegen.plan import Options
 from ..runtime.model import Model
 from ..support.gpu import Gpu
 from ..support.tracing import log
-from ..support.tvm_version import is_relay_generation
+from ..support.tvm_version import package_folder
 from ..toolchain.build import PACKAGE
 from ..toolchain.cache import cache_folder, cached, digest
+from ..toolchain.locate import cxx_version, find_toolkit
 from .limits import Limits
 
 
 @functools.cache
-def _compiler() -> str:
-    """Any change to the package may change what it builds."""
-    files = sorted(p for p in PACKAGE.rglob("*.*") if p.suffix in (".py", ".cuh", ".ll", ".jsonl"))
-    return digest(str(is_relay_generation()), *(path.read_bytes() for path in files))
+def _compiler(gpu: Gpu) -> str:
+    """Any change to the package or to its tools may change what it builds."""
+    files = sorted(
+        p for p in PACKAGE.rglob("*.*") if p.suffix in (".py", ".cuh", ".h", ".ll", ".jsonl")
+    )
+    # A TVM that was built by hand has no version that can be read without importing it.
+    tvm = package_folder("tvm", "apache-tvm")
+    libraries = sorted([*tvm.glob("libtvm*"), *tvm.glob("lib/libtvm*"), tvm / "__init__.py"])
+    builds = [(path.name, path.stat().st_size, int(path.stat().st_mtime)) for path in libraries]
+    tools = builds, find_toolkit(gpu.arch).version, cxx_version()
+    return digest(repr(tools), *(path.read_bytes() for path in files))
 
 
 def _contents(model: onnx.ModelProto) -> list[str]:
@@ -49,7 +57,7 @@ class Store:
         with contextlib.suppress(OSError):  # the compiler says what is wrong with the path
             records = Path(options.records).read_bytes() if options.records else b""
         settings = repr((dataclasses.replace(options, records=None), given, gpu))
-        self._key = digest(_compiler(), settings, records, *_contents(model))
+        self._key = digest(_compiler(gpu), settings, records, *_contents(model))
 
     def known_limits(self) -> list[Limits]:
         """Those that this model was compiled for, the roomiest first."""

@@ -18,6 +18,14 @@ _ARCHES = {
 _OTHER_PARTS = {75: (68,), 86: (28, 82), 89: (128, 142)}
 
 
+def _relatives(arch: int) -> list[tuple[int, int]]:
+    """Its entry. A GPU that has none is taken for the smallest of its family, or of the newest."""
+    if arch in _ARCHES:
+        return [_ARCHES[arch]]
+    family = min(arch, max(_ARCHES)) // 10
+    return [facts for known, facts in _ARCHES.items() if known // 10 == family]
+
+
 @dataclass(frozen=True)
 class Gpu:
     arch: int  # 90 for sm_90; 0 for a GPU that is not reached through CUDA
@@ -25,7 +33,7 @@ class Gpu:
     @staticmethod
     def named(arch: str) -> "Gpu":
         match = re.fullmatch(r"(?:sm_?)?(\d+)\.?(\d)[af]?", str(arch).strip().lower())
-        if not match or int(match[1] + match[2]) not in _ARCHES:
+        if not match or not _relatives(int(match[1] + match[2])):
             known = ", ".join(f"sm_{number}" for number in _ARCHES)
             raise Int8CudaError(f"unknown GPU architecture {arch!r}. Choose one of {known}.")
         return Gpu(int(match[1] + match[2]))
@@ -36,11 +44,11 @@ class Gpu:
 
     @property
     def shared_bytes(self) -> int:
-        return 1024 * (_ARCHES[self.arch][0] if self.arch else 16)
+        return 1024 * (min(_relatives(self.arch))[0] if self.arch else 16)
 
     @property
     def sm_count(self) -> int:
-        return _ARCHES[self.arch][1] if self.arch else 32
+        return min(_relatives(self.arch))[1] if self.arch else 32
 
     @property
     def sm_counts(self) -> tuple[int, ...]:
@@ -101,6 +109,13 @@ def _device(index: int) -> Device:
     )
     name = call_driver("cuDeviceGetName", 256, handle).partition(b"\0")[0]
     return Device(name.decode(), Gpu(10 * major + minor))
+
+
+def would_start_cuda() -> bool:
+    """Whether asking for the GPUs would start it. A process that forks later must not have."""
+    if driver_cuda_version() is None:
+        return False
+    return _driver().cuDeviceGetCount()[0] == _driver().CUresult.CUDA_ERROR_NOT_INITIALIZED
 
 
 @functools.cache

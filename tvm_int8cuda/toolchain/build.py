@@ -20,7 +20,7 @@ from ..support.tracing import NO_DUMP, Dump, log, phase
 from ..support.tvm_version import package_folder
 from .cache import cached, digest, is_cached
 from .libraries import find_library, missing_library
-from .locate import INSTALL_TOOLKIT, Toolkit, find_cutlass, find_cxx, find_toolkit
+from .locate import INSTALL_TOOLKIT, Toolkit, cxx_version, find_cutlass, find_cxx, find_toolkit
 
 PACKAGE = Path(__file__).resolve().parent.parent
 # No fast math: quantization needs correctly rounded division. Symbols are hidden so that two
@@ -68,7 +68,7 @@ class Unit:
     def name(self) -> str:
         texts = self.headers.values()
         nvcc = f"{self.toolkit.version} {os.uname().machine}"
-        versions = [nvcc, *map(_version, ("cutlass", *self.libraries))]
+        versions = [nvcc, cxx_version(), *map(_version, ("cutlass", *self.libraries))]
         return digest(self.source, *self.flags, *texts, *versions) + ".o"
 
     def listing(self) -> str:

@@ -116,5 +116,14 @@ def find_cxx() -> str:
     raise Int8CudaError("no C++ compiler was found. Install g++, or set CXX.")
 
 
+@functools.cache
+def _banner(compiler: str) -> str:
+    return subprocess.run([compiler, "--version"], capture_output=True, text=True).stdout
+
+
+def cxx_version() -> str:
+    return _banner(find_cxx())
+
+
 def find_cutlass() -> Path:
     return package_folder("cutlass_library", "nvidia-cutlass") / "source/include"

@@ -22,6 +22,7 @@ struct AttentionOperands {
   int64_t mask_batch_stride, mask_head_stride;
   int bias_heads, before, after;
   cutlass::FastDivmod by_heads, by_batch, by_group, by_bias_batch;
+  Fault* fault = current_fault();
 
   AttentionOperands(const Arguments& a, int element_bytes)
       : q((uint8_t*)a.q + a.q_offset * element_bytes),
@@ -153,7 +154,7 @@ struct AttentionRows {
   const Quantization<C> quantization{p.scalars + 4};
   Head head;
   int query_places[2];  // of the thread's upper and lower row
-  Output<typename C::Out, C::kRange> output;
+  Output<typename C::Out, C::kRange> output{p.fault};
 
   __device__ static float to_float(Sum sum) {
     if constexpr (kInteger) return float(int(sum));

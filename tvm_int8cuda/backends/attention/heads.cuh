@@ -1,4 +1,5 @@
-// A norm, rotary positions and quantization for each head of Q, K and V: see problems/kinds/heads.py.
+// A norm, rotary positions and quantization for each head of Q, K and V: see
+// problems/kinds/heads.py.
 //
 // kLanes neighbouring lanes hold a head, kVector columns each. A thread takes the same columns of
 // several heads of one token, so it reads their angles once.
@@ -21,6 +22,7 @@ struct HeadsOperands {
   void* out;
   int rows;
   cutlass::FastDivmod by_table_rows, by_teams;  // a team is kLanes threads
+  Fault* fault = current_fault();
 };
 
 // `x` holds zeros in a lane that has no columns.
@@ -114,7 +116,7 @@ __global__ __launch_bounds__(kHeadsThreads) void prepare_heads_kernel(
     const Out out = sizeof(typename C::Out) == 1 ? Out::from(x, scalars.z) : Out::from(x);
     const int head = team + n * p.by_teams.divisor;
     if (stores && head < p.ends[2])
-      out.store(p.out, (int64_t(row) * p.ends[2] + head) * C::kHeadSize + column);
+      out.store(p.out, (int64_t(row) * p.ends[2] + head) * C::kHeadSize + column, p.fault);
   }
 }
 

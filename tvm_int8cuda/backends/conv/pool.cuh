@@ -38,7 +38,7 @@ __global__ __launch_bounds__(kPoolThreads) void max_pool_kernel(const void* x, v
       most.words[i] =
           kSigned ? __vmaxs4(most.words[i], next.words[i]) : __vmaxu4(most.words[i], next.words[i]);
   }
-  most.store(out, item * kVector);
+  most.store_unwatched(out, item * kVector);
 }
 
 template <class T, int kVector, int kRows, int kColumns>

@@ -2,7 +2,6 @@
 #pragma once
 #include <limits>
 
-#include "../../toolchain/cuda/index_fault.cuh"
 #include "../include/packed.cuh"
 
 namespace int8cuda {
@@ -44,9 +43,9 @@ __device__ int saturate_to(float whole) {
   return min(max(__float2int_rn(whole), int(Limits::min())), int(Limits::max()));
 }
 
-__device__ inline int checked_row(int64_t id, int rows, bool counts, IndexFault* fault) {
+__device__ inline int checked_row(int64_t id, int rows, bool counts, Fault* fault) {
   if (id >= -rows && id < rows) return id < 0 ? id + rows : id;
-  if (counts) *fault = {rows, id};
+  if (counts) fault->report_index(rows, id);
   return 0;
 }
 

@@ -133,7 +133,7 @@ struct Team {
 template <class P, class Arguments>
 __global__ __launch_bounds__(P::Team::kThreads) void generated_kernel(
     const __grid_constant__ Arguments arguments, const __grid_constant__ typename P::Outer outer,
-    const __grid_constant__ typename P::Inner inner, IndexFault* fault) {
+    const __grid_constant__ typename P::Inner inner, Fault* fault) {
   P::run(arguments, outer, inner, fault);
 }
 
@@ -142,11 +142,9 @@ Status generated(const Arguments& arguments, void*, Stream stream) {
   const typename P::Outer outer = P::outer(arguments);
   if (outer.total == 0) return nullptr;
   if (outer.total >= int64_t(1) << 31) return "a generated kernel has 2^31 or more threads";
-  IndexFault* fault = P::kLooksUp ? index_fault() : nullptr;
-  if (P::kLooksUp && !fault) return "out of pinned host memory";
   return Launch<generated_kernel<P, Arguments>, P::Team::kThreads>::run(
       ceil_div<int64_t>(outer.total, P::Team::kItems), stream, arguments, outer,
-      P::inner(arguments), fault);
+      P::inner(arguments), current_fault());
 }
 
 }  // namespace int8cuda

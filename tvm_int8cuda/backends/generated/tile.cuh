@@ -110,7 +110,7 @@ struct Access {
 
   template <bool kWatched, class At, class Guard, class Values>
   __device__ __forceinline__ static void store(void* base, const At& at, const Guard& guard,
-                                               const Values& tile) {
+                                               const Values& tile, Fault* fault) {
     using O = Order<At::kChunks, At::kLanes>;
 #pragma unroll
     for (int first = 0; first < At::kChunks * At::kLanes; first += kVector) {
@@ -119,7 +119,7 @@ struct Access {
       for (int i = 0; i < kVector; ++i) values[i] = tile(O::chunk(first + i), O::lane(first + i));
       if (!guard(O::chunk(first), 0)) continue;
       const Vector vector = pack(values);
-      if constexpr (kWatched) vector.watch_overflow();
+      if constexpr (kWatched) vector.watch_overflow(fault);
       reinterpret_cast<const Packed<uint8_t, Vector::kBytes>&>(vector).store(
           base, int64_t(at(O::chunk(first), O::lane(first))) * sizeof(T));
     }

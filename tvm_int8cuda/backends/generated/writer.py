@@ -253,7 +253,7 @@ class Writer:
                 at = self._address(f"out{i}", result.at, ())
                 access = self._access(result.at, result.dtype, ())
                 store = f"{access}::store<{str(result.watched).lower()}>"
-                statements.append(f"{store}(a.out{i}, {at}, {guard}, v{values[-1]});")
+                statements.append(f"{store}(a.out{i}, {at}, {guard}, v{values[-1]}, fault);")
         return values, statements
 
     def source(self) -> str:
@@ -280,12 +280,11 @@ struct Program {{
   using Team = ::int8cuda::Team<{tiling.threads}, {tiling.team}, {side}, {tiling.chunks}>;
   using Outer = Counter<{len(outer)}>;
   using Inner = Counter<{len(inner)}>;
-  static constexpr bool kLooksUp = {int(any(line.op == "checked" for line in lines))};
   static Outer outer(const Arguments& a) {{ return {{{", ".join(outer)}}}; }}
   static Inner inner(const Arguments& a) {{ return {{{", ".join(inner)}}}; }}
 
   __device__ __forceinline__ static void run(const Arguments& a, const Outer& outer,
-                                             const Inner& inner, IndexFault* fault) {{
+                                             const Inner& inner, Fault* fault) {{
     {body}
   }}
 }};

@@ -132,7 +132,7 @@ struct Epilogue {
   const uint8_t* table;
   Output<Out, kRange> output;
 
-  __device__ explicit Epilogue(const Product& p) : table(p.table) {
+  __device__ explicit Epilogue(const Product& p) : table(p.table), output(p.fault) {
     if constexpr (kCopy) {
 #pragma unroll
       for (int i = 0; i < 3; ++i) copy_scalars[i] = p.copy_scalars[i];
@@ -262,7 +262,7 @@ struct Epilogue {
       }
       if constexpr (kCopy) {
         const auto copy = copied(v, out);
-        if (inside) copy.store(p.copy, index);
+        if (inside) copy.store(p.copy, index, p.fault);
       }
       if constexpr (kRange) {
         if (inside) output.add(v);

@@ -10,7 +10,10 @@ namespace int8cuda {
 template <class T, bool kRange>
 struct Output : Range {
   static constexpr bool kFp16 = std::is_same_v<T, __half>;
+  Fault* const fault;
   uint32_t max_abs = 0;  // a __half2
+
+  __device__ explicit Output(Fault* fault) : fault(fault) {}
 
   // With kRange, the same values must also be given to add().
   template <int N>
@@ -20,7 +23,7 @@ struct Output : Range {
   }
 
   __device__ ~Output() {
-    if constexpr (kFp16) report_overflow(kRange ? pack_half2(-low, high) : max_abs);
+    if constexpr (kFp16) report_overflow(kRange ? pack_half2(-low, high) : max_abs, fault);
   }
 };
 

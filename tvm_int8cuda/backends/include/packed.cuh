@@ -83,12 +83,17 @@ struct Packed {
   }
 
   // For values that reach memory by another way than store().
-  __device__ void watch_overflow() const {
-    if constexpr (std::is_same_v<T, __half>) report_overflow(max_abs_half2(words));
+  __device__ void watch_overflow(Fault* fault) const {
+    if constexpr (std::is_same_v<T, __half>) report_overflow(max_abs_half2(words), fault);
+  }
+
+  __device__ void store(void* base, int64_t index, Fault* fault) const {
+    watch_overflow(fault);
+    store_unwatched(base, index);
   }
 
   __device__ void store(void* base, int64_t index) const {
-    watch_overflow();
+    static_assert(!std::is_same_v<T, __half>, "fp16 can overflow, so give the call's Fault");
     store_unwatched(base, index);
   }
 

@@ -25,6 +25,7 @@ struct Product {
   const float* copy_scalars;
   int batch, m, n, k, a_batched, b_batched;
   Window window;
+  Fault* fault;
 
   // Kernels count K and the channels in bytes.
   template <bool kConvolution, int kElementBytes = 1, class A>
@@ -41,6 +42,7 @@ struct Product {
     p.a_batched = a.a_batched, p.b_batched = a.b_batched;
     if constexpr (kConvolution) p.window = Window::of(a, a.pad_value);
     p.window.channels *= kElementBytes;
+    p.fault = current_fault();
     return p;
   }
 

@@ -4,7 +4,6 @@
 #include <algorithm>
 #include <utility>
 
-#include "../../toolchain/cuda/index_fault.cuh"
 #include "../include/output.cuh"
 #include "../include/row_scales.cuh"
 
@@ -22,7 +21,7 @@ struct NormOperands {
   float* scales;
   void *out, *quantized, *sum;
   float2* range;
-  IndexFault* fault;
+  Fault* fault;
   int rows;
 };
 
@@ -32,14 +31,14 @@ struct Term {
   using Data = DataT;
   static constexpr bool kPlaced = kIsPlaced;
 
-  __device__ static int64_t source_row(const NormOperands::Term& term, int row, IndexFault* fault) {
+  __device__ static int64_t source_row(const NormOperands::Term& term, int row, Fault* fault) {
     if constexpr (kPeriodic) row %= term.period;
     if constexpr (std::is_void_v<Index>) {
       return row;
     } else {
       const int64_t id = static_cast<const Index*>(term.ids)[row];
       if (id >= -term.table_rows && id < term.table_rows) return id < 0 ? id + term.table_rows : id;
-      *fault = {term.table_rows, id};
+      fault->report_index(term.table_rows, id);
       return 0;
     }
   }
@@ -136,8 +135,8 @@ __global__ __launch_bounds__(32 *
   if constexpr (C::kRowScales) rule = ScaleRule(p.rule);
   await_inputs();
 
-  Output<typename C::Out, C::kRange> output;
-  Output<typename C::Sum, false> sum;
+  Output<typename C::Out, C::kRange> output(p.fault);
+  Output<typename C::Sum, false> sum(p.fault);
   const int live = C::kRagged ? *p.live : p.rows, rows = C::kUnpacks ? p.rows : live;
   // Backwards: the rows that were written last are the ones still in L2.
   for (int r = rows - 1 - int(blockIdx.x * C::kWarps + threadIdx.x / 32); r >= 0;
@@ -227,8 +226,7 @@ Status norm(const Arguments& a, void*, Stream stream) {
   p.out = a.out, p.quantized = a.quantized, p.range = (float2*)a.range, p.rows = a.rows;
   p.factors = (float*)a.factors, p.rule = (float*)a.rule, p.scales = (float*)a.scales;
   p.live = (int*)a.live, p.places = (int*)a.places, p.sum = a.sum;
-  for (const auto& term : p.terms)
-    if (term.ids && !(p.fault = index_fault())) return "out of pinned host memory";
+  p.fault = current_fault();
   int resident;
   INT8CUDA_TRY(L::prepare(&resident));
   // The fewest blocks that finish in as many rounds as the most would.

@@ -98,7 +98,7 @@ __global__ __launch_bounds__(32 * kWarps) void move_rows_kernel(const void* x, v
 #pragma unroll 4
   for (int at = threadIdx.x % 32 * kVectorBytes; at < row_bytes; at += 32 * kVectorBytes) {
     const Vector vector = is_live ? Vector::load(x, (kUnpacks ? packed : placed) + at) : Vector{};
-    vector.store(out, (kUnpacks ? placed : packed) + at);
+    vector.store_unwatched(out, (kUnpacks ? placed : packed) + at);
   }
 }
 

@@ -7,8 +7,10 @@ import tvm
 from tvm import relax
 
 from ...runtime.executor.loading import WEIGHTS
+from ...runtime.signature import Signature
 from ...strategy.choice import Choice
 from .. import dispatch
+from ..faults import can_fault
 from ..model_source import Buffer, Memory, ModelSource, braced, tensor_argument
 
 _SIZES = {
@@ -23,10 +25,15 @@ class Commands:
     """`external` gives the exported name of each of the module's TIR functions."""
 
     def __init__(
-        self, function: Any, choices: Mapping[str, Choice], external: Mapping[str, str]
+        self,
+        function: Any,
+        choices: Mapping[str, Choice],
+        external: Mapping[str, str],
+        signature: Signature,
     ) -> None:
         self._choices, self._external = choices, external
-        self._model = ModelSource()
+        problems = (choice.problem for choice in choices.values())
+        self._model = ModelSource(signature, can_fault(problems, signature.narrows))
         self._values: dict[Any, Any] = {}
         self._weights: dict[Any, Buffer] = {}
         self._analyzer = tvm.sym.Analyzer()
@@ -37,13 +44,12 @@ class Commands:
         for symbol in free:
             self._analyzer.update(symbol, tvm.sym.ConstIntBound(1, int(limits[symbol.name])))
 
-        for param in function.params:
-            self._values[param] = Buffer(self._callers_memory(param.ty))
-        self._inputs = len(function.params)
+        self._values.update(zip(function.params, map(Buffer, self._model.inputs), strict=True))
         for block in function.body.blocks:
             for binding in block.bindings:
                 self._values[binding.var] = self._evaluate(binding.value)
-        self._place_outputs(function.body.body)
+        results = self._evaluate(function.body.body)
+        self._model.finish(results if isinstance(results, list) else [results])
 
     def _size(self, size: Any) -> str:
         if isinstance(size, tvm.tirx.IntImm):
@@ -61,9 +67,6 @@ class Commands:
 
     def _largest_bytes(self, ty: Any) -> int:
         return self._largest(ty.shape, tvm.DataType(str(ty.dtype)).itemsize)
-
-    def _callers_memory(self, ty: Any) -> Memory:
-        return self._model.callers_tensor(self._largest_bytes(ty))
 
     def _weight(self, constant: Any) -> Buffer:
         if constant not in self._weights:
@@ -113,21 +116,6 @@ class Commands:
         text = f"call_tvm(__tvm_ffi_{name}, f, {braced(parts)})"
         self._model.add(name, text, buffers, recordable=True)
 
-    def _place_outputs(self, result: Any) -> None:
-        """Kernels write them straight into the caller's memory. One that is given twice is copied."""
-        buffers, types = self._evaluate(result), getattr(result.ty, "fields", [result.ty])
-        for buffer, ty in zip(
-            buffers if isinstance(buffers, list) else [buffers], types, strict=True
-        ):
-            memory = self._callers_memory(ty)
-            if not buffer.memory.address:
-                buffer.memory, buffer.offset = memory, 0
-                continue
-            size = " * ".join(
-                [f"{tvm.DataType(str(ty.dtype)).itemsize}", *map(self._size, ty.shape)]
-            )
-            self._model.add_copy(Buffer(memory), buffer, size)
-
     def weights_function(self) -> Any:
         builder = relax.BlockBuilder()
         with builder.function(WEIGHTS, []):
@@ -140,5 +128,5 @@ class Commands:
             f'extern "C" int8cuda::PackedFunction __tvm_ffi_{name};\n'
             for name in self._external.values()
         )
-        model = self._model.text(len(self._symbols), self._inputs)
+        model = self._model.text()
         return f'#include "codegen/relax/call_tvm.cuh"\n{declarations}{model}'

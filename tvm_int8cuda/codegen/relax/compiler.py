@@ -60,7 +60,7 @@ class Compiler:
 
     def export(self, library: Path) -> None:
         built = pipeline.build(
-            self._module, self._choices, self._target, self._plan.dump, with_executor=True
+            self._module, self._choices, self._target, self._plan.dump, self._plan.signature
         )
         executable = tvm.relax.build(built, self._target, relax_pipeline=None)
         executable.export_library(

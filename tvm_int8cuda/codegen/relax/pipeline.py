@@ -9,6 +9,7 @@ from tvm.relax.backend import gpu_generic
 from tvm.relax.backend.cuda import pipeline as stock
 
 from ...runtime.executor.loading import WEIGHTS
+from ...runtime.signature import Signature
 from ...strategy.choice import Choice
 from ...strategy.selection import Strategy
 from ...support.errors import Int8CudaError
@@ -18,7 +19,7 @@ from ...support.names import NAME
 from ...support.tracing import NO_DUMP, Dump
 from ...toolchain.build import Unit
 from ...toolchain.tvm_source import cuda_source_with_host
-from ..model_source import executor_unit
+from ..model_source import executor_units
 from ..targets import backends_of, gpu_of
 from . import codegen
 from .commands import Commands
@@ -116,9 +117,12 @@ def build(
     choices: dict[str, Choice],
     target: Any,
     dump: Dump = NO_DUMP,
-    with_executor: bool = False,
+    signature: Signature | None = None,
 ) -> Any:
-    """Compiles all the CUDA of a scheduled module, and leaves TVM only the VM's bytecode to make."""
+    """Compiles all the CUDA of a scheduled module, and leaves TVM only the VM's bytecode to make.
+
+    With a `signature`, the module also gets our executor.
+    """
     arch = gpu_of(target).arch
     kernels = {
         n.name_hint: f for n, f in module.functions_items() if isinstance(f, tvm.tirx.PrimFunc)
@@ -126,11 +130,11 @@ def build(
     kernels = {name: f for name, f in kernels.items() if not f.attrs.get("tirx.is_host_func")}
     names = {name: f"int8cuda_tvm_{name}" for name in kernels}
     module = plan_memory(module, target, choices)
-    commands = Commands(module["main"], choices, names) if with_executor else None
+    commands = Commands(module["main"], choices, names, signature) if signature else None
     units = codegen.kernel_units(choices, arch, commands.source() if commands else "")
     units.append(codegen.support_unit(arch))
-    if with_executor:
-        units.append(executor_unit(arch))
+    if signature:
+        units += executor_units(arch)
     if kernels:
         named = {
             names[name]: f.with_attr("global_symbol", names[name]) for name, f in kernels.items()

@@ -11,7 +11,7 @@ from ...runtime.report import Report
 from ...support import dims
 from ...support.errors import Int8CudaError
 from ...toolchain.build import Unit, compile_units, link_model, link_object
-from ..model_source import executor_unit
+from ..model_source import executor_units
 from ..plan import Plan
 from ..report import Call, make_report
 from ..targets import make_target
@@ -78,14 +78,15 @@ class Compiler:
     def export(self, library: Path) -> None:
         functions, arch = self._functions(), self._plan.strategy.gpu.arch
         units = [unit for each in functions.values() for unit in each.units()]
-        compile_units([*units, executor_unit(arch)], self._plan.dump)
+        compile_units([*units, *executor_units(arch)], self._plan.dump)
         # Any context but the fallback keeps relay.build from downloading tuning logs.
         with autotvm.apply_history_best([]), tvm.transform.PassContext(3, disabled_pass=[PASS]):
             built = relay.build(self._module, target=self._target)
-        input_bytes = [spec.largest_bytes for spec in self._plan.signature.inputs.values()]
-        model = Unit(model_source(built, input_bytes, functions), arch, host_only=True)
+        model = Unit(model_source(built, self._plan.signature, functions), arch, host_only=True)
         kernels = [unit for each in functions.values() for unit in each.kernel_units()]
-        linked = link_object(compile_units([*kernels, model, executor_unit(arch)], self._plan.dump))
+        linked = link_object(
+            compile_units([*kernels, model, *executor_units(arch)], self._plan.dump)
+        )
         built.export_library(str(library), link_model, [str(linked)])
 
     def _functions(self) -> dict[str, CommandList]:

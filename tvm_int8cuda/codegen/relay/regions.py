@@ -5,6 +5,9 @@ A region is one function to TVM, and one CUDA graph to the GPU, whichever execut
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from tvm import relay
 
 from ...backends.base import workspace_bytes
 from ...graph.ir import Graph, Node
@@ -13,6 +16,7 @@ from ...problems import Spec
 from ...strategy.choice import Choice
 from ...strategy.selection import Strategy
 from .. import dispatch
+from ..faults import can_fault, has_nan, spoiling_pattern
 from .launching.commands import Command, CommandList, Place
 
 Result = tuple[Node, str]  # a kernel, and one of its outputs
@@ -20,6 +24,15 @@ Result = tuple[Node, str]  # a kernel, and one of its outputs
 
 def result_of(node: Node) -> Result | None:
     return (node.inputs[0], node.attrs["name"]) if node.op == "output" else None
+
+
+def _module_outputs(graph: Graph) -> list[Node]:
+    """With those in a tuple one by one."""
+    outputs = list(graph.outputs.values())
+    for node in outputs:
+        if node.op == "foreign" and node.attrs["rebuild"] is relay.Tuple:
+            outputs += node.inputs
+    return [x for x in outputs if x.op != "foreign" or x.attrs["rebuild"] is not relay.Tuple]
 
 
 def runs_of_kernels(graph: Graph) -> list[list[Node]]:
@@ -80,6 +93,15 @@ class Region:
         commands, self.workspace = self._plan(workspace_of)
         count = len(self.inputs) + len(self.results) + bool(self.workspace)
         self.command_list = CommandList(commands, count, graph.narrows)
+        if can_fault((choice.problem for choice in self.choices.values()), graph.narrows):
+            spoiled = [
+                (i, spec.largest_bytes, spoiling_pattern(spec.dtype))
+                for i, spec in enumerate(self.results.values(), len(self.inputs))
+            ]
+            # NaN is an answer only if every output of the module would show it.
+            shown = {result_of(base(x)) for x in _module_outputs(graph)}
+            waits = not shown <= {key for key, x in self.results.items() if has_nan(x.dtype)}
+            self.command_list = replace(self.command_list, spoiled=spoiled, waits=waits)
 
     def _plan(self, workspace_of: Callable[[Choice], int]) -> tuple[list[Command], int]:
         arguments = [*(result_of(x) or x for x in self.inputs), *self.results]

@@ -18,6 +18,16 @@ struct Owned {
   T value = nullptr;
 };
 
+// Allows this thread the calls, such as allocating, that a capture under way would forbid.
+class RelaxedCapture {
+ public:
+  RelaxedCapture() { cudaThreadExchangeStreamCaptureMode(&mode_); }
+  ~RelaxedCapture() { cudaThreadExchangeStreamCaptureMode(&mode_); }
+
+ private:
+  cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
+};
+
 using Graph = std::shared_ptr<CUgraphExec_st>;
 
 // Records what `launch(stream)` enqueues; nothing runs. Other threads may use CUDA meanwhile.

@@ -5,6 +5,7 @@
 #include <initializer_list>
 
 #include "../../toolchain/cuda/library.cuh"
+#include "fault_check.cuh"
 
 namespace int8cuda {
 
@@ -15,6 +16,7 @@ struct Frame {
   char *weights, *workspace;
   int device;
   cudaStream_t stream;
+  const FaultState* faults;
 };
 
 // A command is recordable if all its launches go through `enqueue`, and else only a stream capture
@@ -42,6 +44,7 @@ struct CommandList {
 // A whole model over planned memory. codegen/model_source.py writes one into each compiled file.
 struct Model : CommandList {
   int inputs, weights;
+  bool must_wait;  // it can fault, and an output has no NaN to show that
   size_t weight_bytes, workspace_bytes;
   const size_t *weight_offsets, *weight_sizes;
   const size_t* largest_bytes;  // of each input and output
@@ -56,6 +59,11 @@ constexpr size_t kAlignment = 512;  // ALIGNMENT in codegen/model_source.py
 
 constexpr int64_t floor_divide(int64_t a, int64_t b) { return a / b - (a % b && a < 0 != b < 0); }
 constexpr int64_t floor_modulo(int64_t a, int64_t b) { return a - floor_divide(a, b) * b; }
+
+inline Status check_faults(const Frame& frame, bool narrows,
+                           std::initializer_list<Spoiled> outputs) {
+  return enqueue_fault_check(*frame.faults, narrows, outputs.begin(), outputs.size(), frame.stream);
+}
 
 template <class Function, class... Rest>
 __attribute__((noinline)) Status call_ours(Function* function, std::initializer_list<void*> tensors,

@@ -1,29 +1,11 @@
 // What a call needs besides the weights: a workspace, its graphs, and room for copies.
 // One call uses it at a time.
 #pragma once
-#include <thread>
-
-#include "../../toolchain/cuda/index_fault.cuh"
 #include "replay.cuh"
 
 namespace int8cuda {
 
 using DeviceBytes = Owned<char*, cudaFree>;
-
-struct FaultFlag : Owned<IndexFault*, cudaFreeHost> {
-  Status create() {
-    INT8CUDA_TRY(cudaHostAlloc(&value, sizeof *value, cudaHostAllocMapped));
-    *value = {};
-    return nullptr;
-  }
-
-  // Moves the fault, if there is one, to `found`.
-  bool take(IndexFault* found) {
-    if (!static_cast<volatile IndexFault*>(value)->table_rows) return false;
-    *found = *value, *value = {};
-    return true;
-  }
-};
 
 // Where the caller's inputs and outputs are.
 struct Tensors {
@@ -42,30 +24,31 @@ class ExecutionContext {
     INT8CUDA_TRY(cudaMalloc(&workspace_.value, model_.workspace_bytes));
     INT8CUDA_TRY(cudaStreamCreateWithFlags(&stream_.value, cudaStreamNonBlocking));
     INT8CUDA_TRY(cudaEventCreateWithFlags(&done_.value, cudaEventDisableTiming));
-    return fault.create();
+    return faults.create();
   }
 
   bool is_idle() const { return stream_id == kOwnStream || cudaEventQuery(done_) == cudaSuccess; }
 
+  Status wait() { return to_status(cudaEventSynchronize(done_)); }
+
   // Enqueues a call on the frame's stream. If `id` is kOwnStream, uses its own and waits.
   Status run(Frame frame, Tensors tensors, unsigned long long id, bool follows_another_stream) {
     if (id == kOwnStream) frame.stream = stream_;
-    frame.workspace = workspace_;
+    frame.workspace = workspace_, frame.faults = &faults, fault_of_this_call = faults.on_gpu;
     if (follows_another_stream) INT8CUDA_TRY(cudaStreamWaitEvent(frame.stream, done_));
     const Status status = tensors.host_bytes ? run_with_copies(frame, tensors) : replay_.run(frame);
+    if (status) faults.clear(frame.stream);
     // Even after a failure, the next call must not overtake what was enqueued.
     const cudaError_t ended = id == kOwnStream ? cudaStreamSynchronize(frame.stream)
                                                : cudaEventRecord(done_, frame.stream);
     return status ? status : to_status(ended);
   }
 
-  FaultFlag fault;
+  FaultState faults;
   // The executor's lock guards these. They describe the latest call.
   bool held = false;
-  bool unchecked = false;  // nobody waited for it, so it may have overflowed unseen
-  uint64_t overflows = 0;  // as counted when it began
+  bool unchecked = false;  // nobody waited for it
   unsigned long long stream_id = kOwnStream;
-  std::thread::id thread;
   uint64_t turn = 0;
 
  private:

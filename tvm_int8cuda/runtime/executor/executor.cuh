@@ -3,11 +3,11 @@
 #include <cuda.h>
 
 #include <condition_variable>
+#include <deque>
 #include <map>
 #include <mutex>
 #include <utility>
 
-#include "../../toolchain/cuda/overflow_watch.cuh"
 #include "execution_context.cuh"
 #include "interface.h"
 #include "timing.cuh"
@@ -19,26 +19,26 @@ class Scope {
  public:
   explicit Scope(CUcontext gpu) {
     INT8CUDA_CALL(driver(), cuCtxPushCurrent_v2)(gpu);
-    cudaThreadExchangeStreamCaptureMode(&mode_);
+    relaxed_.emplace();
   }
   ~Scope() {
     fault_of_this_call = nullptr;
-    cudaThreadExchangeStreamCaptureMode(&mode_);
+    relaxed_.reset();
     INT8CUDA_CALL(driver(), cuCtxPopCurrent_v2)(nullptr);
   }
 
  private:
-  cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
+  std::optional<RelaxedCapture> relaxed_;
 };
 
-// How often an overflow has been seen. All calls share the library's flag for it, so a call is
-// under suspicion if this count grows while it runs.
-inline uint64_t overflows() {
-  static std::mutex mutex;
-  static uint64_t count = 0;
-  static IndexFault* const flag = index_fault();
-  std::lock_guard lock(mutex);
-  return count += flag && __atomic_exchange_n(&flag->table_rows, 0, __ATOMIC_SEQ_CST) == kOverflow;
+// Turns what `work` throws into a status.
+template <class Work>
+Status attempt(Work&& work) {
+  try {
+    return work();
+  } catch (const std::exception& error) {
+    return composed(error.what());
+  }
 }
 
 class Executor {
@@ -46,22 +46,20 @@ class Executor {
   Executor(const Model& model, CUcontext gpu, int device, size_t most_contexts)
       : model(model), gpu(gpu), device_(device), most_contexts_(most_contexts) {}
 
-  Status upload(const void* const* weights, bool narrows) {
-    overflows();  // finds the library's flag, which a call's own would later hide
-    if (narrows) INT8CUDA_TRY(watch_for_overflow());
+  Status upload(const void* const* weights) {
     INT8CUDA_TRY(cudaMalloc(&weights_.value, model.weight_bytes));
     for (int i = 0; i < model.weights; ++i)
       INT8CUDA_TRY(cudaMemcpyAsync(weights_ + model.weight_offsets[i], weights[i],
                                    model.weight_sizes[i], cudaMemcpyHostToDevice,
                                    cudaStreamPerThread));
-    INT8CUDA_TRY(cudaStreamSynchronize(cudaStreamPerThread));
-    return captured_fault_.create();
+    return to_status(cudaStreamSynchronize(cudaStreamPerThread));
   }
 
-  Status call(const Int8CudaRequest& request, Int8CudaOutcome* outcome, IndexFault* fault) {
+  Status call(const Int8CudaRequest& request, Int8CudaOutcome* outcome, Fault* fault) {
     const Frame frame = frame_of(request);
     const int64_t* host_bytes = request.rest + model.symbols + model.tensors;
-    const Tensors tensors = {frame.tensors, request.any_on_host ? host_bytes : nullptr};
+    const Tensors tensors = {frame.tensors,
+                             request.flags & INT8CUDA_ANY_ON_HOST ? host_bytes : nullptr};
     unsigned long long id = ExecutionContext::kOwnStream;
     if (request.stream != INT8CUDA_NO_STREAM) {
       cudaStreamCaptureStatus capturing;
@@ -69,43 +67,60 @@ class Executor {
       if (capturing != cudaStreamCaptureStatusNone) return call_captured(frame, tensors, outcome);
       INT8CUDA_TRY(cudaStreamGetId(frame.stream, &id));  // a handle may be reused, an id never
     }
+    const bool waits = id == ExecutionContext::kOwnStream || request.flags & INT8CUDA_WAIT ||
+                       model.must_wait || has_output_on_host(tensors);
 
     std::unique_lock lock(mutex_);
     ExecutionContext* context;
     bool busy;
     INT8CUDA_TRY(choose(lock, id, &context, &busy));
-    if (id == ExecutionContext::kOwnStream) clear_idle_contexts();
-    const uint64_t seen = overflows();
-    if (take_earlier_fault(context, seen, fault))
-      return *outcome = INT8CUDA_FAULT_IN_EARLIER_CALL, nullptr;
-    context->unchecked = id != ExecutionContext::kOwnStream, context->overflows = seen;
+    collect_faults();
+    const bool follows_unchecked = std::exchange(context->unchecked, !waits);
     context->held = true, context->stream_id = id, context->turn = ++turns_;
-    context->thread = std::this_thread::get_id();
     lock.unlock();
-    fault_of_this_call = context->fault;
-    Status status = context->run(frame, tensors, id, busy);
-    if (id == ExecutionContext::kOwnStream && !status && overflows() != seen)
-      status = find_whose_overflow(context, frame, tensors);
-    if (id == ExecutionContext::kOwnStream && context->fault.take(fault))
-      *outcome = INT8CUDA_FAULT_IN_THIS_CALL;
+    Fault earlier = {};
+    const Status status = attempt([&]() -> Status {
+      if (waits && follows_unchecked) {  // or that call's fault would be taken for this one's
+        INT8CUDA_TRY(context->wait());
+        context->faults.take(&earlier);
+      }
+      INT8CUDA_TRY(context->run(frame, tensors, id, busy));
+      if (waits && id != ExecutionContext::kOwnStream) INT8CUDA_TRY(context->wait());
+      if (waits && context->faults.take(fault)) *outcome = INT8CUDA_FAULT;
+      return nullptr;
+    });
     lock.lock();
-    if (fault->table_rows == kOverflow) overflows_when_captured_ = overflows();
-    context->held = false;
+    if (earlier.table_rows || earlier.overflow) note(earlier);
+    if (*outcome == INT8CUDA_DONE && !unreported_.empty()) *outcome = INT8CUDA_DONE_AFTER_FAULT;
+    context->held = false, context->unchecked |= bool(status);
     released_.notify_all();
     return status;
   }
 
-  // For a caller that has waited for its stream.
-  bool take_fault(IndexFault* found) {
+  // That of a call which did not wait.
+  bool take_fault(bool waits, Fault* found) {
     std::lock_guard lock(mutex_);
-    return take_earlier_fault(nullptr, overflows(), found);
+    for (ExecutionContext& context : contexts_)
+      if (waits && !context.held) context.wait();
+    collect_faults();
+    if (unreported_.empty()) return false;
+    *found = unreported_.front(), unreported_.pop_front();
+    return true;
+  }
+
+  bool is_in_a_graph() const {
+    std::lock_guard lock(mutex_);
+    return std::any_of(captures_.begin(), captures_.end(),
+                       [](const Capture& each) { return each.in_a_graph.load(); });
   }
 
   Status profile(const Int8CudaRequest& request, void (*report)(const char*, double)) {
     DeviceBytes workspace;
     INT8CUDA_TRY(cudaMalloc(&workspace.value, model.workspace_bytes));
     Frame frame = frame_of(request);
-    frame.workspace = workspace;
+    FaultState faults;
+    INT8CUDA_TRY(faults.create());
+    frame.workspace = workspace, frame.faults = &faults, fault_of_this_call = faults.on_gpu;
     std::map<std::string, double> seconds;
     for (int command = 0; command < model.size(); ++command) {
       const auto launch = [&](cudaStream_t stream) {
@@ -117,16 +132,27 @@ class Executor {
       if (is_new) INT8CUDA_TRY(time_launches(launch, &entry->second));
       report(model.names[command], entry->second);
     }
-    INT8CUDA_TRY(cudaStreamSynchronize(nullptr));
-    // Repeating a kernel that adds in place may overflow, and no call is to blame for that.
-    if (IndexFault* flag = index_fault()) *flag = {};
-    return nullptr;
+    return to_status(cudaStreamSynchronize(nullptr));
   }
 
   const Model& model;
   const CUcontext gpu;
 
  private:
+  static constexpr size_t kMostUnreported = 16;
+
+  // A call in a caller's CUDA graph. CUDA clears the flag when the last copy of that graph is gone.
+  struct Capture {
+    FaultState faults;
+    std::atomic<bool> in_a_graph = false;
+  };
+
+  bool has_output_on_host(Tensors tensors) const {
+    const int64_t* bytes = tensors.host_bytes;
+    return bytes &&
+           std::any_of(bytes + model.inputs, bytes + model.tensors, [](auto n) { return n; });
+  }
+
   Frame frame_of(const Int8CudaRequest& request) const {
     const auto* tensors = reinterpret_cast<char* const*>(request.rest + model.symbols);
     const auto stream = reinterpret_cast<cudaStream_t>(request.stream);
@@ -134,13 +160,33 @@ class Executor {
   }
 
   // The caller may replay its graph at any time, so that graph needs a workspace of its own.
-  Status call_captured(const Frame& frame, Tensors tensors, Int8CudaOutcome* outcome) {
+  Status call_captured(Frame frame, Tensors tensors, Int8CudaOutcome* outcome) {
     if (tensors.host_bytes) return "a call that is captured needs all its inputs on the GPU";
     if (!frame.workspace) return *outcome = INT8CUDA_NEEDS_WORKSPACE, nullptr;
-    if (std::lock_guard lock(mutex_); !std::exchange(captured_, true))
-      overflows_when_captured_ = overflows();
-    fault_of_this_call = captured_fault_;
+    std::lock_guard lock(mutex_);
+    collect_faults();
+    auto capture = std::find_if(captures_.begin(), captures_.end(),
+                                [](const Capture& each) { return !each.in_a_graph; });
+    if (capture == captures_.end()) {
+      std::list<Capture> made(1);
+      INT8CUDA_TRY(made.front().faults.create());
+      capture = made.begin(), captures_.splice(captures_.end(), made);
+    }
+    INT8CUDA_TRY(flag_while_graph_lives(frame.stream, &capture->in_a_graph));
+    frame.faults = &capture->faults, fault_of_this_call = capture->faults.on_gpu;
+    *outcome = INT8CUDA_CAPTURED;
     return model.launch(0, model.size(), frame);
+  }
+
+  static Status flag_while_graph_lives(cudaStream_t stream, std::atomic<bool>* flag) {
+    cudaStreamCaptureStatus capturing;
+    cudaGraph_t graph;
+    cudaUserObject_t object;
+    const auto clear = [](void* flag) { *static_cast<std::atomic<bool>*>(flag) = false; };
+    INT8CUDA_TRY(cudaStreamGetCaptureInfo(stream, &capturing, nullptr, &graph));
+    INT8CUDA_TRY(cudaUserObjectCreate(&object, flag, +clear, 1, cudaUserObjectNoDestructorSync));
+    *flag = true;
+    return to_status(cudaGraphRetainUserObject(graph, object, 1, cudaGraphUserObjectMove));
   }
 
   // In order of preference: the stream's last context, an idle one, a new one, and the one that has
@@ -171,52 +217,27 @@ class Executor {
     }
   }
 
-  // Calls that ran during an overflow run again, one at a time. One that overflows each time is at
-  // fault.
-  static Status find_whose_overflow(ExecutionContext* context, const Frame& frame,
-                                    Tensors tensors) {
-    static std::mutex one_at_a_time;
-    std::lock_guard lock(one_at_a_time);
-    for (int attempt = 0; attempt < 4; ++attempt) {
-      const uint64_t seen = overflows();
-      INT8CUDA_TRY(context->run(frame, tensors, ExecutionContext::kOwnStream, false));
-      if (overflows() == seen) return nullptr;
-    }
-    context->fault.value->table_rows = kOverflow;
-    return nullptr;
-  }
-
-  // A call that has ended with no overflow seen is not to blame for a later one.
-  void clear_idle_contexts() {
+  // A call that holds its context takes its own fault.
+  void collect_faults() {
+    Fault found;
     for (ExecutionContext& context : contexts_)
-      if (context.unchecked && !context.held && context.is_idle() &&
-          context.overflows == overflows())
-        context.unchecked = false;
+      if (!context.held && context.faults.take(&found)) note(found);
+    for (Capture& capture : captures_)
+      if (capture.faults.take(&found)) note(found);
   }
 
-  // Another thread's fault is left to that thread, unless it is in the context that this call
-  // needs.
-  bool take_earlier_fault(const ExecutionContext* needed, uint64_t seen, IndexFault* found) {
-    for (ExecutionContext& context : contexts_) {
-      const bool ours = &context == needed || context.thread == std::this_thread::get_id();
-      if (!ours || context.held) continue;
-      if (context.fault.take(found)) return true;
-      if (context.unchecked && std::exchange(context.overflows, seen) != seen)
-        return *found = {kOverflow}, true;
-    }
-    if (captured_ && std::exchange(overflows_when_captured_, seen) != seen)
-      return *found = {kOverflow}, true;
-    return captured_fault_.take(found);
+  void note(const Fault& fault) {
+    if (unreported_.size() < kMostUnreported) unreported_.push_back(fault);
   }
 
   const int device_;
   size_t most_contexts_;
   DeviceBytes weights_;
-  FaultFlag captured_fault_;
   std::list<ExecutionContext> contexts_;
-  uint64_t turns_ = 0, overflows_when_captured_ = 0;
-  bool captured_ = false;
-  std::mutex mutex_;
+  std::list<Capture> captures_;
+  std::deque<Fault> unreported_;
+  uint64_t turns_ = 0;
+  mutable std::mutex mutex_;
   std::condition_variable released_;
 };
 
@@ -227,12 +248,13 @@ template <class Work>
 Int8CudaOutcome guarded(CUcontext gpu, Work&& work) {
   const Scope scope(gpu);
   Int8CudaOutcome outcome = INT8CUDA_DONE;
-  try {
-    if (const Status status = work(&outcome)) last_error = status, outcome = INT8CUDA_FAILED;
-  } catch (const std::exception& error) {
-    last_error = composed(error.what()), outcome = INT8CUDA_FAILED;
-  }
-  return outcome;
+  const Status status = attempt([&] { return work(&outcome); });
+  return status ? (last_error = status, INT8CUDA_FAILED) : outcome;
+}
+
+inline void report(const Fault& fault, Int8CudaRequest* request) {
+  request->fault_table_rows = fault.table_rows ? fault.table_rows : -1;
+  request->fault_index = fault.index;
 }
 
 }  // namespace int8cuda
@@ -241,12 +263,12 @@ struct Int8CudaExecutor : int8cuda::Executor {
   using Executor::Executor;
 };
 
-Int8CudaOutcome int8cuda_executor_open(void* context, int device, int workspaces, int narrows,
+Int8CudaOutcome int8cuda_executor_open(void* context, int device, int workspaces,
                                        const void* const* weights, Int8CudaExecutor** opened) {
   const auto gpu = static_cast<CUcontext>(context);
   return int8cuda::guarded(gpu, [&](Int8CudaOutcome*) -> Status {
     auto executor = std::make_unique<Int8CudaExecutor>(int8cuda::kModel, gpu, device, workspaces);
-    INT8CUDA_TRY(executor->upload(weights, narrows));
+    INT8CUDA_TRY(executor->upload(weights));
     *opened = executor.release();
     return nullptr;
   });
@@ -259,18 +281,23 @@ void int8cuda_executor_close(Int8CudaExecutor* executor) {
 
 Int8CudaOutcome int8cuda_executor_run(Int8CudaRequest* request) {
   return int8cuda::guarded(request->executor->gpu, [&](Int8CudaOutcome* outcome) {
-    int8cuda::IndexFault fault = {};
+    int8cuda::Fault fault = {};
     const Status status = request->executor->call(*request, outcome, &fault);
-    request->fault_table_rows = fault.table_rows, request->fault_index = fault.index;
+    if (*outcome == INT8CUDA_FAULT) report(fault, request);
     return status;
   });
 }
 
 Int8CudaOutcome int8cuda_executor_take_fault(Int8CudaRequest* request) {
-  int8cuda::IndexFault fault;
-  if (!request->executor->take_fault(&fault)) return INT8CUDA_DONE;
-  request->fault_table_rows = fault.table_rows, request->fault_index = fault.index;
-  return INT8CUDA_FAULT_IN_THIS_CALL;
+  int8cuda::Fault fault;
+  std::optional<int8cuda::Scope> scope;
+  if (request->flags & INT8CUDA_WAIT) scope.emplace(request->executor->gpu);
+  if (!request->executor->take_fault(scope.has_value(), &fault)) return INT8CUDA_DONE;
+  return report(fault, request), INT8CUDA_FAULT;
+}
+
+int int8cuda_executor_is_in_a_graph(const Int8CudaExecutor* executor) {
+  return executor->is_in_a_graph();
 }
 
 Int8CudaOutcome int8cuda_executor_profile(Int8CudaRequest* request,

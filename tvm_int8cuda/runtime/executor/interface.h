@@ -15,12 +15,16 @@ typedef struct Int8CudaExecutor Int8CudaExecutor;
 typedef enum {
   INT8CUDA_FAILED = -1, /* int8cuda_executor_error has the cause */
   INT8CUDA_DONE,
-  INT8CUDA_FAULT_IN_EARLIER_CALL, /* nothing was run */
-  INT8CUDA_FAULT_IN_THIS_CALL,
-  INT8CUDA_NEEDS_WORKSPACE /* the stream is being captured: call again with a workspace */
+  INT8CUDA_DONE_AFTER_FAULT, /* this call is fine, and int8cuda_executor_take_fault has news */
+  INT8CUDA_FAULT,            /* in this call, which waited */
+  INT8CUDA_NEEDS_WORKSPACE,  /* the stream is being captured: call again with a workspace */
+  INT8CUDA_CAPTURED          /* keep the executor open while int8cuda_executor_is_in_a_graph */
 } Int8CudaOutcome;
 
 #define INT8CUDA_NO_STREAM (-1) /* run on a stream of the executor's, and wait for the end */
+
+/* A call also waits if an output is on the host, or if it can fault and an output has no NaN. */
+enum { INT8CUDA_ANY_ON_HOST = 1, INT8CUDA_WAIT = 2 };
 
 typedef struct {
   /* Set for a fault: an index and its table's rows, or -1 rows for an overflow of fp16. */
@@ -28,26 +32,29 @@ typedef struct {
   Int8CudaExecutor* executor;
   int64_t stream;
   char* workspace;
-  int64_t any_on_host;
-  /* The symbols' values, then the addresses of the inputs and outputs. If any_on_host, each
+  int64_t flags;
+  /* The symbols' values, then the addresses of the inputs and outputs. If ANY_ON_HOST, each
    * tensor's size in bytes follows, with 0 for those on the GPU. */
   int64_t rest[];
 } Int8CudaRequest;
 
 /* Copies the weights from the host to the GPU whose primary context this is. Up to `workspaces`
- * calls then run at once. `narrows` makes an overflow of fp16 a fault. */
-Int8CudaOutcome int8cuda_executor_open(void* context, int device, int workspaces, int narrows,
+ * calls then run at once. */
+Int8CudaOutcome int8cuda_executor_open(void* context, int device, int workspaces,
                                        const void* const* weights, Int8CudaExecutor** opened);
 void int8cuda_executor_close(Int8CudaExecutor* executor);
 
 Int8CudaOutcome int8cuda_executor_run(Int8CudaRequest* request);
 
-/* For a caller that has waited for its stream: the fault of its latest call, if there was one. */
+/* Gives INT8CUDA_FAULT once for each fault of a call that did not wait. With INT8CUDA_WAIT, it
+ * first waits for such calls to end. */
 Int8CudaOutcome int8cuda_executor_take_fault(Int8CudaRequest* request);
 
 /* Runs the commands in order, and times each by itself. All tensors must be on the GPU. */
 Int8CudaOutcome int8cuda_executor_profile(Int8CudaRequest* request,
                                           void (*report)(const char* name, double seconds));
+
+int int8cuda_executor_is_in_a_graph(const Int8CudaExecutor* executor);
 
 int64_t int8cuda_executor_workspace_bytes(const Int8CudaExecutor* executor);
 

@@ -12,18 +12,24 @@ from typing import Any, TypeAlias
 
 from ...problems.kinds.norm import index_error
 from ...support.errors import Int8CudaError, overflow_error
+from ...support.tracing import log
 from ..context import primary_context
 
 Request: TypeAlias = "array.array[int]"  # an Int8CudaRequest
-STREAM, WORKSPACE, ANY_ON_HOST, REST = 3, 4, 5, 6  # places in one
+STREAM, WORKSPACE, FLAGS, REST = 3, 4, 5, 6  # places in one
 NO_STREAM = -1
-FAILED, DONE, FAULT_IN_EARLIER_CALL, FAULT_IN_THIS_CALL, NEEDS_WORKSPACE = range(-1, 4)
+ANY_ON_HOST, WAIT = 1, 2  # flags
+FAILED, DONE, DONE_AFTER_FAULT, FAULT, NEEDS_WORKSPACE, CAPTURED = range(-1, 5)
 
 
-def fault_error(request: Request, outcome: int) -> Exception:
+def fault_error(request: Request, where: str = "an input") -> Exception:
     table_rows, index = request[:2]
-    where = "an input of an earlier call" if outcome == FAULT_IN_EARLIER_CALL else "an input"
     return overflow_error(where) if table_rows < 0 else index_error(index, table_rows, where)
+
+
+def _log_faults(take_fault: Callable[[Request], bool], request: Request) -> None:
+    while take_fault(request):
+        log.error("a call's outputs are not valid: %s", fault_error(request, "an input of it"))
 
 
 def when_collected(owner: object, release: Callable[[], object]) -> None:
@@ -36,11 +42,12 @@ class Executor(ABC):
     """A compiled file on one GPU. Those of earlier formats are in stored/."""
 
     handle, workspace_bytes = 0, 0
+    captured_tensors: tuple[Any, ...] = ()  # that callers' graphs use, and nothing else keeps
 
     def request(
         self, stream: int, sizes: list[int], addresses: list[int], host_bytes: Sequence[int] = ()
     ) -> Request:
-        head = 0, 0, self.handle, stream, 0, bool(host_bytes)
+        head = 0, 0, self.handle, stream, 0, ANY_ON_HOST if host_bytes else 0
         return array.array("q", [*head, *sizes, *addresses, *host_bytes])
 
     @abstractmethod
@@ -50,6 +57,14 @@ class Executor(ABC):
     @abstractmethod
     def take_fault(self, request: Request) -> bool: ...
 
+    @abstractmethod
+    def is_in_a_graph(self) -> bool:
+        """Whether a CUDA graph that captured a call may still be replayed."""
+
+    def log_faults(self) -> None:
+        """Of calls that did not wait."""
+        _log_faults(self.take_fault, self.request(0, [], []))
+
     def profile(self, request: Request) -> list[tuple[str, float]]:
         """Each command's name and seconds."""
         raise Int8CudaError(
@@ -58,9 +73,7 @@ class Executor(ABC):
 
 
 class NativeExecutor(Executor):
-    def __init__(
-        self, library: Path, weights: list[int], device: int, workspaces: int, narrows: bool
-    ) -> None:
+    def __init__(self, library: Path, weights: list[int], device: int, workspaces: int) -> None:
         """`weights` are addresses on the host, in the order of the file's model."""
         loaded = ctypes.CDLL(str(library), os.RTLD_LAZY)
         self._run, self._take_fault, self._profile, self._error, start, close, workspace_bytes = (
@@ -75,20 +88,24 @@ class NativeExecutor(Executor):
                 "workspace_bytes",
             )
         )
-        self._run.argtypes = self._take_fault.argtypes = [ctypes.c_void_p]
+        self._is_in_a_graph = loaded.int8cuda_executor_is_in_a_graph
+        take_fault = self._take_fault
+        self._run.argtypes = take_fault.argtypes = self._is_in_a_graph.argtypes = [ctypes.c_void_p]
         self._error.restype, workspace_bytes.restype = ctypes.c_char_p, ctypes.c_int64
         self.module: Any = None  # of TVM's, if the commands need it to stay loaded
         handle = ctypes.c_void_p()
 
         def release() -> None:
             if handle:
+                last = array.array("q", [0, 0, handle.value or 0, 0, 0, WAIT])
+                _log_faults(lambda request: take_fault(request.buffer_info()[0]), last)
                 close(handle)
             _ctypes.dlclose(loaded._handle)
 
         when_collected(self, release)
         context = ctypes.c_void_p(int(primary_context(device)))
         addresses = (ctypes.c_void_p * len(weights))(*weights)
-        if start(context, device, workspaces, narrows, addresses, ctypes.byref(handle)):
+        if start(context, device, workspaces, addresses, ctypes.byref(handle)):
             raise self._failure()
         self.handle, self.workspace_bytes = handle.value or 0, workspace_bytes(handle)
 
@@ -99,6 +116,9 @@ class NativeExecutor(Executor):
 
     def take_fault(self, request: Request) -> bool:
         return self._take_fault(request.buffer_info()[0]) != DONE
+
+    def is_in_a_graph(self) -> bool:
+        return bool(self._is_in_a_graph(self.handle))
 
     def profile(self, request: Request) -> list[tuple[str, float]]:
         times: list[tuple[str, float]] = []

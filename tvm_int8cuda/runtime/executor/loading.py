@@ -31,10 +31,10 @@ def weights_of(module: Any) -> list[Any]:
     return list(VirtualMachine(module, tvm.cpu())[WEIGHTS]())
 
 
-def open_executor(library: Path, device: int, workspaces: int, narrows: bool) -> Executor:
+def open_executor(library: Path, device: int, workspaces: int) -> Executor:
     module = load_module(library)  # it holds the host's copy of the weights, so it is not kept
     weights = weights_of(module)
-    executor = NativeExecutor(library, [*map(address_of, weights)], device, workspaces, narrows)
+    executor = NativeExecutor(library, [*map(address_of, weights)], device, workspaces)
     if is_relay_generation():
         executor.module = module.imported_modules[0]  # TVM's functions find their kernels there
     return executor

@@ -7,7 +7,6 @@
 #include <sstream>
 #include <utility>
 
-#include "../../toolchain/cuda/overflow_watch.cuh"
 #include "replay.cuh"
 
 namespace int8cuda::region {
@@ -33,6 +32,11 @@ struct Sample {
   std::vector<int> bytes;
 };
 
+struct Output {
+  int argument;
+  Spoiled spoiled;
+};
+
 template <class T>
 std::istream& operator>>(std::istream& text, std::vector<T>& list) {
   size_t count = 0;
@@ -50,31 +54,50 @@ inline std::istream& operator>>(std::istream& text, Command& x) {
 inline std::istream& operator>>(std::istream& text, Sample& x) {
   return text >> x.argument >> x.bytes;
 }
+inline std::istream& operator>>(std::istream& text, Output& x) {
+  return text >> x.argument >> x.spoiled.bytes >> x.spoiled.pattern;
+}
 
 // TVM's executors keep their tensors in place. So the arguments' addresses serve as the symbols,
-// and each set of them that returns gets a graph of its own.
+// and each set of them that returns gets a graph of its own. The last symbol is the FaultState's.
 class Region : CommandList {
  public:
   Status read(void* library, const char* source) {
     if (replayer_) return nullptr;
     std::istringstream text(source);
-    if (!(text >> symbols >> narrows_ >> kinds_ >> commands_ >> samples_))
+    if (!(text >> arguments_ >> narrows_ >> waits_ >> kinds_ >> commands_ >> samples_ >> outputs_))
       return "the commands of an int8cuda function are damaged";
     for (Command& each : commands_)
       if (!(each.launch = reinterpret_cast<Launcher*>(dlsym(library, each.launcher.c_str()))))
         return "a kernel is missing from the library of an int8cuda function";
-    tensors = 0, kinds = kinds_.c_str(), run = run_command;
+    is_measured_ = kinds_.size() > commands_.size();
+    if (!outputs_.empty()) kinds_ += kRecordable;
+    symbols = arguments_ + 1, tensors = 0, kinds = kinds_.c_str(), run = run_command;
     replayer_.emplace(static_cast<CommandList&>(*this), kEagerGraphs);
     return nullptr;
   }
 
-  Status call(const Frame& frame) {
+  // Unlocks before it waits.
+  Status call(void* const* arguments, Frame frame, std::unique_lock<std::mutex>& lock) {
     cudaStreamCaptureStatus capturing;
     INT8CUDA_TRY(cudaStreamIsCapturing(frame.stream, &capturing));
-    if (capturing) return launch(0, size(), frame);
-    const bool is_measured = kinds_.size() > commands_.size();
-    INT8CUDA_TRY(is_measured ? write_samples(frame) : watch_faults());
-    return size() < kFewestInGraph ? launch(0, size(), frame) : replayer_->run(frame);
+    FaultState* faults = nullptr;
+    if (!outputs_.empty()) INT8CUDA_TRY(faults_for(frame.stream, capturing, &faults));
+    std::vector<void*> symbols(arguments, arguments + arguments_);
+    symbols.push_back(faults);
+    frame.symbols = reinterpret_cast<const int64_t*>(symbols.data()), frame.faults = faults;
+    if (is_measured_ && !capturing) INT8CUDA_TRY(write_samples(frame));
+
+    fault_of_this_call = faults ? faults->on_gpu.value : nullptr;
+    const bool is_direct = capturing || size() < kFewestInGraph;
+    const Status status = is_direct ? launch(0, size(), frame) : replayer_->run(frame);
+    fault_of_this_call = nullptr;
+    if (status && faults && !capturing) faults->clear(frame.stream);
+    if (status || !faults || !waits_ || capturing) return status;
+    lock.unlock();
+    INT8CUDA_TRY(cudaStreamSynchronize(frame.stream));
+    Fault fault;
+    return faults->take(&fault) ? composed("int8cuda: " + describe(fault)) : nullptr;
   }
 
  private:
@@ -82,8 +105,9 @@ class Region : CommandList {
 
   // A function that AutoTVM measures has more kinds than commands, and repeats them.
   static Status run_command(const CommandList& list, int index, const Frame& frame) {
-    const auto& commands = static_cast<const Region&>(list).commands_;
-    const Command& command = commands[index % commands.size()];
+    const Region& region = static_cast<const Region&>(list);
+    if (!region.outputs_.empty() && index == region.commands_.size()) return region.check(frame);
+    const Command& command = region.commands_[index % region.commands_.size()];
     std::vector<void*> tensors;
     tensors.reserve(command.tensors.size());
     for (const Place& place : command.tensors) tensors.push_back(place.in(frame));
@@ -102,20 +126,40 @@ class Region : CommandList {
     return nullptr;
   }
 
-  // TVM's executors have no way to fail a call that has already returned.
-  Status watch_faults() {
-    if (std::exchange(narrows_, false)) INT8CUDA_TRY(watch_for_overflow());
-    const volatile IndexFault* fault = index_fault();
-    static bool warned = false;
-    if (fault && fault->table_rows && !std::exchange(warned, true))
-      fprintf(stderr, "int8cuda: the results of an earlier call are not valid: %s\n",
-              fault->table_rows == kOverflow
-                  ? "a value was too large for fp16. Use partition_for_int8cuda(float=\"fp32\")."
-                  : "an index was outside its table. Check the inputs.");
+  Status check(const Frame& frame) const {
+    std::vector<Spoiled> spoiled;
+    for (const Output& output : outputs_)
+      spoiled.emplace_back(output.spoiled).data = Place{output.argument}.in(frame);
+    return enqueue_fault_check(*frame.faults, narrows_, spoiled.data(), spoiled.size(),
+                               frame.stream);
+  }
+
+  // Calls that cannot overlap share one: a thread's if they wait, and else a stream's. A caller's
+  // graph may be replayed at any time, so it gets a new one.
+  Status faults_for(cudaStream_t stream, bool capturing, FaultState** found) {
+    Fault fault;
+    for (auto& [owner, state] : faults_)
+      if (!(waits_ && owner.second == 0) && state->take(&fault))
+        fprintf(stderr, "int8cuda: an earlier call gave NaN, as %s\n", describe(fault).c_str());
+    thread_local char thread;
+    const Owner owner = {waits_ ? static_cast<void*>(&thread) : stream,
+                         capturing ? ++captures_ : 0};
+    if (!faults_.count(owner)) {
+      auto made = std::make_unique<FaultState>();
+      const RelaxedCapture relaxed;
+      INT8CUDA_TRY(made->create());
+      faults_[owner] = std::move(made);
+    }
+    *found = faults_[owner].get();
     return nullptr;
   }
 
-  bool narrows_;  // and the watch for overflow is yet to be set up
+  using Owner = std::pair<void*, int>;
+  int arguments_, captures_ = 0;
+  bool narrows_, is_measured_;
+  bool waits_;  // and raises a fault, as NaN would not reach the module's outputs
+  std::map<Owner, std::unique_ptr<FaultState>> faults_;
+  std::vector<Output> outputs_;  // none if it cannot fault
   std::string kinds_;
   std::vector<Command> commands_;
   std::vector<Sample> samples_;
@@ -130,11 +174,11 @@ INT8CUDA_EXPORT Status int8cuda_run_region(void* library, const char* text, void
   // Never destroyed, as CUDA may shut down first.
   static auto& regions = *new std::map<std::pair<const char*, int>, Region>;
   static std::mutex mutex;
-  int8cuda::Frame frame = {reinterpret_cast<const int64_t*>(arguments)};
+  int8cuda::Frame frame = {};
   frame.stream = static_cast<cudaStream_t>(stream);
   INT8CUDA_TRY(cudaGetDevice(&frame.device));
-  std::lock_guard lock(mutex);
+  std::unique_lock lock(mutex);
   Region& region = regions[{text, frame.device}];
   INT8CUDA_TRY(region.read(library, text));
-  return region.call(frame);
+  return region.call(arguments, frame, lock);
 }

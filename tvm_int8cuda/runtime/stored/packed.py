@@ -1,15 +1,20 @@
-"""Relax files that carry our executor behind TVM's packed functions. Its requests are as today's."""
+"""Relax files that carry an earlier executor of ours, behind TVM's packed functions."""
 
 import functools
 from typing import Any
 
 from ..context import primary_context
-from ..executor.interface import Executor, Request, when_collected
+from ..executor import interface
+from ..executor.interface import Request, when_collected
 from ..executor.loading import weights_of
+from .waiting import WaitingExecutor
+
+_FAULT_IN_EARLIER_CALL = 1  # its other outcomes, and its requests, are as today's
 
 
-class PackedExecutor(Executor):
+class PackedExecutor(WaitingExecutor):
     def __init__(self, module: Any, device: int, workspaces: int, narrows: bool) -> None:
+        super().__init__(device)
         # These keep the library loaded, but not the module with its host copy of the weights.
         start, close, self._run, self._take_fault, workspace_bytes = (
             module.get_function(f"int8cuda_{name}", query_imports=True)
@@ -20,8 +25,10 @@ class PackedExecutor(Executor):
         self.workspace_bytes = workspace_bytes()
         when_collected(self, functools.partial(close, self.handle))
 
-    def run(self, request: Request) -> int:
-        return self._run(request.buffer_info()[0])
+    def enqueue(self, request: Request, stream: int, capturing: bool) -> int:
+        request[interface.FLAGS] &= interface.ANY_ON_HOST
+        outcome = self._run(request.buffer_info()[0])
+        return interface.FAULT if outcome == _FAULT_IN_EARLIER_CALL else outcome
 
     def take_fault(self, request: Request) -> bool:
         return bool(self._take_fault(request.buffer_info()[0]))

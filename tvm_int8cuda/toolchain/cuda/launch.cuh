@@ -5,6 +5,8 @@
 #include <atomic>
 #include <cstdint>
 
+#include "fault.cuh"
+
 // Null on success, else a message that outlives the call.
 using Status = const char*;
 using Launcher = Status(void* const* tensors, const int64_t* sizes, void* workspace, void* stream);
@@ -121,6 +123,7 @@ struct Launch {
   static Status run(int64_t blocks, Stream stream, const Parameters&... arguments) {
     int resident;
     INT8CUDA_TRY(prepare(&resident));
+    if (!current_fault()) return "out of pinned host memory";
     cudaLaunchAttribute attributes[2] = {};
     cudaLaunchConfig_t config = {dim3(blocks), dim3(kThreads), kSharedBytes,
                                  stream.raw,   attributes,     0};

@@ -1,25 +1,12 @@
-// How a kernel tells the host that it stored a value too large for fp16.
+// How a kernel reports that it stored a value too large for fp16.
 #pragma once
 #include <cuda_fp16.h>
 
 #include <cstddef>
-#include <utility>
 
-#include "overflow_watch.cuh"
+#include "launch.cuh"
 
 namespace int8cuda {
-
-namespace {
-
-__device__ IndexFault unwatched;
-// Not __constant__: a module with such a variable takes half a microsecond longer over each launch.
-__device__ IndexFault* overflow_fault = &unwatched;
-
-const OverflowWatch overflow_watch = {
-    [](IndexFault* fault) { return cudaMemcpyToSymbol(overflow_fault, &fault, sizeof fault); },
-    std::exchange(overflow_watches, &overflow_watch)};
-
-}  // namespace
 
 // The largest magnitudes in each position of these __half2. NaN is no overflow, so is ignored.
 template <int kWords>
@@ -32,14 +19,13 @@ __device__ inline uint32_t max_abs_half2(const uint32_t (&words)[kWords], uint32
 }
 
 // Takes a __half2 that is not negative.
-__device__ inline void report_overflow(uint32_t magnitudes) {
-  static_assert(offsetof(IndexFault, table_rows) == 0, "the store below has no offset");
+__device__ inline void report_overflow(uint32_t magnitudes, Fault* fault) {
+  static_assert(offsetof(Fault, overflow) == 0, "the store below has no offset");
   asm volatile(
       "{ .reg .pred low, high; .reg .b32 infinite; mov.b32 infinite, 0x7C007C00;\n"
       "setp.eq.f16x2 low|high, %0, infinite; or.pred low, low, high;\n"
-      ".reg .b64 fault; @low ld.global.u64 fault, [%1]; @low st.global.s64 [fault], %2; }" ::"r"(
-          magnitudes),
-      "l"(&overflow_fault), "n"(kOverflow));
+      "@low st.global.s64 [%1], 1; }" ::"r"(magnitudes),
+      "l"(fault));
 }
 
 }  // namespace int8cuda

@@ -15,6 +15,7 @@ from ....problems import Problem
 from ....strategy.choice import Choice
 from ....support import dims
 from ....toolchain.build import Unit
+from ...faults import fault_check_unit
 
 Place = tuple[int, int]  # an argument, and bytes into it
 _ABSENT = -1, 0
@@ -66,6 +67,9 @@ class CommandList:
     arguments: int
     narrows: bool = False  # fp16 stands in for wider floats, so an overflow in it is a fault
     measured: bool = False  # it is only ever timed
+    # If it can fault: each result's argument, its bytes, and the pattern to fill it with.
+    spoiled: Sequence[Sequence[int]] = ()
+    waits: bool = False  # and raises a fault, as NaN would not reach the module's outputs
 
     @staticmethod
     def of_one(choice: Choice, slots: Sequence[str], measured: bool) -> "CommandList":
@@ -85,7 +89,8 @@ class CommandList:
         return list(dict.fromkeys(units.values()))
 
     def units(self) -> list[Unit]:
-        return [*self.kernel_units(), Unit(_EXECUTOR, self.choices[0].gpu.arch, host_only=True)]
+        arch = self.choices[0].gpu.arch
+        return [*self.kernel_units(), Unit(_EXECUTOR, arch, host_only=True), fault_check_unit(arch)]
 
     def text(self) -> str:
         first = self.commands[0]
@@ -95,15 +100,18 @@ class CommandList:
             "r" if command.choice.kernels[0].recordable else "c" for command in self.commands
         )
         repeats = MEASURED_LAUNCHES if self.measured else 1
-        head = f"{self.arguments} {int(self.narrows)} {kinds * repeats}"
-        return f"{head} {_listed(command.text() for command in self.commands)} {_listed(filled)}"
+        head = f"{self.arguments} {int(self.narrows)} {int(self.waits)} {kinds * repeats}"
+        commands = (command.text() for command in self.commands)
+        spoiled = (" ".join(map(str, each)) for each in self.spoiled)
+        return " ".join([head, *map(_listed, (commands, filled, spoiled))])
 
     def dumps(self) -> str:
         """How a partitioned module carries it to the code generator."""
         choices = self.choices
         commands = [(choices.index(command.choice), command.places) for command in self.commands]
         stored = [choice.dumps() for choice in choices]
-        return json.dumps([stored, commands, self.arguments, self.narrows, self.measured])
+        rest = self.arguments, self.narrows, self.measured, self.spoiled, self.waits
+        return json.dumps([stored, commands, *rest])
 
     @staticmethod
     def loads(text: str) -> "CommandList":

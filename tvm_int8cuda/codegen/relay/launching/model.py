@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from ....runtime.signature import Signature
+from ...faults import can_fault
 from ...model_source import ALIGNMENT, Buffer, Memory, ModelSource, braced, tensor_argument
 from .commands import CommandList
 
@@ -24,18 +26,21 @@ def _add_ours(model: ModelSource, name: str, ours: CommandList, given: list[Buff
         *tensors, workspace = ("@" if slot in command.places else "nullptr" for slot in slots)
         places = [command.places[slot] for slot in slots if slot in command.places]
         arguments = f"{braced(tensors)}, {braced(command.sizes)}, {workspace}"
-        buffers = [Buffer(given[argument].memory, offset) for argument, offset in places]
+        # Only the workspace has offsets. Other buffers stay shared, as outputs are placed later.
+        buffers = [Buffer(given[i].memory, offset) if offset else given[i] for i, offset in places]
         text = f"call_ours({kernel.name}, {arguments}, f.stream)"
         model.add(name, text, buffers, kernel.recordable)
 
 
-def model_source(built: Any, input_bytes: list[int], ours: Mapping[str, CommandList]) -> str:
+def model_source(built: Any, signature: Signature, ours: Mapping[str, CommandList]) -> str:
     """`ours` has the commands of each of our functions. The inputs are named input0, input1..."""
-    graph, model = json.loads(built.get_graph_json()), ModelSource()
+    problems = (choice.problem for each in ours.values() for choice in each.choices)
+    model = ModelSource(signature, can_fault(problems, signature.narrows))
+    graph = json.loads(built.get_graph_json())
     nodes, first = graph["nodes"], graph["node_row_ptr"]
     shapes, dtypes, storage = (graph["attrs"][key][1] for key in ("shape", "dltype", "storage_id"))
     sizes = list(map(_bytes, shapes, dtypes))
-    named = {f"input{i}": model.callers_tensor(size) for i, size in enumerate(input_bytes)}
+    named = {f"input{i}": memory for i, memory in enumerate(model.inputs)}
     for name, weight in sorted((str(name), x) for name, x in built.get_params().items()):
         named[name] = model.weight(_bytes(weight.shape, weight.dtype))
 
@@ -50,17 +55,6 @@ def model_source(built: Any, input_bytes: list[int], ours: Mapping[str, CommandL
             buffers[first[i]] = buffers[read[0]]
         else:
             calls.append((node["attrs"]["func_name"], [*read, *range(first[i], first[i + 1])]))
-
-    # Kernels write outputs in place. One that is also an input, a weight or another output is copied.
-    copies = []
-    for tensor in (first[producer] + index for producer, index, _ in graph["heads"]):
-        memory = model.callers_tensor(sizes[tensor])
-        if buffers[tensor].memory.address:
-            copies.append((Buffer(memory), buffers[tensor], sizes[tensor]))
-        else:
-            buffers[tensor].memory = memory
-    for buffer, size in zip(buffers, sizes, strict=True):
-        buffer.memory.bytes = max(buffer.memory.bytes, size, 1)
 
     declared, scratch = dict[str, str](), Memory(0)
     metadata = {str(name): info for name, info in built.function_metadata.items()}
@@ -77,8 +71,9 @@ def model_source(built: Any, input_bytes: list[int], ours: Mapping[str, CommandL
         tensors = braced(tensor_argument(dtypes[tensor], shapes[tensor]) for tensor in used)
         text = f"call_tvm({name}, f, {tensors}, @, {size})"
         model.add(name, text, [*given, Buffer(scratch)], recordable=False)
-    for copy in copies:
-        model.add_copy(*copy)
+    model.finish([buffers[first[producer] + index] for producer, index, _ in graph["heads"]])
+    for buffer, size in zip(buffers, sizes, strict=True):
+        buffer.memory.bytes = max(buffer.memory.bytes, size, 1)
     declarations = "".join(f'extern "C" {kind} {name};\n' for name, kind in declared.items())
     header = '#include "codegen/relay/launching/call_tvm.cuh"\n'
-    return header + declarations + model.text(0, len(input_bytes))
+    return header + declarations + model.text()
