@@ -61,5 +61,15 @@ def _pipelines(case):
     yield case("cutlass", ranged, 75, tile_m=128, tile_n=96, depth=64)
 
 
+def _mixed_residuals(case):
+    of_bytes = Epilogue("float16", offset=True, residual_dtype="int8", mixed_residual=True)
+    down = Gemm(2600, 416, 400, a_dtype="uint8", constant_b=True, epilogue=of_bytes)
+    yield case("cutlass", down, tile_m=128, tile_n=128, ping_pong=True, multicast=2)
+    yield case("cutlass", replace(down, m=130, k=1536), tile_n=32, split=3)
+    yield case("cutlass", down, 89, tile_m=128, tile_n=128)
+    of_halves = {"residual_dtype": "float16", "out_dtype": "float32", "ragged": True}
+    yield case("cutlass", down.with_epilogue(**of_halves), 75, tile_m=64, tile_n=64)
+
+
 def product_cases(case):
-    return [*_floats(case), *_gates(case), *_pipelines(case)]
+    return [*_floats(case), *_gates(case), *_pipelines(case), *_mixed_residuals(case)]

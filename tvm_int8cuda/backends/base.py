@@ -157,6 +157,8 @@ def plain_int8_refusal(problem: Product) -> str | None:
         return "it multiplies bytes only"
     if problem.epilogue.copy or problem.epilogue.residual_part:
         return "it has one output, and reads a whole residual"
+    if problem.epilogue.mixed_residual:
+        return "it cannot mix a residual's columns"
     return "it has no gated epilogue" if problem.epilogue.gate else None
 
 

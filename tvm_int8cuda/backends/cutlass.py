@@ -1,10 +1,12 @@
 """Fused GEMMs and convolutions, our own kernels on CUTLASS's wgmma, TMA and mma.sync primitives."""
 
 from ..problems import GroupedConv2d, JoinedConv2d, Product
+from ..problems.epilogue import MIX_BLOCK
 from ..support.gpu import Gpu
 from .base import Backend, Config, Kernel
 from .conv import direct, resident
 from .gemm import mma, wgmma
+from .gemm.shared import mix_refusal
 
 _MODULES = {direct.Direct: direct, mma.Mma: mma, resident.Resident: resident, wgmma.Wgmma: wgmma}
 
@@ -26,7 +28,7 @@ class Cutlass(Backend[Product, Config]):
             problem, gpu, problem
         ):
             return "no tile fits its groups or parts"
-        return None
+        return mix_refusal(problem, MIX_BLOCK)
 
     def configs(self, problem: Product, gpu: Gpu, typical: Product) -> list[Config]:
         streaming = [*wgmma.configs(problem, gpu, typical), *mma.configs(problem, gpu, typical)]

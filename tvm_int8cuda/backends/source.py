@@ -79,6 +79,7 @@ def product_struct(
             "CopyZero": bool(e.copy and e.copy.zero),
             "ResidualFirst": e.residual_part.first if e.residual_part else 0,
             "ResidualWidth": e.residual_part.width if e.residual_part else 0,
+            "MixedResidual": e.mixed_residual,
             "FloatSums": float_sums or e.group_scales,
             "ColumnsPerOutput": e.columns_per_output,
             **dict(zip(("FirstOddStep", "FirstPairStep"), e.gate or (0, 0), strict=True)),

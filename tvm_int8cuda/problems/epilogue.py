@@ -9,6 +9,8 @@ from .rows import GROUP, live_only, quantize_groups
 from .steps import NUMPY, STEPS
 from .window import Part
 
+MIX_BLOCK = 32  # kMixBlock in include/mixed_residual.cuh
+
 
 @dataclass(frozen=True)
 class Copy:
@@ -36,6 +38,12 @@ def step_scalars(steps: list[BoundStep], out_zero: float) -> np.ndarray:
     return floats([*((step.x, step.y) for step in steps), out_zero])
 
 
+def _mixed(residual: np.ndarray, mix: np.ndarray) -> np.ndarray:
+    matrices = mix.astype("float32").reshape(-1, MIX_BLOCK, MIX_BLOCK)
+    blocks = residual.astype("float32").reshape(-1, len(matrices), MIX_BLOCK).swapaxes(0, 1)
+    return (blocks @ matrices.swapaxes(1, 2)).swapaxes(0, 1).reshape(residual.shape)
+
+
 @dataclass(frozen=True)
 class Epilogue:
     """For row m and column n, in wrapping int32 and then in fp32:
@@ -50,6 +58,9 @@ class Epilogue:
 
     A gate (i, j) pairs the columns. The even ones go through steps[:i], the odd ones through
     steps[i:j], and the product of each such pair through the rest.
+
+    A mixed residual is multiplied by a block-diagonal matrix, and added along with the bias:
+    column n gets the sum over i of residual[m, n - n % MIX_BLOCK + i] * mix[n, i].
     """
 
     out_dtype: str = "int32"
@@ -68,12 +79,17 @@ class Epilogue:
     gate: tuple[int, int] | None = None
     copy: Copy | None = None
     residual_part: Part | None = None  # the residual is these columns of a wider matrix
+    mixed_residual: bool = False  # it has no step, no scale and no zero point; `mix` is constant
 
     def __post_init__(self) -> None:
         if unknown := set(self.steps) - set(STEPS):
             raise ValueError(
                 f"unknown epilogue steps {sorted(unknown)}; steps.py has {list(STEPS)}"
             )
+        if self.mixed_residual and (
+            self.gate or self.residual_part or {"bias", "residual"} & set(self.steps)
+        ):
+            raise ValueError("a mixed residual allows no gate, late bias or other residual")
 
     @property
     def columns_per_output(self) -> int:
@@ -88,6 +104,7 @@ class Epilogue:
         flags = [name for name in first if getattr(self, name)]
         out = [self.out_dtype, *enabled(range=self.range, scales=self.out_scales)]
         last = [*enabled(table=self.table), "+".join([*out, self.copy.dtype] if self.copy else out)]
+        flags += enabled(mixed_residual=self.mixed_residual)
         steps = list(self.steps)
         if self.gate:
             sides = steps[: self.gate[0]], steps[self.gate[0] : self.gate[1]]
@@ -141,6 +158,8 @@ class Epilogue:
             values *= live_only(operands["a_scales"].reshape(-1, m, 1), operands)
         if "bias" not in self.steps:
             values += operands["bias"]
+        if self.mixed_residual:
+            values += _mixed(live_only(operands["residual"], operands), operands["mix"])
         values = live_only(self._stepped(values, operands), operands)
         if self.out_scales:
             out, scales = quantize_groups(values, GROUP, operands["rule"])

@@ -7,6 +7,7 @@
 #include <algorithm>
 
 #include "../include/epilogue.cuh"
+#include "../include/mixed_residual.cuh"
 
 namespace int8cuda {
 
@@ -36,14 +37,21 @@ struct FragmentWriter {
   // As much of a residual as fits beside the accumulators is fetched while the product runs.
   static constexpr int kAhead = std::min(kVectors, 32 / (kRows * Residual::kWords));
   static_assert(kWidth % (4 * kRun) == 0 && kRun % kVector == 0, "a quad stores whole runs");
+  static_assert(!E::kMixedResidual || kVector == MixBlock::kRun, "a quad's runs are one block");
 
   const Product& p;
   Rows row;
   int entry, first_column, rows;
   Residual residuals[kRows][kVectors];
+  const uint4* mix;  // where these columns' blocks start
+  int last_block;    // of those that can be read
 
   __device__ FragmentWriter(const Product& p, int entry, Rows row, int column)
       : p(p), row(row), entry(entry), first_column(column), rows(E::rows(p)) {
+    if constexpr (E::kMixedResidual) {
+      mix = p.mix + column * MixBlock::kVectorsPerColumn;
+      last_block = (p.n - column) / kMixBlock - 1;
+    }
     if constexpr (E::kResidual) {
 #pragma unroll
       for (int v = 0; v < kAhead; ++v) fetch_residuals(v);
@@ -73,6 +81,8 @@ struct FragmentWriter {
           inside(r, v) ? Residual::load(p.residual, residual_index(r, v)) : Residual{};
   }
 
+  __device__ void read_mix_from(const uint4* copy) { mix = copy, last_block = kVectors - 1; }
+
   __device__ static void gather(int (&run)[kVector], const uint32_t (&sums)[kTiles][kWidth / 2],
                                 int r, int v) {
 #pragma unroll
@@ -93,11 +103,22 @@ struct FragmentWriter {
     for (int v = 0; v < kVectors; ++v) {
       if constexpr (E::kResidual && !kAhead) fetch_residuals(v);
       auto mine = columns.template slice<kVector>(shared_first + column(v));
-#pragma unroll
-      for (int r = 0; r < kRows; ++r) {
+      const auto visit_row = [&](int r, const Columns<kVector>& of_row) {
         int run[kVector];
         gather(run, sums, r, v);
-        visit(r, v, run, mine, terms[r], residuals[r][v]);
+        visit(r, v, run, of_row, terms[r], residuals[r][v]);
+      };
+      if constexpr (E::kMixedResidual) {
+        const MixBlock block(mix + min(v, last_block) * kMixBlock * MixBlock::kVectorsPerColumn);
+#pragma unroll
+        for (int r = 0; r < kRows; r += 2) {
+          auto upper = mine, lower = mine;
+          block.add(upper.bias, lower.bias, residuals[r][v], residuals[r + 1][v]);
+          visit_row(r, upper), visit_row(r + 1, lower);
+        }
+      } else {
+#pragma unroll
+        for (int r = 0; r < kRows; ++r) visit_row(r, mine);
       }
       if (E::kResidual && kAhead && v + kAhead < kVectors) fetch_residuals(v + kAhead);
     }

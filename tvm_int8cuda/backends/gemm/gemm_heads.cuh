@@ -1,5 +1,6 @@
 // The Hopper GEMM with the norm and rotation of attention's heads in the epilogue: see
-// problems/kinds/tailed_gemms.py. A tile holds whole heads of one of Q, K and V, and a quad a head's row.
+// problems/kinds/tailed_gemms.py. A tile holds whole heads of one of Q, K and V, and a quad a
+// head's row.
 #pragma once
 #include <cutlass/fast_math.h>
 

@@ -50,6 +50,8 @@ struct Wgmma {
   static constexpr int kPartialVectors = kFragments * C::kTileN / 8;
   // Keep the columns' scales and biases from tile to tile. It pays where the epilogue dominates.
   static constexpr bool kHoldsColumns = C::kConvolution || kDepth == 64 || E::kResidual;
+  // All tiles of a block lie in the same columns.
+  static constexpr bool kFixedColumns = E::kMixedResidual || Tail::kConcurrentTiles > 1;
   static constexpr int kColumnBarrier = 1, kTurnBarrier = 3, kRangeBarrier = 5;
   static constexpr uint64_t kHint = uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL);
   static_assert(kDepth == 64 || kDepth == 128, "a stage's row is one swizzle");
@@ -68,6 +70,12 @@ struct Wgmma {
     CUtensorMap parts[kJoined ? C::kParts : 1];
   };
 
+  struct HeldMix {
+    uint4 vectors[C::kTileN * MixBlock::kVectorsPerColumn];
+    uint64_t loaded;
+  };
+  struct Nothing {};
+
   struct Shared {
     uint8_t a[C::kStages][C::kTileM * kDepth];
     uint8_t b[C::kStages][C::kTileN * kDepth];
@@ -75,6 +83,7 @@ struct Wgmma {
     uint4 partials[C::kSplit > 1 ? (C::kSplit - 1) * kPartialVectors * 128 : 1];
     uint64_t full[C::kStages], empty[C::kStages], reduced;
     float2 ranges[4 * C::kConsumers];
+    std::conditional_t<E::kMixedResidual, HeldMix, Nothing> mix;
     typename Tail::Shared tails[C::kConsumers];
   };
 
@@ -186,6 +195,13 @@ struct Wgmma {
       }
     }
 
+    __device__ void load_mix(int column) const {
+      const int bytes = min(C::kTileN, p.n - column) * MixBlock::kVectorsPerColumn * sizeof(uint4);
+      FullBarrier::arrive_and_expect_tx(&shared.mix.loaded, bytes);
+      cute::SM90_BULK_COPY_G2S::copy(p.mix + column * MixBlock::kVectorsPerColumn,
+                                     &shared.mix.loaded, shared.mix.vectors, bytes);
+    }
+
     __device__ void run() const {
       const Position first = first_position();
       Tile tile(grid, first_tile());
@@ -203,6 +219,9 @@ struct Wgmma {
           for (int k_tile = early; k_tile < grid.k_tiles && tile.row == 0; ++k_tile, advance(at))
             cute::SM90_TMA_LOAD_5D::PREFETCH::copy(map_b, at.depth, 0, 0, 0, group);
         }
+      }
+      if constexpr (E::kMixedResidual) {
+        if (split_rank() == 0) load_mix(tile.column);
       }
       await_inputs();
       const int tiles = live_tiles(p, grid);
@@ -388,6 +407,10 @@ struct Wgmma {
         if (!reduce(shared, bits)) return;
       }
       if (gathers) sync_group(kColumnBarrier + group, 128);
+      if constexpr (E::kMixedResidual) {
+        FullBarrier::wait(&shared.mix.loaded, 0);
+        writer.read_mix_from(shared.mix.vectors);
+      }
       tail.write(writer, epilogue, bits, shared.columns[group]);
     }
     if constexpr (E::kRange) {
@@ -403,6 +426,7 @@ struct Wgmma {
         FullBarrier::init(&shared.full[stage], 1);
         EmptyBarrier::init(&shared.empty[stage], 4 * kSharing * C::kMulticast);
       }
+      if constexpr (E::kMixedResidual) FullBarrier::init(&shared.mix.loaded, 1);
       if constexpr (C::kSplit > 1) {
         FullBarrier::init(&shared.reduced, 1);
         FullBarrier::arrive_and_expect_tx(&shared.reduced, sizeof(shared.partials));
@@ -487,7 +511,10 @@ Status launch_wgmma(const Arguments& arguments, const typename Tail::Operands& t
   int clusters = std::min({grid.tiles, resident / K::kCluster, limit});
   if (resident / K::kCluster < Tail::kConcurrentTiles)
     return "this GPU cannot hold the tiles of one row";
-  clusters -= clusters % Tail::kConcurrentTiles;
+  if constexpr (K::kFixedColumns) {
+    if (grid.tiles_n > limit) return "too many columns for a block to keep its own";
+    clusters = std::max(clusters / grid.tiles_n, 1) * grid.tiles_n;
+  }
   if constexpr (C::kSplit > 1) {
     if (grid.tiles > limit) return "too many tiles for split-K";
     clusters = grid.tiles;

@@ -15,6 +15,7 @@ from .shared import (
     element_types,
     epilogue_instructions,
     groups_of,
+    mix_refusal,
     row_bytes,
     shared_budget,
     store_layout,
@@ -83,6 +84,8 @@ def refusal(problem: Product, c: Mma, gpu: Gpu) -> str | None:
         GROUP * problem.epilogue.columns_per_output
     ):
         return f"a warp must hold whole groups of {GROUP} columns"
+    if reason := mix_refusal(problem, c.tile_n // c.warps_n):
+        return reason
     if isinstance(problem, JoinedConv2d):
         return "it reads one whole image"
     if (

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from ...problems import Conv2d, GroupedConv2d, JoinedConv2d, Part, Product
+from ...problems import Conv2d, Gemm, GroupedConv2d, JoinedConv2d, Part, Product
+from ...problems.epilogue import MIX_BLOCK
 from ...problems.steps import STEPS
 from ...support.dims import Dim
 from ...support.gpu import Gpu
@@ -58,10 +59,21 @@ def element_types(problem: Product) -> dict[str, str]:
     return {"A": C_TYPES[problem.a_dtype], "B": C_TYPES[problem.b_dtype]}
 
 
+def mix_refusal(problem: Product, tile_columns: int) -> str | None:
+    if not problem.epilogue.mixed_residual:
+        return None
+    if not isinstance(problem, Gemm) or problem.epilogue.residual_dtype not in ("int8", "float16"):
+        return "only a GEMM mixes a residual, of int8 or fp16"
+    if alignment(problem.n, MIX_BLOCK) < MIX_BLOCK or tile_columns % MIX_BLOCK:
+        return f"a mixed residual needs whole blocks of {MIX_BLOCK} columns"
+    return None
+
+
 def store_layout(problem: Product, tile_columns: int, whole_groups: bool) -> dict[str, int]:
     """kRun and kVector of fragment_writer.cuh. TMA can shuffle only `whole_groups` of rows."""
     n, e = problem.extents[2], problem.epilogue
     widest = min(16 * e.columns_per_output // np.dtype(e.out_dtype).itemsize, 16)
+    widest = MIX_BLOCK // 4 if e.mixed_residual else widest
     run = min(widest, alignment(tile_columns, 64) // 4)
     run = min(run, alignment(n, 64) // 4 if whole_groups else alignment(n))
     return {"Run": max(run, 2), "Vector": max(run, alignment(n, 2))}
@@ -72,5 +84,5 @@ def epilogue_instructions(problem: Product) -> float:
     e = problem.epilogue
     steps = sum(STEPS[step].instructions for step in e.steps)
     extras = (e.offset or e.a_params) + e.b_zero + 2 * e.out_zero + 2 * e.range + 4 * e.table
-    extras += e.row_scales + 2 * e.out_scales + 3 * bool(e.copy)
+    extras += e.row_scales + 2 * e.out_scales + 3 * bool(e.copy) + 3 * e.mixed_residual
     return 3 + extras + (steps + np.dtype(e.out_dtype).itemsize / 2) / e.columns_per_output

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from ...problems import Conv2d, JoinedConv2d, Product
 from ...problems.base import RANGE_SLOTS
+from ...problems.epilogue import MIX_BLOCK
 from ...problems.rows import GROUP
 from ...support import dims
 from ...support.gpu import Gpu
@@ -16,6 +17,7 @@ from .shared import (
     element_bytes,
     epilogue_instructions,
     groups_of,
+    mix_refusal,
     part_alignment,
     parts_type,
     row_bytes,
@@ -50,7 +52,8 @@ class Wgmma(Config):
     def shared_bytes(self, problem: Product) -> int:
         ring = self.stages * self.stage_bytes(problem)
         partials = (self.split - 1) * self.tile_m * self.tile_n * 4
-        return ring + partials + self.consumers * self.tile_n * COLUMN_BYTES + 128
+        mix = problem.epilogue.mixed_residual * (self.tile_n * MIX_BLOCK * 2 + 32)
+        return ring + partials + mix + self.consumers * self.tile_n * COLUMN_BYTES + 128
 
 
 def _runs(problem: Product) -> list[int]:
@@ -118,6 +121,8 @@ def refusal(problem: Product, c: Wgmma, gpu: Gpu) -> str | None:
         return f"{c.shared_bytes(problem)} bytes of shared memory do not fit"
     if c.multicast not in (1, 2) or c.split not in (1, 2, 3, 4) or min(c.multicast, c.split) > 1:
         return "no such cluster shape"
+    if reason := mix_refusal(problem, c.tile_n // c.multicast):
+        return reason
     if c.multicast > 1 and c.tile_n % 64:
         return "multicast needs a tile_n that is a multiple of 64"
     if c.split > 1 and (c.consumers > 1 or not isinstance(k, int) or _k_tiles(problem) % c.split):

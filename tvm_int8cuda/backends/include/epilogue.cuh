@@ -111,7 +111,9 @@ struct Epilogue {
   static constexpr bool kGroupScales = T::kGroupScales, kOutScales = T::kOutScales;
   static constexpr bool kFloatSums = T::kFloatSums;  // the sums come as the bits of floats
   static constexpr int kColumnsPerOutput = T::kColumnsPerOutput;  // two with a gate
-  static constexpr bool kResidual = ((Steps::kOperand == Operand::residual) || ...);
+  static constexpr bool kMixedResidual = T::kMixedResidual;       // fragment_writer.cuh adds it
+  static constexpr bool kResidual =
+      (kMixedResidual || ... || (Steps::kOperand == Operand::residual));
   static constexpr bool kCopy = !std::is_void_v<typename T::Copy>;
   static constexpr int kResidualFirst = T::kResidualFirst, kResidualWidth = T::kResidualWidth;
   static constexpr bool kGain = ((Steps::kOperand == Operand::gain) || ...);

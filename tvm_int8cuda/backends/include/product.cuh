@@ -23,6 +23,7 @@ struct Product {
   const int* live;
   void* copy;
   const float* copy_scalars;
+  const uint4* mix;
   int batch, m, n, k, a_batched, b_batched;
   Window window;
   Fault* fault;
@@ -37,7 +38,7 @@ struct Product {
     p.scalars = (float*)a.scalars, p.out = a.out, p.range = (float2*)a.range;
     p.table = (uint8_t*)a.table, p.a_scales = (float*)a.a_scales, p.rule = (float*)a.rule;
     p.out_scales = (float*)a.out_scales, p.live = (int*)a.live, p.gain = (float*)a.gain;
-    p.copy = a.copy, p.copy_scalars = (float*)a.copy_scalars;
+    p.copy = a.copy, p.copy_scalars = (float*)a.copy_scalars, p.mix = (uint4*)a.mix;
     p.batch = a.batch, p.m = a.m, p.n = a.n, p.k = a.k * kElementBytes;
     p.a_batched = a.a_batched, p.b_batched = a.b_batched;
     if constexpr (kConvolution) p.window = Window::of(a, a.pad_value);

@@ -9,7 +9,7 @@ import numpy as np
 from ...support import dims
 from ...support.dims import Dim, Shape
 from ..base import BYTES, RANGE, Arrays, Problem, Spec, middle
-from ..epilogue import Epilogue
+from ..epilogue import MIX_BLOCK, Epilogue
 from ..rows import GROUP, LIVE, RULE, live_only, sample_operands, with_unwritten_rows
 from ..steps import STEPS
 from ..window import Window
@@ -30,7 +30,7 @@ class Product(Problem):
     slots: ClassVar[tuple[str, ...]] = (
         *("a", "b", "scale", "bias", "offset", "a_params", "b_sums", "b_zero", "a_sums"),
         *("residual", "scalars", "out", "range", "table", "packed"),
-        *("a_scales", "rule", "out_scales", "live", "gain", "copy", "copy_scalars"),
+        *("a_scales", "rule", "out_scales", "live", "gain", "copy", "copy_scalars", "mix"),
     )
 
     a_dtype: str = "int8"
@@ -83,6 +83,8 @@ class Product(Problem):
         if e.residual_dtype:
             width = e.residual_part.width if e.residual_part else n
             specs["residual"] = Spec((self.extents[0], m, width), e.residual_dtype)
+        if e.mixed_residual:
+            specs["mix"] = Spec((n, MIX_BLOCK), "float16")
         if e.scalar_count:
             specs["scalars"] = Spec((e.scalar_count,), "float32")
         if e.table or "lookup" in e.steps:
@@ -159,6 +161,8 @@ class Product(Problem):
         drawn["bias"] = (rng.standard_normal(n) * early_gain / 2).astype("float32")
         of_bytes = e.residual_dtype in BYTES
         residual = (gain / 93.7, middle(e.residual_dtype or "") - 9) if of_bytes else (gain, 0)
+        if e.mixed_residual:
+            drawn["mix"] *= early_gain / (74 if of_bytes else 1) / MIX_BLOCK**0.5
         arguments = {"lookup": (0.7310, 30), "clip": (-2 * gain, gain), "residual": residual}
         arguments |= dict.fromkeys(("scale", "as_int8", "as_uint8", "gain"), (0.7310, 0))
         pairs = [x for step in e.steps for x in arguments.get(step, (gain, STEPS[step].usual_y))]
