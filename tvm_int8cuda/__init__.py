@@ -22,11 +22,13 @@ if TYPE_CHECKING:
     )
     from .runtime.model import Model, load
     from .serving.session import InferenceSession
+    from .text.model import TextModel
 
 __all__ = [
     "InferenceSession",
     "Int8CudaError",
     "Model",
+    "TextModel",
     "compile",
     "inspect",
     "load",
@@ -41,6 +43,7 @@ _HOMES = {
     "Model": ".runtime.model",
     "load": ".runtime.model",
     "InferenceSession": ".serving.session",
+    "TextModel": ".text.model",
 }
 
 

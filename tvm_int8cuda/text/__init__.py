@@ -1,0 +1,1 @@
+"""From a text model's name to its vectors and scores."""

@@ -1,0 +1,49 @@
+"""How texts are grouped: into windows for the tokenizer, and those into batches for the GPU."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+THREADS = 4  # each takes a window from text to vectors, so their stages overlap
+_WINDOW = range(256, 1024 + 1)  # texts
+_PLANNED_TOKENS = 1 << 16  # a compiled model has room for this many
+_FIRST_LENGTH, _GROWTH, _MOST_TEXTS = 512, 8, 512
+_ROUND_TO = 8  # fewer shapes come more often, and a frequent one gets its own CUDA graph
+
+
+@dataclass(frozen=True)
+class Limits:
+    """Of one compiled model."""
+
+    texts: int
+    length: int
+
+
+def limits_for(most: int) -> list[Limits]:
+    """Memory is planned for the most texts at the greatest length. So a model of long texts is
+    compiled more than once, or its batches of short ones would be tiny."""
+    lengths = [min(most, _FIRST_LENGTH)]
+    while lengths[-1] < most:
+        lengths.append(min(most, lengths[-1] * _GROWTH))
+    return [Limits(min(max(_PLANNED_TOKENS // n, 1), _MOST_TEXTS), n) for n in lengths]
+
+
+def windows(count: int) -> list[slice]:
+    size = min(max(count // (2 * THREADS), _WINDOW[0]), _WINDOW[-1])
+    return [slice(start, start + size) for start in range(0, count, size)]
+
+
+def batches(
+    lengths: np.ndarray, limits: list[Limits], budget: int, most_texts: int | None
+) -> Iterator[tuple[np.ndarray, int, Limits]]:
+    """Each batch's rows, its padded length, and what runs it. Rows of like length go together, and
+    a batch of more than one has at most `budget` tokens with its padding."""
+    order, start = np.argsort(-lengths), 0
+    while start < len(order):
+        longest = max(int(lengths[order[start]]), 1)
+        fitting = next(each for each in limits if each.length >= longest)
+        width = min(longest + -longest % _ROUND_TO, fitting.length)
+        count = min(fitting.texts, max(budget // width, 1), most_texts or fitting.texts)
+        yield order[start : start + count], width, fitting
+        start += count
