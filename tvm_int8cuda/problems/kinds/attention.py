@@ -139,8 +139,13 @@ class Attention(Problem):
         if len(found := dims.symbols([self.keys])) != 1:
             return super().typical_sizes()
         limits = {symbol: symbol.limit for symbol in self.symbols}
-        lengths = rungs(dims.variable(found[0]), (64, 128, 256, 384, 512))
-        sized = [self.at(limits | {found[0]: length}) for length in lengths]
+        (length,) = found
+        stride = 1
+        if not dims.substitute(self.keys, {length: 64}):  # as with audio, many samples make one key
+            stride = max(length.limit // max(dims.largest(self.keys), 1), 1)
+        lengths = rungs(dims.variable(length), [stride * n for n in (64, 128, 256, 384, 512)])
+        *shorter, longest = (self.at(limits | {length: each}) for each in lengths)
+        sized = [*(each for each in shorter if each.keys), longest]
         return self.keys, [(dims.largest(each.keys), each) for each in sized]
 
     @property
