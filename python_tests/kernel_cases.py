@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from dataclasses import dataclass
 
 import numpy as np
@@ -212,6 +213,18 @@ def _convolutions():
     yield case("cutlass", Conv2d(1, 7, 7, 512, 64, same, constant_b=True), tile_n=32, split=4)
     yield case("cutlass", dataclasses.replace(problems[5], images=1), tile_n=16, split=3)
     yield case("cudnn", dataclasses.replace(problems[4], epilogue=EPILOGUES[-1]))
+    rounded = ("as_uint8", "residual", "relu"), ("clip", "round", "scale", "residual")
+    in_vectors = [
+        RELU,
+        Epilogue("uint8", offset=True),
+        Epilogue("int8", steps=("residual", "relu"), residual_dtype="int8"),
+        Epilogue("uint8", steps=("residual", "relu"), residual_dtype="uint8", out_zero=True),
+        *(Epilogue("int8", steps=steps, residual_dtype="int8") for steps in rounded),
+    ]
+    plain = [problem for problem in problems if problem.window.dilation == (1, 1)]
+    for problem, epilogue in zip(plain, itertools.cycle(in_vectors)):
+        changes = {"epilogue": epilogue, "per_tensor": True}
+        yield case("cudnn_int8x32", dataclasses.replace(problem, **changes))
 
 
 def _few_channels():

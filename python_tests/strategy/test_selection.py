@@ -18,6 +18,7 @@ from tvm_int8cuda.support.gpu import Gpu
 HOPPER = Gpu(90)
 DENSE = Gemm(128, 768, 768, constant_b=True)
 CONV = Conv2d(16, 32, 32, 3, 32, Window((3, 3)), a_dtype="uint8", constant_b=True)
+PER_TENSOR = dataclasses.replace(CONV, epilogue=Epilogue("int8"), per_tensor=True)
 FOR_GEMMS = ["cutlass", "cublas", "tensorcore", "dp4a"]
 
 
@@ -35,6 +36,7 @@ FOR_GEMMS = ["cutlass", "cublas", "tensorcore", "dp4a"]
         (DENSE, 61, ["dp4a"]),
         (DENSE, 0, ["dp4a"]),
         (CONV, 90, ["cutlass", "cudnn"]),
+        (PER_TENSOR, 90, ["cutlass", "cudnn", "cudnn_int8x32"]),
         (dataclasses.replace(CONV, constant_b=False), 90, ["cutlass"]),
         (Gemm(2**31, 8, 8), 90, []),
     ],
@@ -45,7 +47,7 @@ def test_every_eligible_backend_is_a_candidate(problem, arch, expected):
 
 @pytest.mark.parametrize("name", BACKENDS)
 def test_each_backend_can_win_by_preference_and_by_measurement(name, tmp_path):
-    problem = CONV if name == "cudnn" else DENSE
+    problem = {"cudnn": CONV, "cudnn_int8x32": PER_TENSOR}.get(name, DENSE)
     assert Strategy(HOPPER, [name, *BACKENDS]).choose(problem).backend.name == name
     for backend in Strategy(HOPPER).candidates(problem):
         config = backend.configs(problem, HOPPER, problem)[-1].to_json()

@@ -16,6 +16,7 @@ ALL_BACKENDS: list[Backend] = [
         "gemm.tails:CutlassHeaded",
         "cublas:Cublas",
         "cudnn:Cudnn",
+        "cudnn.int8x32:CudnnInt8x32",
         "tir:TensorCore",
         "tir:Dp4a",
         "attention.attention:FusedAttention",

@@ -38,5 +38,10 @@ def dumps(problem: Problem) -> str:
     return json.dumps(encode(problem), sort_keys=True)
 
 
+def key(encoded: dict[str, Any]) -> str:
+    """What a measurement is filed under. A time does not depend on `per_tensor`."""
+    return json.dumps({k: v for k, v in encoded.items() if k != "per_tensor"}, sort_keys=True)
+
+
 def loads(text: str) -> Problem:
     return decode(json.loads(text))

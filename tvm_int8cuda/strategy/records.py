@@ -110,7 +110,7 @@ class Records:
                 self.other_gpus.add((record.device, record.arch))
 
     def add(self, record: Record) -> None:
-        self._by_problem[json.dumps(record.problem, sort_keys=True)].append(record)
+        self._by_problem[serial.key(record.problem)].append(record)
 
     @staticmethod
     def load(path: PathLike, arch: str, device: str | None) -> "Records":
@@ -125,7 +125,7 @@ class Records:
 
     def of(self, problem: Problem) -> list[Record]:
         """This card's records, else those of the card tuned last. Two cards' times do not mix."""
-        found = self._by_problem.get(serial.dumps(problem), [])
+        found = self._by_problem.get(serial.key(serial.encode(problem)), [])
         mine = [record for record in found if record.device == self._device]
         return mine or [record for record in found if record.device == found[-1].device]
 

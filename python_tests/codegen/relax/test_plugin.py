@@ -148,9 +148,11 @@ def test_a_function_of_the_other_generation_says_what_to_use():
         tvm_int8cuda.relay_from_onnx("model.onnx")
 
 
-def test_the_search_space_gives_schedules_that_metaschedule_can_replay_and_build():
+def test_the_search_space_gives_schedules_that_metaschedule_can_replay_and_build(monkeypatch):
     from tvm.s_tir import meta_schedule as ms
 
+    # The space uses none of TVM's own intrinsics, which take minutes to import under pytest.
+    monkeypatch.setitem(sys.modules, "tvm.s_tir.tensor_intrin", mock.Mock())
     space = tvm_int8cuda.tuning_space(64, 64, 64, arch="sm_90")
     context = ms.TuneContext(space["mod"], target=space["target"], space_generator=space["space"])
     schedules = context.generate_design_space()

@@ -12,15 +12,6 @@
 
 namespace int8cuda {
 
-// One for each device, shared by all kernels. Hold the mutex while using it or any plan.
-inline std::mutex cudnn_mutex;
-inline Status cudnn_handle(int device, cudnnHandle_t* handle) {
-  static cudnnHandle_t handles[kMaxDevices];
-  if (!cudnn_library()) return "libcudnn.so.9 was not found. Run: pip install nvidia-cudnn-cu13";
-  if (!handles[device] && CUDNN(cudnnCreate)(&handles[device])) return "cuDNN did not start";
-  return *handle = handles[device], nullptr;
-}
-
 // Whether cuDNN has an engine on this GPU. It only plans, so one build serves every problem.
 inline Status probe_cudnn(const Arguments& arguments, int multiple, bool stage,
                           const CudnnMode& mode) {
@@ -87,9 +78,8 @@ Status conv_cudnn(const Arguments& arguments, void* workspace, cudaStream_t stre
         .set(CUDNN_ATTR_VARIANT_PACK_DATA_POINTERS, CUDNN_TYPE_VOID_PTR, pointers)
         .set(CUDNN_ATTR_VARIANT_PACK_WORKSPACE, CUDNN_TYPE_VOID_PTR, scratch)
         .done();
-    cudnnStatus_t error = CUDNN(cudnnSetStream)(handle, stream);
-    if (!error) error = CUDNN(cudnnBackendExecute)(handle, plan->get(), pack.get());
-    if (error) return composed(std::string("cuDNN failed: ") + CUDNN(cudnnGetErrorString)(error));
+    INT8CUDA_TRY(checked(CUDNN(cudnnSetStream)(handle, stream)));
+    INT8CUDA_TRY(checked(CUDNN(cudnnBackendExecute)(handle, plan->get(), pack.get())));
   }
   if constexpr (C::kPass) {
     return epilogue_pass<typename C::Epilogue, C::kVector>(

@@ -1,23 +1,14 @@
 // An int8 NHWC convolution as a cuDNN graph, and the execution plan for it.
 #pragma once
-#include <cudnn.h>
-
 #include <memory>
 #include <vector>
 
-#include "../../toolchain/cuda/library.cuh"
 #include "../include/product.cuh"
+#include "handle.cuh"
 
 namespace int8cuda {
 
 constexpr int64_t kCudnnWorkspace = 16 << 20;  // LIBRARY_WORKSPACE in __init__.py
-
-inline void* cudnn_library() {
-  static void* library = open_library("libcudnn.so.9", "cudnn");
-  return library;
-}
-
-#define CUDNN(function) INT8CUDA_CALL(cudnn_library(), function)
 
 struct CudnnMode {
   bool fused;  // scale, bias, residual and ReLU to int8; otherwise raw int32

@@ -15,6 +15,7 @@ import tvm
 from tvm import autotvm, te, topi
 
 from ...backends.base import Config
+from ...backends.cudnn.int8x32 import CudnnInt8x32
 from ...backends.registry import BACKENDS, backends_for
 from ...problems import Gemm, Problem, Program, Spec, serial
 from ...strategy.choice import Choice, Variant
@@ -168,7 +169,11 @@ def workload(choice: Choice) -> tuple[str, str]:
     template(op, backend)
     # A typical size needs nothing from earlier kernels, so it can be timed alone.
     _, ladder = choice.problem.typical_sizes()
-    return f"{op}_{backend}.{NAME}", serial.dumps(ladder[-1][1])
+    typical = ladder[-1][1]
+    # The task's problem is read back from this text, and only one backend needs more than the key.
+    whole = isinstance(choice.backend, CudnnInt8x32)
+    stored = serial.dumps(typical) if whole else serial.key(serial.encode(typical))
+    return f"{op}_{backend}.{NAME}", stored
 
 
 def extracted(choices: Sequence[Choice]) -> bool:

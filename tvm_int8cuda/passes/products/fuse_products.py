@@ -73,6 +73,14 @@ def _row_sums(strategy: Strategy, problem: Product, operands: dict[str, Node]) -
     return None
 
 
+def _is_per_tensor(fusion: Fusion) -> bool:
+    if [step.name for step in fusion.steps[:2]] == ["clip", "round"]:
+        low, high = fusion.steps[0].x, fusion.steps[0].y
+        if not (high - low <= 255 and low == round(low)):
+            return False
+    return len(np.unique(fusion.scale)) == 1
+
+
 def _call(strategy: Strategy, node: Node, fusion: Fusion) -> KernelCall | str:
     """The kernel, or why there is none."""
     problem, a, b = _as_conv(node) if node.op == "int_conv" else _as_gemm(node)
@@ -102,6 +110,8 @@ def _call(strategy: Strategy, node: Node, fusion: Fusion) -> KernelCall | str:
     problem = _typed(problem, a, b, epilogue)
     if isinstance(problem, Conv2d) and not a_params and any(problem.window.padding):
         problem = replace(problem, pad_value=a_zero.scalar)
+    if type(problem) is Conv2d:
+        problem = replace(problem, per_tensor=_is_per_tensor(fusion))
     if not strategy.takes(problem):
         return strategy.why_not(problem)
 

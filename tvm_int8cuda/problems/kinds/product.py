@@ -231,6 +231,9 @@ class Conv2d(Product):
     filters: int
     window: Window
     pad_value: int = 0  # the zero point; the epilogue's a_params overrides it
+    # One scale serves all filters, and a first rounding in the epilogue is to 256 values or fewer.
+    # It changes no result, so tuning records do not tell problems apart by it.
+    per_tensor: bool = False
 
     @property
     def extents(self) -> tuple[int, Dim, int, int]:
@@ -275,6 +278,12 @@ class Conv2d(Product):
     @property
     def pads_with_zero(self) -> bool:
         return not any(self.window.padding) or not (self.pad_value or self.epilogue.a_params)
+
+    def sample(self, rng: np.random.Generator) -> Arrays:
+        drawn = super().sample(rng)
+        if self.per_tensor and "scale" in drawn:
+            drawn["scale"][:] = drawn["scale"][0]
+        return drawn
 
     def rows_of_a(self, operands: Arrays) -> np.ndarray:
         pad_value = int(operands["a_params"][1]) if self.epilogue.a_params else self.pad_value
