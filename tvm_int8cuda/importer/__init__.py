@@ -183,13 +183,18 @@ def _without_unread_outputs(node: onnx.NodeProto, read: set[str]) -> onnx.NodePr
     return blanked
 
 
-def import_onnx(model: onnx.ModelProto, shapes: Shapes = None, max_shapes: Shapes = None) -> Graph:
-    opset = next((o.version for o in model.opset_import if o.domain in ("", "ai.onnx")), 0)
-    declared = {tensor.name for tensor in model.graph.initializer}
-    given = declared | {value.name for value in model.graph.input}
+def check_operators(model: onnx.ModelProto) -> None:
+    """Refuses what can be refused with no shapes and no weights."""
+    given = {value.name for value in (*model.graph.initializer, *model.graph.input)}
     needed = _in_dependency_order(model.graph, given)
     refuse_caches(model.graph, needed)
     _check_supported(model.graph, needed)
+
+
+def import_onnx(model: onnx.ModelProto, shapes: Shapes = None, max_shapes: Shapes = None) -> Graph:
+    check_operators(model)
+    opset = next((o.version for o in model.opset_import if o.domain in ("", "ai.onnx")), 0)
+    declared = {tensor.name for tensor in model.graph.initializer}
     constants = _constants(model.graph)
     fed = [value for value in model.graph.input if value.name not in declared]
     inputs = input_nodes(fed, shapes, max_shapes)

@@ -1,7 +1,9 @@
 """Reading the weights that a model keeps in other files, and no file that is not its own."""
 
 import os
+from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import onnx
 from onnx.external_data_helper import ExternalDataInfo, uses_external_data
@@ -38,7 +40,23 @@ def _belongs_to(source: Path, location: Path) -> bool:
     return any(map(data.is_relative_to, (folder, *_hub_stores(folder))))
 
 
-def load_external_data(model: onnx.ModelProto, source: Path) -> None:
+class Extent(NamedTuple):
+    """Where a tensor's bytes lie."""
+
+    path: Path
+    offset: int
+    length: int
+
+    def read_into(self, tensor: onnx.TensorProto) -> None:
+        with self.path.open("rb") as file:
+            file.seek(self.offset)
+            tensor.raw_data = file.read(self.length)
+        tensor.data_location = onnx.TensorProto.DEFAULT
+        del tensor.external_data[:]
+
+
+def extents(model: onnx.ModelProto, source: Path) -> Iterator[tuple[onnx.TensorProto, Extent]]:
+    """Of the model's external tensors, checked."""
     total = 0
     for tensor in external_tensors(model.graph):
         try:
@@ -62,8 +80,4 @@ def load_external_data(model: onnx.ModelProto, source: Path) -> None:
             )
         if length < 0 or offset + length > path.stat().st_size:
             raise Int8CudaError(f"the model's data file {path} is truncated. Download it again.")
-        with path.open("rb") as file:
-            file.seek(offset)
-            tensor.raw_data = file.read(length)
-        tensor.data_location = onnx.TensorProto.DEFAULT
-        del tensor.external_data[:]
+        yield tensor, Extent(path, offset, length)

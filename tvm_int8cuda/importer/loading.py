@@ -1,5 +1,7 @@
 """Opening an ONNX file, and saying what is wrong with one that cannot be used."""
 
+import os
+from collections.abc import Iterator
 from pathlib import Path
 
 import onnx
@@ -8,12 +10,14 @@ from google.protobuf.message import DecodeError
 
 from ..support.errors import Int8CudaError
 from ..support.files import PathLike
-from .external_data import external_tensors, load_external_data
+from .external_data import extents, external_tensors
 
 MOST_FILE_BYTES = 2**31 - 1  # protobuf's own limit
 MOST_NODES = 200_000
 MOST_NESTING = 32
 OLDEST_OPSET = 10  # the first with quantization
+
+Source = PathLike | bytes | onnx.ModelProto
 
 
 def _parse(path: Path) -> onnx.ModelProto:
@@ -84,34 +88,58 @@ def _check_size(model: onnx.ModelProto) -> None:
         )
 
 
+def _operators(graph: onnx.GraphProto) -> Iterator[str]:
+    for node in graph.node:
+        yield node.op_type
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                yield from _operators(attribute.g)
+
+
 def is_quantized(model: onnx.ModelProto) -> bool:
-    kinds = {node.op_type for node in model.graph.node} - {"QuickGelu"}
+    kinds = set(_operators(model.graph)) - {"QuickGelu"}
     return any(k.startswith(("Q", "Dequantize", "DynamicQ")) or "Integer" in k for k in kinds)
 
 
-def load_onnx(source: PathLike | onnx.ModelProto) -> onnx.ModelProto:
-    """With its external data read, and its functions inlined."""
-    model = source if isinstance(source, onnx.ModelProto) else _parse(Path(source))
-    _check_size(model)
-    opset = next(
+def opset_of(model: onnx.ModelProto) -> int:
+    return next(
         (o.version for o in model.opset_import if o.domain in ("", "ai.onnx")), OLDEST_OPSET
     )
-    if not OLDEST_OPSET <= opset <= onnx.defs.onnx_opset_version():
+
+
+def load_structure(source: Source, oldest_opset: int = OLDEST_OPSET) -> onnx.ModelProto:
+    """With its functions inlined. A file's external data is not read."""
+    if isinstance(source, str | os.PathLike):
+        model = _parse(Path(source))
+    elif isinstance(source, bytes | onnx.ModelProto):
+        model = parse_onnx(source, "the model") if isinstance(source, bytes) else source
+        if external_tensors(model.graph):
+            raise Int8CudaError(
+                "the model's external data is not loaded. Pass the file's path instead."
+            )
+    else:
         raise Int8CudaError(
-            f"the model has opset {opset}, and opsets {OLDEST_OPSET} to "
+            f"the model is a {type(source).__name__}. "
+            "Give an ONNX file's path, its bytes, or an onnx.ModelProto."
+        )
+    _check_size(model)
+    if not oldest_opset <= (opset := opset_of(model)) <= onnx.defs.onnx_opset_version():
+        raise Int8CudaError(
+            f"the model has opset {opset}, and opsets {oldest_opset} to "
             f"{onnx.defs.onnx_opset_version()} are known. Export it with one of them, or upgrade onnx."
         )
-    if model.functions:
-        model = onnx.inliner.inline_local_functions(model)
-    if not isinstance(source, onnx.ModelProto):
+    return onnx.inliner.inline_local_functions(model) if model.functions else model
+
+
+def load_onnx(source: Source) -> onnx.ModelProto:
+    """With its external data read, and its functions inlined."""
+    model = load_structure(source)
+    if isinstance(source, str | os.PathLike):
         try:
-            load_external_data(model, Path(source))
+            for tensor, extent in extents(model, Path(source)):
+                extent.read_into(tensor)
         except OSError as error:
             raise Int8CudaError(
                 f"cannot read {error.filename}: {error.strerror}. Check its permissions."
             ) from error
-    elif external_tensors(model.graph):
-        raise Int8CudaError(
-            "the model's external data is not loaded. Pass the file's path instead."
-        )
     return model
