@@ -365,7 +365,8 @@ def _rows():
     yield case(None, FindRange(7200, "float16", 72))
     for batch, length in ((1, 1), (70, 77), (1500, 33)):
         yield case(None, PlaceTokens(batch, length, "int64"))
-    yield case(None, PlaceTokens(70, 130, "float32", leading=1))
+    yield case(None, PlaceTokens(70, 130, "float32", leading=1, largest_value=1))
+    yield case(None, PlaceTokens(70, 130, "int64", trailing=2, largest_value=2**63 - 1))
     yield case(None, MoveRows(333, 768, "float16"))
     yield case(None, MoveRows(333, 7, "int8", unpacks=True))
 

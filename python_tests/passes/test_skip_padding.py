@@ -46,6 +46,31 @@ def last_token(b, x):
     return b.Gather(x, np.int64(-1), axis=1)
 
 
+def unit_rows_masked(b, x):
+    """ColPali's head."""
+    y = b.dense(x, 64, 16)
+    return b.Mul(b.Div(y, b.ReduceL2(y, axes=[-1])), mask_by_row(b))
+
+
+def last_real_token(b, x):
+    """As sentence-transformers takes it."""
+    last = b.Sub(b.ReduceSum("attention_mask", [1]), np.int64(1))
+    return b.GatherND(b.Mul(x, mask_by_row(b)), last, batch_dims=1)
+
+
+def fifth_token(b, x):
+    return b.Gather(x, np.int64(4), axis=1)
+
+
+def sum_from_the_first_token_on(b, x):
+    seen = b.CumSum(b.Cast(b.Equal("attention_mask", 1), to=onnx.TensorProto.INT64), np.int64(1))
+    return b.ReduceSum(b.Mul(x, b.Cast(b.Unsqueeze(seen, [2]), to=onnx.TensorProto.FLOAT)), [1])
+
+
+def blanked_by_another_sequence(b, x):
+    return b.Mul(x, b.Slice(mask_by_row(b), [0], [1], [0]))
+
+
 def plain_mean(b, x):
     return b.ReduceMean(x, [1])
 
@@ -84,11 +109,22 @@ def test_a_batch_that_is_all_padding():
 
 
 @pytest.mark.parametrize("shapes", [FIXED, FREE], ids=["fixed", "free"])
-@pytest.mark.parametrize("head", [masked_mean, masked_maximum, first_token])
+@pytest.mark.parametrize(
+    "head",
+    [masked_mean, masked_maximum, first_token, last_token, last_real_token, unit_rows_masked],
+)
 def test_auto_skips_where_no_output_can_tell(head, shapes):
     model = with_head(head)
     (graph, auto), (_, kept) = (result(model, p, shapes=shapes) for p in ("auto", "keep"))
     assert graph.packing == ("attention_mask", False)
+    np.testing.assert_allclose(auto, kept, atol=1e-4, equal_nan=False)
+
+
+@pytest.mark.parametrize("head", [masked_mean, first_token])
+def test_auto_is_right_for_a_mask_of_other_values_than_0_and_1(head):
+    feeds = FEEDS | {"attention_mask": MASK * np.array([[1], [-1], [2], [1], [-3], [1]])}
+    (graph, auto), (_, kept) = (result(with_head(head), p, feeds) for p in ("auto", "keep"))
+    assert graph.packing
     np.testing.assert_allclose(auto, kept, atol=1e-4)
 
 
@@ -96,7 +132,9 @@ def test_auto_skips_where_no_output_can_tell(head, shapes):
     ("head", "dynamic", "reason"),
     [
         (None, False, "an output shows"),
-        (last_token, False, "reads the padded"),
+        (fifth_token, False, "reads the padded"),
+        (sum_from_the_first_token_on, False, "reads the padded"),
+        (blanked_by_another_sequence, False, "an output shows"),
         (plain_mean, False, "reads the padded"),
         (mean_of_the_padding, False, "reads the padded"),
         (masked_mean, True, "dynamic scales"),
@@ -108,11 +146,22 @@ def test_auto_keeps_what_an_output_depends_on(head, dynamic, reason):
     assert reason in graph.padding_reason
 
 
-def test_a_mask_that_only_dampens_is_not_padding():
+def with_mask_of(value):
     model = with_head(masked_mean)
     for weight in model.graph.initializer:
         if onnx.numpy_helper.to_array(weight).min() < -1e38:
-            weight.CopyFrom(onnx.numpy_helper.from_array(np.float32(-2), weight.name))
+            weight.CopyFrom(onnx.numpy_helper.from_array(np.float32(value), weight.name))
+    return model
+
+
+def test_a_mask_must_outweigh_every_score_that_the_quantizers_allow():
+    assert result(with_mask_of(-1e4), "auto")[0].packing
+    assert "could outweigh" in result(with_mask_of(-1100), "auto")[0].padding_reason
+    assert result(with_mask_of(-1100), "skip")[0].packing
+
+
+def test_a_mask_that_only_dampens_is_not_padding():
+    model = with_mask_of(-2)
     assert result(model, "auto")[0].packing is None
     with pytest.raises(Int8CudaError, match=r"does not hide .* Use --padding keep"):
         result(model, "skip")

@@ -140,6 +140,7 @@ class Graph:
         self.notes: list[str] = []  # what was left unfused, and why
         self.packing: Packing | None = None
         self.padding_reason = ""  # why it is kept or skipped
+        self.largest_score = np.inf  # in any masked attention: see passes/padding/score_limit.py
         self.narrows = False  # fp16 stands in for wider floats, so an overflow in it is an error
         self._names = tuple(outputs)
         self._result = Node("result", tuple(outputs.values()), (), "")

@@ -28,6 +28,7 @@ from .images.offload_pools import offload_pools
 from .images.quantize_pixels import quantize_pixels
 from .images.read_parts import read_parts
 from .images.unsign_padded_images import unsign_padded_images
+from .padding.score_limit import limit_scores
 from .padding.skip_padding import skip_padding
 from .precision.magnitudes import guess_magnitudes
 from .precision.narrow_floats import narrow_floats
@@ -70,6 +71,7 @@ def _prepare(run: Callable[..., None], half: bool) -> None:
     if half:
         run(guess_magnitudes)
     run(unsign_padded_images)
+    run(limit_scores)
 
 
 def _make_kernels(run: Callable[..., None], strategy: Strategy, half: bool) -> None:

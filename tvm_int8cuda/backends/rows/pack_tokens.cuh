@@ -9,9 +9,11 @@ namespace int8cuda {
 
 constexpr int kPlaceWarps = 32;
 
-// One sequence's mask, read by a warp. Bits is an unsigned type as wide as an entry.
-template <class Bits, bool kFloat, int kLeading>
+// One sequence's mask, read by a warp. Entry is an unsigned type of the same width. kOne and
+// kLargest are the bits of 1 and of `largest_value`, which are in the order of their values.
+template <class Entry, bool kFloat, int kLeading, int kTrailing, uint64_t kOne, uint64_t kLargest>
 struct Sequence {
+  using Bits = Entry;
   const Bits* mask;
   int length, count = 0;
   bool whole = false;
@@ -19,30 +21,29 @@ struct Sequence {
   __device__ bool is_real(int at) const {
     return at < length && Bits(mask[at] << kFloat) != 0;  // -0.0 is padding too
   }
-  __device__ bool is_kept(int at) const {
-    return at < length && (whole || at < kLeading || is_real(at));
+  __device__ bool is_kept(int at) const { return at < length && (whole || is_real(at)); }
+  __device__ bool keeps_whole(int at) const {
+    if (is_real(at)) return kLargest && (mask[at] < kOne || mask[at] > kLargest);
+    return at < length && (at < kLeading || at >= length - kTrailing);
   }
 
   __device__ Sequence(const Bits* masks, int nth, int length)
       : mask(masks + int64_t(nth) * length), length(length) {
-    int real = 0;
 #pragma unroll 4
     for (int first = 0; first < length; first += 32) {
       const int at = first + threadIdx.x % 32;
-      real += __popc(__ballot_sync(~0u, is_real(at)));
-      count += __popc(__ballot_sync(~0u, is_kept(at)));
+      count += __popc(__ballot_sync(~0u, is_real(at)));
+      whole |= keeps_whole(at);
     }
-    if (kLeading && !real) whole = true, count = length;
+    whole = __any_sync(~0u, whole);
+    if (whole) count = length;
   }
 };
 
 // A block places a run of sequences. It counts all the others too, so no block waits for another.
-template <class Bits, bool kFloat, int kLeading>
-__global__ __launch_bounds__(32 * kPlaceWarps) void place_tokens_kernel(const Bits* masks,
-                                                                        int* starts, int* places,
-                                                                        int* live, int batch,
-                                                                        int length) {
-  using S = Sequence<Bits, kFloat, kLeading>;
+template <class S>
+__global__ __launch_bounds__(32 * kPlaceWarps) void place_tokens_kernel(
+    const typename S::Bits* masks, int* starts, int* places, int* live, int batch, int length) {
   __shared__ int before[kPlaceWarps], all[kPlaceWarps], counts[kPlaceWarps];
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
   const int rounds = ceil_div<int>(batch, gridDim.x * kPlaceWarps);
@@ -77,11 +78,12 @@ __global__ __launch_bounds__(32 * kPlaceWarps) void place_tokens_kernel(const Bi
   }
 }
 
-template <class Bits, bool kFloat, int kLeading, class A>
+template <class S, class A>
 Status place_tokens(const A& a, void*, Stream stream) {
-  return Launch<place_tokens_kernel<Bits, kFloat, kLeading>, 32 * kPlaceWarps>::run(
-      std::min<int64_t>(ceil_div<int64_t>(a.batch, kPlaceWarps), 16), stream, (const Bits*)a.mask,
-      (int*)a.starts, (int*)a.places, (int*)a.live, int(a.batch), int(a.length));
+  return Launch<place_tokens_kernel<S>, 32 * kPlaceWarps>::run(
+      std::min<int64_t>(ceil_div<int64_t>(a.batch, kPlaceWarps), 16), stream,
+      (const typename S::Bits*)a.mask, (int*)a.starts, (int*)a.places, (int*)a.live, int(a.batch),
+      int(a.length));
 }
 
 // A warp takes a row, kVectorBytes bytes a lane at a time.

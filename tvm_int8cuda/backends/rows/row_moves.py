@@ -46,7 +46,9 @@ class RowMoves(Backend[RowProblem, RowWarps]):
             return _quantize_rows(problem, config)
         bits, is_float = 8 * np.dtype(problem.dtype).itemsize, problem.dtype.startswith("float")
         if isinstance(problem, PlaceTokens):
-            function = f"place_tokens<uint{bits}_t, {int(is_float)}, {problem.leading}>"
+            one, most = np.array([1, problem.largest_value], problem.dtype).view(f"uint{bits}")
+            rule = f"{int(is_float)}, {problem.leading}, {problem.trailing}, {one}ull, {most}ull"
+            function = f"place_tokens<Sequence<uint{bits}_t, {rule}>>"
         else:
             vector_bytes = alignment(problem.sizes["row_bytes"])
             function = f"move_rows<{vector_bytes}, {config.warps}, {int(problem.unpacks)}>"

@@ -21,7 +21,11 @@ def _same(one: Node, other: Node) -> bool:
     if one is other or (one.scalar is not None and one.scalar == other.scalar):
         return True
     alike = one.inputs and one.op != "foreign" and (one.op, one.attrs) == (other.op, other.attrs)
-    return bool(alike) and one.shape == other.shape and all(map(_same, one.inputs, other.inputs))
+    return (
+        bool(alike)
+        and (one.shape, one.dtype) == (other.shape, other.dtype)
+        and all(map(_same, one.inputs, other.inputs))
+    )
 
 
 def clipped(x: Node, low: float, high: float) -> Node:
@@ -35,12 +39,17 @@ def is_move(x: Node) -> bool:
     return x.op in VIEWS and not (x.op == "reshape" and x.inputs[0].op.endswith("matmul"))
 
 
+def _widens_bytes(x: Node) -> bool:
+    """Into a type that holds them and their differences. Arithmetic in the others wraps."""
+    return x.op == "cast" and x.inputs[0].dtype in BYTES and x.dtype in ("int16", *_WIDE)
+
+
 def as_float(x: Node, plus: float = 0) -> Node:
     """Integers plus a number, made float right after their product, where an epilogue can do it."""
     first, second = (*x.inputs, x, x)[:2]
     if is_move(x):
         return ops.same_view(as_float(first, plus), x)
-    if x.op == "cast" and first.dtype in BYTES:
+    if _widens_bytes(x):
         floats = ops.dequantize(first, ops.const(1, "float32"), ops.const(0, first.dtype))
         return ops.add(floats, plus) if plus else floats
     if x.op == "cast" and first.dtype == "int32" and x.dtype == "int64":
@@ -51,9 +60,9 @@ def as_float(x: Node, plus: float = 0) -> Node:
         bound = np.unique(second.value)
         if bound.size == 1:
             return ops.elementwise(x.op, as_float(first, plus), bound.item() + plus)
-    if x.op == "multiply" and second.scalar:
+    if x.op == "multiply" and second.scalar and x.dtype in _WIDE:
         return ops.multiply(as_float(first, plus / second.scalar), second.scalar)
-    if x.op == "add" and not (first.is_constant or second.is_constant):
+    if x.op == "add" and x.dtype in _WIDE and not (first.is_constant or second.is_constant):
         return ops.add(as_float(first, plus), as_float(second))
     return ops.add(ops.cast(x, "float32"), plus) if plus else ops.cast(x, "float32")
 
@@ -125,8 +134,8 @@ def product(a: Node, b: Node) -> Node:
 def to_float(x: Node) -> Node:
     """A cast of integers."""
     wide, zero = x.inputs if x.op == "subtract" else (x, ops.const(0, x.dtype))
-    values = wide.inputs[0] if wide.op == "cast" else wide
-    if values.dtype in BYTES and values.shape == x.shape and not values.is_constant:
+    values = wide.inputs[0] if _widens_bytes(wide) else x if wide is x else None
+    if values and values.dtype in BYTES and values.shape == x.shape and not values.is_constant:
         return ops.dequantize(values, ops.const(1, "float32"), zero_as(zero, values.dtype))
     return as_float(x)
 

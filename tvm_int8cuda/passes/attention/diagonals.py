@@ -65,14 +65,18 @@ def _of_constant(value: np.ndarray, ahead: np.ndarray) -> np.ndarray | None:
     return matrix[rows, columns] if alike else None
 
 
-def _derived(node: Node, x: list[np.ndarray]) -> np.ndarray | None:
+def _derived(node: Node, x: list[np.ndarray], ahead: np.ndarray) -> np.ndarray | None:
     if node.op in ELEMENTWISE:
         return compute(node, x)
     if node.op == "slice":
-        return x[0] if (node.attrs["start"], node.attrs["step"]) == (0, 1) else None
+        # A lone row or column will be broadcast, and then it is the same on other diagonals too.
+        reach = {node.rank - 2: ahead[0], node.rank - 1: ahead[-1]}.get(node.attrs["axis"])
+        is_lone = reach and node.shape[node.attrs["axis"]] == 1
+        return x[0] if (node.attrs["start"], node.attrs["step"]) == (0, 1) and not is_lone else None
     if node.op == "transpose":
         is_swap = node.attrs["axes"][-2:] == (node.rank - 1, node.rank - 2)
-        return x[0][::-1] if is_swap and node.shape[-1] == node.shape[-2] and x[0].ndim else None
+        is_square = is_swap and node.shape[-1] == node.shape[-2] and ahead[0] == -ahead[-1]
+        return x[0][::-1] if is_square and x[0].ndim else None
     return x[0] if node.op == "broadcast" or keeps_matrix(node) else None
 
 
@@ -96,7 +100,7 @@ def diagonals(root: Node, ahead: np.ndarray) -> dict[Node, np.ndarray]:
         elif node.is_constant and node.rank > 1:
             values = _of_constant(node.value, ahead)
         elif node.inputs and all(x in found for x in node.inputs):
-            values = _derived(node, [found[x] for x in node.inputs])
+            values = _derived(node, [found[x] for x in node.inputs], ahead)
         elif node.op in _COMPARISONS and all(x in ramps for x in node.inputs):
             start, query, key = np.subtract(ramps[node.inputs[0]], ramps[node.inputs[1]])
             values = ELEMENTWISE[node.op].numpy(start + key * ahead, 0) if query == -key else None

@@ -12,6 +12,7 @@ import numpy as np
 from ...graph import ops
 from ...graph.ir import Graph, Node
 from ...graph.kernels import base
+from ...problems.elementwise import ELEMENTWISE
 from ...problems.kinds.heads import partners
 from ...support import dims
 from ..match import FLOAT_TYPES, either_order, shrink, static_params
@@ -103,6 +104,8 @@ class RotationFinder:
 
     def _back(self, node: Node, term: _Term) -> list[tuple[Node, _Term]] | None:
         if node.rank < 4 or dims.symbols(node.shape[3:]) or not node.inputs:
+            return None
+        if term.dequantize and node.op in ELEMENTWISE:  # arithmetic on bytes wraps or rounds
             return None
         x, negated = node.inputs[0], replace(term, factors=-term.factors)
         if node.op in ("add", "subtract") and x.shape == node.inputs[1].shape:

@@ -13,18 +13,19 @@ import numpy as np
 
 from ...graph import ops
 from ...graph.ir import Node, in_order
+from ...graph.kernels import base
 from ...problems.elementwise import ELEMENTWISE
 from ...problems.kinds.attention import UNBOUNDED
 from ...support import dims
 from ...support.dims import Shape
+from ..analysis.lengths import Lengths
 from ..match import keeps_matrix, shrink
-from ..precision.magnitudes import magnitude
 from .diagonals import diagonals, distances
 from .scores import ABSORBING, Added, Filled, UnfusableError
 
 _MOST_RUNS = 8  # of diagonals that look alike; a band has three
 _DEEPEST = 6  # sums and fills that are searched for a bias
-_LARGEST_BIAS = 1000
+_HIDDEN = 128  # a key that is this far behind gets a weight of exactly 0
 _LOWEST = float(np.finfo("float32").min)
 
 
@@ -61,22 +62,41 @@ def _repeats(masking: Added | Filled, scores: Shape) -> bool:
     return shape[0] == 1 != shape[1] and shape[3] != 1
 
 
-def _absorbing(maskings: list[Added | Filled]) -> bool:
-    """Whether fills that a score would show through may be taken as the lowest float.
+def _spares_own_key(fill: Filled, scores: Shape) -> bool:
+    """Whether no query's own position is filled, so that no row is filled throughout."""
+    ahead = distances(*scores[2:])
+    values = diagonals(fill.condition, ahead).get(fill.condition)
+    is_square = scores[2] == scores[3]
+    return is_square and values is not None and values[ahead == 0].item() != fill.where_true
 
-    A fill of -10000 hides a key just as well, unless another mask adds something as large.
+
+def _absorbing(maskings: list[Added | Filled], scores: Shape) -> bool:
+    """Whether fills that a score would show through are to be taken as the lowest float.
+
+    A fill of -10000 hides a key just as well, if no other score can be nearly as low. But a row
+    that is filled throughout shows what is added after the fill, which the lowest float swallows.
     """
-    fills = {masking.value for masking in maskings if isinstance(masking, Filled)}
-    if all(value <= ABSORBING for value in fills):
+    fills = [masking for masking in maskings if isinstance(masking, Filled)]
+    if all(fill.value <= ABSORBING for fill in fills):
         return False
-    added = [magnitude(masking.mask).peak for masking in maskings if isinstance(masking, Added)]
-    if len(fills) > 1 or max(added, default=0) > _LARGEST_BIAS:
-        raise UnfusableError(f"its scores are filled with {max(fills):g}, and masked another way")
+    first, lengths = fills[0], Lengths()
+    filled = f"its scores are filled with {max(fill.value for fill in fills):g}"
+    if any(fill.value != first.value for fill in fills):
+        raise UnfusableError(f"{filled}, and masked another way")
+    earlier, later = (
+        sum(lengths.peak(masking.mask) for masking in part if isinstance(masking, Added))
+        for part in (first.before.masks, maskings[maskings.index(first) :])
+    )
+    if first.before.largest(lengths) + earlier + 2 * later + _HIDDEN >= -first.value:
+        raise UnfusableError(f"{filled}, and nothing keeps the others above that")
+    shows = later > np.spacing(np.float32(-first.value)) / 4
+    if shows and not all(_spares_own_key(fill, scores) for fill in fills):
+        raise UnfusableError(f"{filled}, which does not swallow the bias that follows")
     return True
 
 
-def _total(maskings: list[Added | Filled], scores: Shape) -> Node:
-    total, lowest = ops.const(0, "float32"), _absorbing(maskings)
+def _total(maskings: list[Added | Filled], scores: Shape, lowest: bool) -> Node:
+    total = ops.const(0, "float32")
     for masking in maskings:
         if isinstance(masking, Added):
             added = _in_frame(masking.mask, masking.frame, scores)
@@ -93,6 +113,11 @@ def _is_bias(node: Node) -> bool:
     return node.rank > 2 and node.shape[-3] != 1 and _varies_by_query(node)
 
 
+def _is_swallowed(bias: Node) -> bool:
+    """Whether adding it leaves an absorbing fill as it is. DeBERTa's terms are scores, which do."""
+    return base(bias).attrs.get("name") == "scores" or Lengths().peak(bias) < -ABSORBING / 1e10
+
+
 def _without_biases(node: Node, depth: int = _DEEPEST) -> tuple[Node, list[Node]]:
     """The rest, and what must be added to it."""
     node = shrink(node)
@@ -106,7 +131,7 @@ def _without_biases(node: Node, depth: int = _DEEPEST) -> tuple[Node, list[Node]
         fill = shrink(node.inputs[3 - kept])
         if (fill.scalar or 0) <= ABSORBING:
             rest, biases = _without_biases(node.inputs[kept], depth - 1)
-            if all(magnitude(bias).peak < -ABSORBING / 1e10 for bias in biases):
+            if all(map(_is_swallowed, biases)):
                 branches = (rest, fill) if kept == 1 else (fill, rest)
                 return ops.elementwise("where", node.inputs[0], *branches), biases
     return ops.const(0, node.dtype), [node]
@@ -180,7 +205,8 @@ def _banded(mask: Node, scores: Shape) -> tuple[Node, Node, tuple[int, int]] | N
 def sort_masks(maskings: list[Added | Filled], scores: Shape) -> Masks:
     """For scores of the shape [batch, heads, queries, keys]."""
     periodic = [masking for masking in maskings[-1:] if _repeats(masking, scores)]
-    mask, biases = _without_biases(_total(maskings[: len(maskings) - len(periodic)], scores))
+    total = _total(maskings[: len(maskings) - len(periodic)], scores, _absorbing(maskings, scores))
+    mask, biases = _without_biases(total)
     for masking in periodic:
         assert isinstance(masking, Added)
         windows = ops.with_rank(shrink(masking.mask), 5)

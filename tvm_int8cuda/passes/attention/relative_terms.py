@@ -9,11 +9,13 @@ from ...graph import ops
 from ...graph.ir import Node, in_order
 from ...graph.kernels import base
 from ...graph.pattern import matches
+from ...problems.elementwise import ELEMENTWISE
 from ...support import dims
 from ...support.dims import Shape
 from ..match import ROW_MAJOR_INDEX, is_same_matrix, is_zero, scaled
 from .diagonals import diagonals, distances
 from .scores import PRODUCTS
+from .strided_reads import is_move, strides_through
 
 _DEEPEST = 12
 
@@ -63,20 +65,34 @@ def _columns_by_diagonal(index: Node, length: dims.Dim, width: int) -> np.ndarra
     return found if found is not None and ((found >= 0) & (found < width)).all() else None
 
 
-def _for_one_entry(table: Node, heads: int) -> np.ndarray | None:
-    """[heads, size, columns], of a constant that is repeated for each entry of the batch."""
+def _is_repeated(table: Node) -> bool:
+    """Whether each entry of a batch of any size reads the same elements of a fixed tensor."""
+    chain = [table]
+    while dims.symbols((node := chain[-1]).shape):
+        tensors = [x for x in node.inputs if x.scalar is None]
+        if len(tensors) != 1 or not (is_move(node) or node.op in ELEMENTWISE):
+            return False
+        chain += tensors
+    if not (strides := strides_through(node, reversed(chain[:-1]))):
+        return False
+    within = [strides.offset, *(dim for axis in strides.axes[1:] for run in axis for dim in run)]
+    return not dims.symbols(within) and all(stride == 0 for _, stride in strides.axes[0])
+
+
+def _for_one_entry(table: Node, product: Node, batch: dims.Dim, heads: int) -> np.ndarray | None:
+    """[heads, size, columns], of a constant that is the same for each entry of the batch."""
+    table = ops.broadcast(table, (*product.shape[:-2], 1, 1))
+    table = ops.reshape(table, (batch, heads, *table.shape[-2:]))
     nodes = in_order([table])
-    if dims.symbols(dim for node in nodes for dim in node.shape[1:]):
+    free = dims.symbols(dim for node in nodes for dim in node.shape)
+    fixed_parts = in_order(node for node in nodes if not dims.symbols(node.shape))
+    if dims.symbols(dim for x in fixed_parts for dim in (*x.shape, x.attrs.get("start", 0))):
         return None
-    # The first axis is the only free one. Two entries show whether they are alike.
-    sizes = dict.fromkeys(dims.symbols(dim for node in nodes for dim in node.shape), 2)
-    if (value := ops.evaluate(nodes, lambda dim: dims.substitute(dim, sizes))) is None:
+    if free and not _is_repeated(table):
         return None
-    matrices = value.reshape(-1, *value.shape[-2:])
-    if len(matrices) == 1:
-        return matrices.repeat(heads, 0)
-    entries = matrices.reshape(-1, heads, *matrices.shape[1:])
-    return entries[0] if (entries == entries[0]).all() else None
+    sizes = {symbol: symbol.least for symbol in free}
+    entries = ops.evaluate(nodes, lambda dim: dims.substitute(dim, sizes))
+    return entries[0] if entries is not None and (entries == entries[0]).all() else None
 
 
 def _term(picked: Node, factor: float, keyed: bool, scores: Shape) -> Term | None:
@@ -94,10 +110,8 @@ def _term(picked: Node, factor: float, keyed: bool, scores: Shape) -> Term | Non
         return None
     if tokens.shape[:-2] != product.shape[:-2] or flat.shape[-1] != length * table.shape[-1]:
         return None
-    if dims.product(table.shape[:-2]) not in (1, heads, batch * heads):
-        return None
     columns = _columns_by_diagonal(index, length, dims.largest(table.shape[-1]))
-    vectors = _for_one_entry(table, dims.largest(heads))
+    vectors = _for_one_entry(table, product, batch, dims.largest(heads))
     if columns is None or vectors is None or vectors.dtype != tokens.dtype:
         return None
     by_diagonal = vectors[..., columns[::-1] if keyed else columns].swapaxes(1, 2)

@@ -9,6 +9,7 @@ from ...graph.ir import Graph, Node
 from ...graph.kernels import base
 from ...graph.pattern import Op, rule
 from ...support.dims import Shape
+from ..analysis.lengths import Lengths
 from ..match import (
     either_order,
     is_same_matrix,
@@ -21,7 +22,7 @@ from ..match import (
 
 PRODUCTS = ("matmul", "int_matmul")
 ABSORBING = -1e30  # adding a score to this leaves it as it is, so adding equals filling
-_HIDING = -1e4  # a score of this gets no weight beside any real one
+_HIDING = -1e4  # a fill above this is not taken for a mask
 _LONGEST_WAY = 24  # operators from the product to the softmax
 
 
@@ -58,9 +59,10 @@ class Filled:
     condition: Node
     where_true: bool
     value: float
+    before: "Scores"  # what it replaces
 
     def times(self, factor: float) -> "Filled":
-        return replace(self, value=self.value * factor)
+        return replace(self, value=self.value * factor, before=self.before.times(factor))
 
 
 @dataclass(frozen=True)
@@ -80,6 +82,12 @@ class Scores:
         """As the problem lists them."""
         last = (*astuple(self.masked_rounding), self.masked_scale) if self.masked_rounding else ()
         return [*(x for rounding in self.roundings for x in astuple(rounding)), *last]
+
+    def largest(self, lengths: Lengths) -> float:
+        """A bound on their magnitude, before the masks."""
+        if self.roundings:
+            return max(-self.roundings[-1].low, self.roundings[-1].high) * self.scale
+        return lengths.peak(self.product) * self.scale
 
     def times(self, factor: float) -> "Scores":
         if self.masked_rounding:
@@ -155,14 +163,15 @@ def find_scores(graph: Graph, node: Node, reach: int = _LONGEST_WAY) -> Scores |
         return _dequantized(graph, node, reach - 1)
     if (found := scaled(node)) and (inner := find_scores(graph, found[0], reach - 1)):
         return inner.times(found[1])
-    options: list[tuple[Node, Added | Filled]] = [
-        (scores, Added(node.shape, ops.cast(shrink(mask), "float32")))
-        for scores, mask in (either_order(node) if node.op == "add" else ())
-    ]
+
+    def found_in(x: Node) -> Scores | None:
+        return find_scores(graph, x, reach - 1) if x.shape == node.shape else None
+
+    for scores, mask in either_order(node) if node.op == "add" else ():
+        if inner := found_in(scores):
+            return inner.masked(Added(node.shape, ops.cast(shrink(mask), "float32")))
     for kept in (1, 2) if node.op == "where" else ():
-        if (fill := shrink(node.inputs[3 - kept]).scalar or 0) <= _HIDING:
-            options.append((node.inputs[kept], Filled(node.shape, node.inputs[0], kept == 2, fill)))
-    for scores, mask in options:
-        if scores.shape == node.shape and (inner := find_scores(graph, scores, reach - 1)):
-            return inner.masked(mask)
+        fill = shrink(node.inputs[3 - kept]).scalar or 0
+        if fill <= _HIDING and (inner := found_in(node.inputs[kept])):
+            return inner.masked(Filled(node.shape, node.inputs[0], kept == 2, fill, inner))
     return None

@@ -2,10 +2,14 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from ...graph import ops
 from ...graph.ir import Graph, Node
 from ...graph.reference import compute
 from ...problems.base import BYTES
+from ...support import dims
+from ..analysis.intervals import Intervals
 from ..match import peel_views, shrink
 from .find_token_scales import with_whole_weights
 
@@ -61,9 +65,30 @@ def _quantized(node: Node) -> Quantized | None:
     return Quantized(replay(values), *params)
 
 
+def _may_wrap(node: Node, a: Quantized, b: Quantized) -> bool:
+    """Whether a float product's sums could pass what int32 holds."""
+    depth = dims.product(b.values.shape[1:]) if node.op == "conv" else b.values.shape[-2]
+    if node.dtype == "int32" or dims.largest(depth) * 255**2 < 2**31:
+        return False
+    source = peel_views(a.values)[0]
+    if source.op == "quantize" and source.inputs[0].op == "softmax" and a.scale.scalar:
+        is_by_row = source is a.values and source.inputs[0].attrs["axis"] == source.rank - 1
+        if is_by_row and 2 * 255 / abs(a.scale.scalar) < 2**31:  # rounding at most doubles them
+            return False
+    intervals, weights = Intervals(), ops.centred(b.values, b.zero)
+    total = intervals.peak(weights) * dims.largest(depth)
+    if weights.is_constant:
+        total = np.abs(weights.value).sum((1, 2, 3) if node.op == "conv" else -2, "int64").max()
+    return intervals.peak(ops.centred(a.values, a.zero)) * total >= 2**31
+
+
 def _integer_product(graph: Graph, node: Node) -> Node | None:
     a, b = map(_quantized, node.inputs)
     if a is None or b is None:
+        return None
+    if _may_wrap(node, a, b):
+        graph.int8_ops += 1
+        graph.notes.append(f"{describe(node)} runs in float: its sums may not fit in int32")
         return None
     if node.op == "matmul" and not (a.varies_along(-1) or b.varies_along(-2)):
         sums, b_scale = ops.matmul(a.values, b.values, a.zero, b.zero), b.scale

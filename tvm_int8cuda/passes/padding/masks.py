@@ -1,21 +1,18 @@
-"""What a model does with its padding mask, found by trying masks on the part that reads only that."""
+"""Proves what a model does with its padding mask, from the intervals of what it computes from it."""
 
-from collections.abc import Iterator
-from dataclasses import replace
-
-import numpy as np
+import functools
+import math
+from dataclasses import dataclass
 
 from ...graph import ops
-from ...graph.interpreter import interpret
-from ...graph.ir import Graph, Node, in_order
+from ...graph.ir import Node, in_order
 from ...graph.kernels import KernelCall, base
-from ...problems import Arrays, Attention, PlaceTokens
-from ...problems.elementwise import ELEMENTWISE, REDUCTIONS
+from ...problems import Attention
+from ...problems.elementwise import Interval
 from ...support import dims
-from ..match import either_order
+from ..analysis.intervals import Digit, Digits, Intervals
 
 _HIDDEN = 1000  # a key that is this far behind gets a weight of exactly 0
-_MOST_LEADING = 4
 
 
 class CannotSkipError(Exception):
@@ -37,129 +34,67 @@ def masking_operands(call: KernelCall) -> dict[str, Node]:
     return {n: x for n in given if base(x := call.operands[n]).attrs.get("name") != "scores"}
 
 
-class MaskTrials:
-    """Masks of each kind: with holes, padded on either side, nearly empty, and empty."""
+@dataclass(frozen=True)
+class Mask:
+    """An input of batch by length, in a sequence where it is 0, or from 1 to `largest`."""
 
-    def __init__(self, mask: Node) -> None:
-        self.mask = mask
-        caps = dict.fromkeys(dims.symbols(mask.shape), 300)
-        caps |= dict.fromkeys(dims.symbols(mask.shape[:1]), 3)
-        self.sizes = {symbol: min(symbol.limit, cap) for symbol, cap in caps.items()}
-        batch, length = (dims.substitute(dim, self.sizes) for dim in mask.shape)
-        rng, at = np.random.default_rng(0), np.arange(length)
-        holes, ends = rng.random((batch, length)) < 0.5, rng.integers(0, length, (batch, 1))
-        kinds = (holes, ~holes, at <= ends, at >= ends, at == ends, holes & False)
-        self.masks = [kind.astype(mask.dtype) for kind in kinds]
+    node: Node
+    largest: int
 
-    def reads_only_mask(self, node: Node) -> bool:
-        nodes = in_order([node])
-        sized = dims.symbols(dim for each in nodes for dim in each.shape)
-        return sources(node) <= {self.mask} and set(sized) <= set(self.sizes)
+    def _digits(self, name: str, stride: dims.Dim, entries: dims.Dim) -> set[Digit]:
+        """For a token's place and its sequence, which have these strides."""
+        batch, length = self.node.shape
+        both = Digit("entry", batch, entries), Digit(name, length, stride)
+        return {digit for digit in both if digit.extent != 1}
 
-    def values(self, nodes: dict[str, Node]) -> Iterator[tuple[np.ndarray, Arrays]]:
-        part = Graph({"mask": self.mask}, nodes)
-        return ((mask, interpret(part, {"mask": mask}, self.sizes)) for mask in self.masks)
+    def _given(self, padded: str, node: Node, digits: Digits) -> Interval | None:
+        def is_at(name: str) -> bool:
+            return self._digits(name, 1, node.shape[1]) <= set(digits)
 
-    def is_where_padded(self, node: Node, whole: Node, value: bool) -> bool:
-        """Whether the node, broadcast to `whole`, is always this at padded positions."""
-        if not self.reads_only_mask(node):
-            return False
-        by_row = ops.broadcast(node, (*whole.shape[:-1], 1))
-        return all(
-            (found["x"].reshape(mask.size, -1)[mask.ravel() == 0] == value).all()
-            for mask, found in self.values({"x": by_row})
-        )
+        if node is not self.node:
+            return None
+        if padded and is_at(padded):
+            return 0, 0
+        if is_at("query") or is_at("key"):
+            return 1, self.largest
+        is_own = node.shape[0] == 1 or Digit("entry", *node.shape) in digits
+        return (0, self.largest) if is_own else None
 
-    def _added_to_scores(self, call: KernelCall, leading: int) -> Iterator[tuple[np.ndarray, ...]]:
-        """For a sample of the kept queries of each sequence; and which of its keys are kept."""
-        problem = call.problem
-        assert isinstance(problem, Attention)
-        operands = {
-            name: ops.reshape(x, problem.inputs[name].shape)
-            for name, x in masking_operands(call).items()
+    @functools.cached_property
+    def _where_padded(self) -> dict[str, Intervals]:
+        """If that token is padding, and any other that is named is real."""
+        return {
+            name: Intervals(functools.partial(self._given, name)) for name in ("", "key", "row")
         }
-        if not all(map(self.reads_only_mask, operands.values())):
-            raise CannotSkipError(
-                f"the mask or bias of attention {call.name!r} depends on more than the padding"
-            )
-        sized = replace(problem, bias=problem.bias if "bias" in operands else None).at(self.sizes)
-        for mask, found in self.values(operands):
-            kept = PlaceTokens(len(mask), mask.shape[1], mask.dtype.name, leading).kept(mask)
-            for entry in range(min(len(mask), 3)):
-                queries = np.flatnonzero(kept[entry])
-                if len(queries):
-                    queries = queries[:: len(queries) // 8 + 1]
-                    keys = np.arange(mask.shape[1])
-                    yield sized.added_to_scores(found, entry, queries, keys), kept[entry]
 
-    def hides_padding(self, call: KernelCall, leading: int) -> bool:
-        """Whether no kept query gives any weight to a key that is dropped."""
-        for added, kept in self._added_to_scores(call, leading):
-            if kept.all():
-                continue
-            if added.ndim == 0:
-                return False
-            best, dropped = (added[..., part].max(-1).astype("float64") for part in (kept, ~kept))
-            if not (dropped < best - _HIDDEN).all():
-                return False
-        return True
+    def at_padded_rows(self, user: Node, x: Node) -> Interval | None:
+        """Of an operand of a node that has a row for each token."""
+        width = user.shape[-1]
+        digits = self._digits("row", width, width * self.node.shape[1])
+        return self._where_padded["row"].of_operand(user, x, tuple(digits))
+
+    def _added(self, call: KernelCall, padded: str) -> dict[str, Interval]:
+        """What each operand adds to a real query's score."""
+        found = {}
+        for name, x in masking_operands(call).items():
+            shape = call.problem.inputs[name].shape
+            wanted = zip(("entry", "query", "key"), (0, 2, 3), (0, 1, 1), strict=True)
+            digits = tuple(
+                Digit(index, shape[axis], dims.product(shape[axis + 1 :]))
+                for index, axis, own in wanted
+                if shape[axis] == self.node.shape[own] != 1
+            )
+            interval = self._where_padded[padded].of(ops.reshape(x, shape), digits)
+            found[name] = interval or (-math.inf, math.inf)
+        return dict.fromkeys(("mask", "bias"), (0.0, 0.0)) | found
+
+    def hides_padding(self, call: KernelCall, largest_score: float) -> bool:
+        """Whether a real query gives no weight to padding, as its own key is always far ahead."""
+        assert isinstance(call.problem, Attention)
+        real, padded = self._added(call, ""), self._added(call, "key")
+        own = real["mask"][0] + real["bias"][0]
+        other = max(padded[name][1] for name in ("mask", "outside") if name in padded)
+        return other + padded["bias"][1] < own - 1e-6 * abs(own) - 2 * largest_score - _HIDDEN
 
     def hides_only_padding(self, call: KernelCall) -> bool:
-        return not any(added[..., kept].any() for added, kept in self._added_to_scores(call, 0))
-
-
-def is_by_row(node: Node, rows: dims.Dim) -> bool:
-    """Whether it is one row for each token."""
-    return node.rank > 1 and dims.product(node.shape[:-1]) == rows
-
-
-def stays_in_rows(node: Node) -> bool:
-    """Whether each row of it depends only on the same row of its operands."""
-    last = node.rank - 1
-    if node.op in REDUCTIONS:
-        return node.attrs["axes"] == (last,)
-    if node.op in ("slice", "concat", "softmax"):
-        return node.attrs["axis"] == last
-    return node.op in ELEMENTWISE or node.op.endswith("_norm")
-
-
-def _leading_tokens(user: Node, x: Node, mask: Node) -> int | None:
-    """How many of each sequence's first tokens it reads, if it reads no others."""
-    if user.op not in ("take", "slice") or user.inputs[0] is not x or user.attrs["axis"] != 1:
-        return None
-    if user.op == "take":
-        picked = user.inputs[1].value.ravel().tolist() if user.inputs[1].is_constant else [-1]
-    elif dims.symbols([user.attrs["start"], user.shape[1]]):
-        return None
-    else:
-        start = user.attrs["start"]
-        picked = [start + i * user.attrs["step"] for i in range(dims.largest(user.shape[1]))]
-    fits = x.shape[:2] == mask.shape and picked and 0 <= min(picked) <= max(picked) < _MOST_LEADING
-    return max(picked) + 1 if fits else None
-
-
-def _blanks_padding(trials: MaskTrials, user: Node, x: Node) -> bool:
-    if user.op == "multiply":
-        return any(a is x and trials.is_where_padded(b, x, False) for a, b in either_order(user))
-    if user.op == "where" and user.inputs.count(x) == 1 and user.inputs[0] is not x:
-        return trials.is_where_padded(user.inputs[0], x, user.inputs[2] is x)
-    return False
-
-
-def leading_tokens_needed(graph: Graph, trials: MaskTrials, exits: list[tuple[Node, Node]]) -> int:
-    """How many first tokens must be kept so that no output can tell, given who reads packed tensors."""
-    rows, leading, seen = trials.mask.size, 0, set()
-    waiting = list(exits)
-    for x, user in waiting:
-        if user.op == "result":
-            raise CannotSkipError("an output shows the padded positions")
-        if (count := _leading_tokens(user, x, trials.mask)) is not None:
-            leading = max(leading, count)
-        elif user.op != "reshape" and not (
-            stays_in_rows(user) and is_by_row(x, rows) and user.shape[:-1] == x.shape[:-1]
-        ):
-            raise CannotSkipError(f"{label(user)} reads the padded positions")
-        elif user not in seen and not _blanks_padding(trials, user, x):
-            seen.add(user)
-            waiting += [(user, each) for each in graph.users(user)]
-    return leading
+        return all(interval == (0, 0) for interval in self._added(call, "").values())

@@ -3,26 +3,21 @@
 How many there are is known only on the GPU, so shapes and launches are the same for every mask.
 """
 
+import contextlib
 from dataclasses import replace
 
 from ...graph import ops
 from ...graph.ir import Graph, Node, Packing, in_order
 from ...graph.kernels import KernelCall, base
 from ...problems import Attention, MoveRows, Norm, PlaceTokens, Problem
+from ...problems.elementwise import extremes
 from ...strategy.selection import Strategy
 from ...support import dims
 from ...support.dims import Dim
 from ...support.errors import Int8CudaError
-from .masks import (
-    CannotSkipError,
-    MaskTrials,
-    is_by_row,
-    label,
-    leading_tokens_needed,
-    masking_operands,
-    sources,
-    stays_in_rows,
-)
+from .masks import CannotSkipError, Mask, label, masking_operands, sources
+from .readers import Readers, find_readers, is_by_row, stays_in_rows
+from .score_limit import largest_score
 
 PADDINGS = ("auto", "keep", "skip")
 _WHOLE_TENSOR = ("range", "params", "scores")  # outputs that are never packed
@@ -50,6 +45,8 @@ class _Region:
         self.graph, self.strategy, self.rows = graph, strategy, rows
         self.nodes: set[Node] = set()
         order, before, after = graph.nodes(), set(in_order(attentions)), set(attentions)
+        kernels = (k for k in order if k.op == "kernel" and k.attrs["problem"].packed(rows))
+        wanted = set(in_order(kernels))  # a head's own arithmetic is better left unpacked
         outside: set[Node] = set()  # what follows the region, and so cannot feed it
         for node in order:
             if node not in after and after.isdisjoint(node.inputs):
@@ -57,11 +54,7 @@ class _Region:
             after.add(node)
             if node.op in ("reshape", "output"):
                 outside |= {node} if node.inputs[0] in outside else set()
-            elif (
-                (node in before or node.op == "kernel")
-                and outside.isdisjoint(node.inputs)
-                and self._can_join(node)
-            ):
+            elif node in wanted and outside.isdisjoint(node.inputs) and self._can_join(node):
                 self.nodes.add(node)
             elif node in before:
                 raise CannotSkipError(f"{label(node)} cannot work on packed tokens")
@@ -179,41 +172,60 @@ class _Packer:
         return ops.reshape(self._move(self.new[tensor], unpacks=True), tensor.shape)
 
 
+def _readings(mask: Node, is_forced: bool) -> list[Mask]:
+    """The widest first. Token ids may serve as the mask, but (1 - mask) * -10000 needs 0 and 1."""
+    widest = extremes(mask.dtype)[1] if "int" in mask.dtype and not is_forced else 1
+    return [Mask(mask, largest) for largest in dict.fromkeys([widest, 1])]
+
+
+def _unseen(region: _Region, masks: list[Mask]) -> tuple[Mask, Readers]:
+    """The first of these under which no output can tell."""
+    exits = region.exits()
+    if any("range" in k.attrs["problem"].outputs for k in region.nodes if k.op == "kernel"):
+        raise CannotSkipError("the file's dynamic scales depend on the padded positions")
+    if not all(map(region.is_packed, exits)):
+        raise CannotSkipError("the scores of the padded positions are read outside attention")
+    pairs = [pair for each in exits.values() for pair in each]
+    for mask in masks[:-1]:
+        with contextlib.suppress(CannotSkipError):
+            return mask, find_readers(region.graph, mask, pairs)
+    return masks[-1], find_readers(region.graph, masks[-1], pairs)
+
+
 def _skip(graph: Graph, strategy: Strategy, is_forced: bool) -> None:
     kernels = [k for k in graph.find("kernel") if isinstance(k.attrs["problem"], Attention)]
-    calls = {kernel: KernelCall.of(kernel) for kernel in kernels}
-    name, mask = _mask_input(graph, list(calls.values()))
-    region, trials = _Region(graph, strategy, kernels, mask.size), MaskTrials(mask)
-    exits = region.exits()
-    # Layers share their masks, so each is tried once.
-    alike = {(c.problem, *masking_operands(c).values()): c for c in calls.values()}
-
-    def leading_if_unseen() -> int:
-        if any("range" in k.attrs["problem"].outputs for k in region.nodes if k.op == "kernel"):
-            raise CannotSkipError("the file's dynamic scales depend on the padded positions")
-        leading = leading_tokens_needed(graph, trials, [x for xs in exits.values() for x in xs])
-        if leading and not all(trials.hides_padding(call, leading) for call in alike.values()):
-            raise CannotSkipError("a first token that is padding would attend to the other padding")
-        return leading
-
-    if not all(trials.hides_padding(call, 0) for call in alike.values()):
+    calls = [KernelCall.of(kernel) for kernel in kernels]
+    name, given = _mask_input(graph, calls)
+    region, masks = _Region(graph, strategy, kernels, given.size), _readings(given, is_forced)
+    masks = [mask for mask in masks if all(mask.hides_padding(call, 0) for call in calls)]
+    if not masks:
         raise CannotSkipError(f"attention does not hide the positions where {name!r} is 0")
     try:
-        leading, is_visible = leading_if_unseen(), False
+        masks = [
+            mask
+            for mask in masks
+            if is_forced or all(mask.hides_padding(x, largest_score(graph, x)) for x in calls)
+        ]
+        if not masks:
+            raise CannotSkipError("a large score could outweigh the mask")
+        (mask, readers), is_visible = _unseen(region, masks), False
     except CannotSkipError as reason:
         if not is_forced:
             raise CannotSkipError(
                 f"{reason}; --padding skip would skip them all the same"
             ) from None
-        leading, is_visible = 0, True
+        mask, readers, is_visible = masks[0], Readers(), True
 
-    plain = is_forced and not leading and all(map(trials.hides_only_padding, alike.values()))
+    ends = readers.leading, readers.trailing
+    plain = is_forced and not any(ends) and all(map(mask.hides_only_padding, calls))
     maskless = {k for k in kernels if plain and not k.attrs["problem"].band}
-    placing = PlaceTokens(mask.shape[0], mask.shape[1], mask.dtype, leading)
-    packer = _Packer(region, KernelCall(placing, {"mask": mask}, name=name).outputs(), maskless)
-    for old, new in [(tensor, packer.unpacked(tensor)) for tensor in exits]:
+    largest = 0 if is_forced else mask.largest
+    placing = PlaceTokens(given.shape[0], given.shape[1], given.dtype, *ends, largest)
+    packer = _Packer(region, KernelCall(placing, {"mask": given}, name=name).outputs(), maskless)
+    for old, new in [(tensor, packer.unpacked(tensor)) for tensor in region.exits()]:
         old.origin = None
         graph.replace(old, new)
+    readers.blank_exactly(graph, given)
     graph.packing = Packing(name, is_visible)
     graph.padding_reason = (
         f"--padding skip: positions where {name!r} is 0 are zeros"

@@ -1,22 +1,26 @@
-"""Recognizes activations such as SiLU by what they compute, however an exporter spelled them."""
+"""Recognizes activations such as SiLU by what they compute, however an exporter spelled them.
+
+A few values suggest a step and its constants. Only a proof accepts it.
+"""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
 
 from ...graph.ir import Graph, Node
 from ...problems.elementwise import ELEMENTWISE
-from ...problems.steps import NUMPY, STEPS
+from ...problems.steps import STEPS
 from ...support import dims
+from ..analysis.normal_form import computes, is_homogeneous
 from ..match import FLOAT_TYPES
 
-# None of these rounds, so nothing can hide between the points.
 _OPERATORS = [op for op, entry in ELEMENTWISE.items() if entry.fuses]
 _MOST_OPERATORS = 8
 _FAR, _NEAR = 1e30, 1e-3
-_POSITIVE = np.concatenate([[_FAR, _NEAR], np.linspace(0, 10, 161), np.geomspace(1e-6, _FAR, 145)])
-_POINTS = np.concatenate([_POSITIVE, -_POSITIVE])
+_POINTS = np.array([_FAR, _NEAR, -_NEAR])
 
 
 def _logit(p: float) -> float:
@@ -42,6 +46,9 @@ class Curve:
     name: str
     x: float
     y: float
+
+    def formula(self, math: SimpleNamespace, v: Any) -> Any:
+        return STEPS[self.name].formula(math, v, self.x, self.y, None)
 
 
 def _functions_of(
@@ -80,24 +87,24 @@ def curve_after(graph: Graph, source: Node) -> Curve | None:
             for name, (power, solve) in _FITS.items():
                 shape = values / _POINTS**power
                 x = shape[0]
-                y = solve(shape[1] / x, shape[len(_POSITIVE) + 1] / x)
+                y = solve(shape[1] / x, shape[2] / x)
                 is_plainer = name == "leaky_relu" and (y == 0 or abs(y - 1) < 1e-9)
                 if is_plainer or not (np.isfinite([x, y]).all() and x > 0):
                     continue
-                expected = STEPS[name].formula(NUMPY, _POINTS, x, y, None)
-                if np.allclose(values, expected, 1e-6, 1e-6 * x):
-                    return Curve(end, name, float(x), float(y))
+                curve = Curve(end, name, float(x), float(y))
+                if computes(end, source, curve.formula):
+                    return curve
     return None
 
 
 def slopes_after(graph: Graph, source: Node) -> tuple[Node, np.ndarray] | None:
     """The PRelu that is the only use of a float tensor, and its slope for each column."""
-    points = np.array([-1, -_FAR, -_NEAR, 0, _NEAR, 1, _FAR])[:, None]
+    points = np.array([-1.0, 0, 1])[:, None]
     if source.dtype not in FLOAT_TYPES or graph.only_user(source):  # it reads the tensor twice
         return None
     with np.errstate(all="ignore"):
         for end, values in _functions_of(graph, source, points):
-            slopes = -values[0]
-            if np.allclose(values, np.where(points < 0, points * slopes, points), 1e-6, 0):
-                return end, slopes * np.ones(dims.largest(source.shape[-1]))
+            fits = np.isfinite(values).all() and np.allclose(values[1:], points[1:], 1e-6, 0)
+            if fits and is_homogeneous(end, source):
+                return end, -values[0] * np.ones(dims.largest(source.shape[-1]))
     return None

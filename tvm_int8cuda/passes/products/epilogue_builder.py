@@ -19,6 +19,7 @@ from .byte_tables import furthest_table
 from .curves import curve_after, slopes_after
 
 _MOST_STEPS = 12
+_SWAMPING = 1024
 _BOUNDS = ("maximum", "minimum")
 _STEP_FOR = {step.operator: name for name, step in STEPS.items() if step.operator}
 
@@ -191,6 +192,9 @@ def _scale_by(fusion: Fusion, factor: Node) -> bool:
 def _add(fusion: Fusion, other: Node) -> bool:
     vector = _per_column(fusion, other)
     if vector is not None and (fusion.is_affine or fusion.steps[-1].name == "bias"):
+        # Adding a large number and taking it off again is a way to round.
+        if (np.abs(fusion.bias) > _SWAMPING * np.maximum(np.abs(fusion.bias + vector), 1)).any():
+            return False
         fusion.bias = fusion.bias + vector
         return True
     if vector is not None and not fusion.bias.any():

@@ -65,8 +65,9 @@ class QuantizeRows(Problem):
 class PlaceTokens(Problem):
     """Which rows of a padded batch are kept, and where they lie once they are packed.
 
-    A token is kept if its mask is not 0, or if it is among its sequence's first `leading`. Those
-    may attend to every token of a sequence that is all padding, which is then kept whole.
+    A token is kept if its mask is not 0. A sequence is kept whole if there is padding among its
+    first `leading` or last `trailing` tokens, which are read and may attend to any other; or if
+    there is a `largest_value`, and its mask has a value that is neither 0 nor from 1 to that.
     `places` lists the kept rows in order and then the others. Sequence b has its entries from
     starts[b] to starts[b + 1].
     """
@@ -78,6 +79,8 @@ class PlaceTokens(Problem):
     length: Dim
     dtype: str
     leading: int = 0
+    trailing: int = 0
+    largest_value: int = 0
 
     @property
     def inputs(self) -> dict[str, Spec]:
@@ -93,11 +96,10 @@ class PlaceTokens(Problem):
         return {"batch": self.batch, "length": self.length}
 
     def kept(self, mask: np.ndarray) -> np.ndarray:
-        kept = mask != 0
-        if self.leading:
-            kept[~kept.any(1)] = True
-            kept[:, : self.leading] = True
-        return kept
+        real, at = mask != 0, np.arange(mask.shape[1])
+        is_read = (at < self.leading) | (at >= len(at) - self.trailing)
+        is_odd = ~((mask >= 1) & (mask <= self.largest_value)) & bool(self.largest_value)
+        return real | np.where(real, is_odd, is_read).any(1, keepdims=True)
 
     def evaluate(self, operands: Arrays) -> Arrays:
         kept = self.kept(operands["mask"])
@@ -108,7 +110,8 @@ class PlaceTokens(Problem):
     def sample(self, rng: np.random.Generator) -> Arrays:
         batch, length = self.inputs["mask"].largest_shape
         mask = rng.random((batch, length)) < rng.uniform(-0.3, 1.3, (batch, 1))
-        return {"mask": mask.astype(self.dtype)}
+        odd = rng.choice([-1, 0.5, 2], mask.shape) * (rng.random(mask.shape) < 0.2 / length)
+        return {"mask": np.where(odd, odd, mask).astype("float32").astype(self.dtype)}
 
     def __str__(self) -> str:
         return f"{self.batch} x {self.length} {self.dtype}"
