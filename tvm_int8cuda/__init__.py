@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from .support.errors import Int8CudaError
 from .support.names import __version__ as __version__
+from .support.tvm_version import has_relay_compiler
 
 if TYPE_CHECKING:
     from .api import (
@@ -57,3 +58,8 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return [*__all__, "__version__"]
+
+
+# Later versions of TVM load their plugins themselves.
+if has_relay_compiler():
+    importlib.import_module(".plugin", __name__).register()

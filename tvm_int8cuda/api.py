@@ -1,6 +1,6 @@
 """The public functions that need a compiler. docs/python.md describes them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import onnx
@@ -105,18 +105,26 @@ def partition_for_int8cuda(
     mod: Any,
     target: Any = None,
     *,
+    params: Mapping[str, Any] | None = None,
     backends: Backends = None,
     records: PathLike | None = None,
     float: str = "fp16",
 ) -> Any:
-    """Moves a Relax or Relay module's int8 work into functions for our code generator."""
+    """Moves a Relax or Relay module's int8 work into functions for our code generator.
+
+    `params` are the weights of `main`, by name. They may stand in the target's place.
+    """
     registered_tvm()
+    if isinstance(target, Mapping) and all(hasattr(each, "shape") for each in target.values()):
+        if params is not None:
+            raise Int8CudaError("the weights were given twice. Pass the target in second place.")
+        target, params = None, target
     strategy = Strategy(gpu_of(target), backends or backends_of(target), records)
     if is_relay_generation():
-        from .codegen.relay.partition import partition
+        from .codegen.relay.partition import bound, partition
     else:
-        from .codegen.relax.partition import partition
-    return partition(mod, strategy, float)
+        from .codegen.relax.partition import bound, partition
+    return partition(bound(mod, params) if params else mod, strategy, float)
 
 
 def relay_from_onnx(model: Source, shapes: Shapes = None) -> Any:
@@ -135,7 +143,7 @@ def tuning_space(m: int, n: int, k: int, *, batch: int = 1, arch: str | None = N
     """The tensorcore schedule of an int8 GEMM, as arguments for MetaSchedule's `tune_tir`."""
     if is_relay_generation():
         raise Int8CudaError(
-            "this is for today's TVM. Under 0.19, use autotvm.task.extract_from_program."
+            "this is for TVM 0.27. Under 0.19, use autotvm.task.extract_from_program."
         )
     registered_tvm()
     from .tuning.search_space import search_space

@@ -49,7 +49,7 @@ def test_squeezing_a_free_dimension():
     b = Builder()
     x = b.fake_quantize(b.input(b.normal(1, 16), "x", ("batch",)), 0.03)
     free = Options(max_shapes="batch=4")
-    with pytest.raises(tvm_int8cuda.Int8CudaError, match=r"Squeeze.*--shapes"):
+    with pytest.raises(tvm_int8cuda.Int8CudaError, match=r"Squeeze.* shapes="):
         make_plan(b.model(b.Squeeze(x)), Gpu(90), free)
     plan = make_plan(b.model(b.Squeeze(x, [0])), Gpu(90), free)
     assert [y.shape for y in plan.run_reference(b.feeds).values()] == [(16,)]

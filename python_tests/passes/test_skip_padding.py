@@ -163,7 +163,7 @@ def test_a_mask_must_outweigh_every_score_that_the_quantizers_allow():
 def test_a_mask_that_only_dampens_is_not_padding():
     model = with_mask_of(-2)
     assert result(model, "auto")[0].packing is None
-    with pytest.raises(Int8CudaError, match=r"does not hide .* Use --padding keep"):
+    with pytest.raises(Int8CudaError, match=r'does not hide .* Use padding="keep"'):
         result(model, "skip")
 
 

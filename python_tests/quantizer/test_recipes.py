@@ -136,7 +136,7 @@ def test_a_target_makes_the_sensitive_layers_precise_and_names_them():
 
 
 def test_a_target_out_of_reach():
-    with pytest.raises(Int8CudaError, match=r"out of reach.*Lower --min-cosine"):
+    with pytest.raises(Int8CudaError, match=r"out of reach.*Lower min_cosine="):
         quantize(transformer(), SAMPLES, min_cosine=1)
 
 

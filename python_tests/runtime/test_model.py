@@ -63,7 +63,7 @@ def test_a_file_that_needs_more_shared_memory_is_refused(path, tmp_path, monkeyp
         return tvm_int8cuda.load(library)
 
     needing(99)._check_gpu(0)
-    with pytest.raises(Int8CudaError, match=f"needs 144 KiB.*has 99 KiB.*--arch sm_{arch}"):
+    with pytest.raises(Int8CudaError, match=f'needs 144 KiB.*has 99 KiB.*arch="sm_{arch}"'):
         needing(144).warm_up()
 
 

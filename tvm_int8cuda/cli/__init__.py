@@ -11,11 +11,11 @@ import warnings
 from collections.abc import Iterator, Sequence
 from types import ModuleType
 
-from ..support.errors import Int8CudaError
+from ..support.errors import Int8CudaError, on_command_line
 from ..support.names import __version__
 from ..support.tracing import log
 
-_COMMANDS = ("quantize", "compile", "run", "inspect", "verify", "bench", "tune", "env")
+_COMMANDS = ("quantize", "compile", "run", "inspect", "verify", "bench", "tune", "tvmc", "env")
 
 
 @contextlib.contextmanager
@@ -53,6 +53,7 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+@on_command_line()
 def main(arguments: Sequence[str] | None = None) -> int:
     try:
         args = _parser().parse_args(arguments)

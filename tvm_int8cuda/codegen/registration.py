@@ -1,8 +1,10 @@
 """Telling TVM about us. Every `import tvm` runs this, so the imports wait for their first use."""
 
+import functools
 import sys
 from typing import Any
 
+from ..support.errors import Int8CudaError
 from ..support.names import NAME
 from ..support.tvm_version import is_relay_generation
 
@@ -25,12 +27,28 @@ def _run_reference(*arguments: Any) -> None:
     run_reference(*arguments)
 
 
+def _make_default_for_our_targets(relax: Any) -> None:
+    """TVM picks a default pipeline by the target's kind alone, and has no registry for that."""
+    stock = relax.get_default_pipeline
+
+    @functools.wraps(stock)
+    def get_default_pipeline(target: Any) -> Any:
+        return _pipeline() if NAME in target.keys else stock(target)
+
+    relax.get_default_pipeline = relax.pipeline.get_default_pipeline = get_default_pipeline
+
+
 def register() -> None:
-    """TVM must be imported, or be importing us."""
-    tvm = sys.modules["tvm"]
+    """A TVM with Relax must be imported, or be importing us."""
     if is_relay_generation():
-        from .relay import hook, strategies, workarounds  # noqa: F401 - importing registers them
-    elif hasattr(tvm, "relax") and NAME not in tvm.relax.pipeline.PIPELINE_MAP:
+        from .relay import hook, strategies, tvmc, workarounds  # noqa: F401 - they register
+
+        return
+    tvm = sys.modules["tvm"]
+    if hasattr(tvm, "relax") and NAME not in tvm.relax.pipeline.PIPELINE_MAP:
+        # An error that passes through TVM's C++ keeps only its class's name.
+        tvm.error.register_error(Int8CudaError.__name__, Int8CudaError)
+        _make_default_for_our_targets(tvm.relax)
         tvm.relax.register_pipeline(NAME)(_pipeline)
         tvm.register_global_func(f"relax.ext.{NAME}", _generate)
         tvm.register_global_func(f"{NAME}.reference", _run_reference)

@@ -14,7 +14,7 @@ from ..support.errors import Int8CudaError
 from ..support.names import __version__
 from ..support.tracing import phase
 from ..support.tvm_version import is_relay_generation
-from ..toolchain.tvm_loader import import_tvm
+from ..toolchain.tvm_loader import import_tvm, require_cuda_compiler
 
 
 class _Compiler(Protocol):
@@ -51,6 +51,7 @@ def report_on(plan: Plan) -> Report:
 
 
 def compile_plan(plan: Plan, device: int = 0) -> Model:
+    require_cuda_compiler()
     compiler = _compiler(plan)
     description = {
         "made_by": __version__,

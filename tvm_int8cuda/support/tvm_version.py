@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import os
 import sys
 from pathlib import Path
 
@@ -24,3 +25,8 @@ def is_relay_generation() -> bool:
     imported = getattr(sys.modules.get("tvm"), "__file__", None)
     folder = Path(imported).parent if imported else package_folder("tvm", "apache-tvm")
     return (folder / "relay").is_dir()
+
+
+def has_relay_compiler() -> bool:
+    installed = "tvm" in sys.modules or importlib.util.find_spec("tvm") is not None
+    return installed and is_relay_generation() and not os.environ.get("TVM_USE_RUNTIME_LIB")

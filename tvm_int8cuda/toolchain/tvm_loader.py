@@ -34,3 +34,12 @@ def import_tvm(compiler: bool = True) -> ModuleType:
     if compiler and not (is_relay_generation() or hasattr(tvm, "relax")):
         raise Int8CudaError("TVM's compiler is not loaded. Unset TVM_USE_RUNTIME_LIB.")
     return tvm
+
+
+def require_cuda_compiler() -> None:
+    """Every wheel of a later TVM has it, but TVM 0.19 is built by hand."""
+    if is_relay_generation() and not import_tvm().get_global_func("target.build.cuda", True):
+        raise Int8CudaError(
+            "this TVM 0.19 was built without CUDA. Build it with USE_CUDA=ON, or run "
+            "scripts/setup-relay in a clone of tvm-int8cuda, which makes an environment that has it."
+        )

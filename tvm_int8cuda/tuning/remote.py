@@ -36,7 +36,7 @@ class Tracker:
         if not (match and key and int(match[2]) < 65536):
             raise Int8CudaError("give both --rpc HOST:PORT and --rpc-key KEY.")
         if is_relay_generation():
-            raise Int8CudaError("--rpc needs today's TVM. Under 0.19, use AutoTVM's RPCRunner.")
+            raise Int8CudaError("--rpc needs TVM 0.27. Under 0.19, use AutoTVM's RPCRunner.")
         return Tracker(match[1], int(match[2]), key)
 
     def _connect(self) -> Any:

@@ -103,6 +103,48 @@ def test_the_registered_pipeline_and_code_generator_build_with_no_gpu(tmp_path):
     assert generated.attrs["external_mods"][-1].kind == "static_library"
 
 
+@pytest.mark.parametrize("prepare", [lambda module, _: module, tvm_int8cuda.partition_for_int8cuda])
+def test_the_target_alone_selects_our_pipeline(prepare, tmp_path):
+    target = tvm_int8cuda.target("sm_90")
+    tvm.compile(prepare(mlp(5), target), target).export_library(str(tmp_path / "m.so"))
+    assert "int8cuda_gemm" in tvm.runtime.load_module(str(tmp_path / "m.so"))["as_text"]()
+
+
+def test_other_targets_keep_the_default_pipeline_of_tvm():
+    plain = tvm.target.Target({"kind": "cuda", "arch": "sm_90"})
+    assert relax.get_default_pipeline(plain).info.name != "int8cuda"
+
+
+def test_weights_may_be_given_as_to_other_partitioners():
+    module = module_of(
+        lambda x, w: R.matmul(x, w, out_dtype="int32"), ((5, 32), "int8"), ((32, 16), "int8")
+    )
+    x, w = (RNG.integers(-9, 9, shape, "int8") for shape in ((5, 32), (32, 16)))
+    for partitioned in (
+        tvm_int8cuda.partition_for_int8cuda(module, {"x1": w}),
+        tvm_int8cuda.partition_for_int8cuda(
+            module, {"kind": "cuda", "arch": "sm_80"}, params={"x1": w}
+        ),
+    ):
+        np.testing.assert_array_equal(run_on_llvm(partitioned, x)[0], x.astype("int32") @ w)
+    with pytest.raises(Int8CudaError, match="no input 'w'"):
+        tvm_int8cuda.partition_for_int8cuda(module, {"w": w})
+
+
+def test_an_error_in_the_pipeline_keeps_its_type_and_its_text():
+    module = tvm_int8cuda.partition_for_int8cuda(mlp(5), tvm_int8cuda.target("sm_80"))
+    with pytest.raises(Int8CudaError, match=r"^the module was partitioned for sm_80"):
+        tvm.compile(module, tvm_int8cuda.target("sm_90"))
+
+
+def test_the_search_space_needs_no_extra():
+    program = (
+        "import sys; sys.modules.update(tornado=None, xgboost=None, torch=None); "
+        "import tvm_int8cuda; tvm_int8cuda.tuning_space(64, 64, 64, arch='sm_90')"
+    )
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
 def test_a_module_partitioned_for_another_gpu_is_refused():
     module = tvm_int8cuda.partition_for_int8cuda(mlp(5), tvm_int8cuda.target("sm_80"))
     with pytest.raises(Int8CudaError, match="partitioned for sm_80"):

@@ -234,7 +234,8 @@ def test_the_examples_in_the_docs_run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     model, feeds = encoder()
     onnx.save(model, "bert.onnx")
-    scope = {"inputs": feeds}
+    np.savez("inputs.npz", **feeds)
+    scope = {}
     for block in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
         if devices() or "# needs a GPU" not in block:
             exec(block, scope)

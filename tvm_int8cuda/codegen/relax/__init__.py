@@ -1,1 +1,1 @@
-"""The front end for today's TVM."""
+"""The front end for TVM 0.27."""

@@ -1,4 +1,4 @@
-// How one of the executor's commands calls a function that today's TVM generated.
+// How one of the executor's commands calls a function that TVM 0.27 generated.
 #pragma once
 #include <tvm/ffi/c_api.h>
 #include <tvm/ffi/extra/c_env_api.h>

@@ -2,6 +2,7 @@
 
 import itertools
 import warnings
+from collections.abc import Mapping
 from typing import Any
 
 from tvm import relax
@@ -9,6 +10,7 @@ from tvm import relax
 from ...graph.ir import Graph, Node
 from ...passes import canonicalize, fuse
 from ...strategy.selection import Strategy
+from ...support.errors import unknown_name
 from .emit import Emitter
 from .lift import Lifter
 
@@ -87,6 +89,14 @@ class _Partitioner:
             function.params, body, function.ret_ty, function.is_pure, function.attrs
         )
         return self.builder.normalize(rebuilt)
+
+
+def bound(module: Any, params: Mapping[str, Any]) -> Any:
+    known = [each.name for each in module["main"].params]
+    for name in params:
+        if isinstance(name, str) and name not in known:
+            raise unknown_name(name, known)
+    return relax.transform.BindParams("main", dict(params))(module)
 
 
 def partition(module: Any, strategy: Strategy, floats: str) -> Any:

@@ -31,7 +31,7 @@ class Compiler:
             if free := dims.symbols(spec.shape):
                 raise Int8CudaError(
                     f"input {name!r} has the free dimension {free[0]}, and --max-shapes needs "
-                    "today's TVM. Under 0.19, give --shapes."
+                    "TVM 0.27. Under 0.19, give --shapes."
                 )
         self._plan, self._target = plan, make_target(plan.strategy.gpu)
         # Numbered, as their names would reach generated code.

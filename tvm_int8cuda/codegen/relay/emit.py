@@ -145,7 +145,7 @@ class Emitter:
         if op not in ELEMENTWISE or not hasattr(relay, op):
             raise Int8CudaError(
                 f"{node.name or 'the model'} needs the operator {op}, which TVM 0.19 is not given. "
-                "Use today's TVM."
+                "Use TVM 0.27."
             )
         return getattr(relay, op)(*x)
 

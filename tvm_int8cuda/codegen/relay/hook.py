@@ -18,6 +18,7 @@ from ...graph.ir import Graph
 from ...problems import Epilogue, Product
 from ...support.errors import Int8CudaError
 from ...support.names import NAME
+from ...toolchain.tvm_loader import require_cuda_compiler
 from ..targets import backends_of, gpu_of
 from . import tasks
 from .codegen import current_pass, functions_in
@@ -124,6 +125,7 @@ def _rewriter(module: Any, target: Any) -> _Rewriter | None:
         call.op.name.startswith("qnn.") for call in calls
     ):
         return None
+    require_cuda_compiler()
     outputs = list(dict.fromkeys(_last_calls(main.body)))
     if (results := _partitioned(main, outputs, target)) is None:
         return None
@@ -141,7 +143,9 @@ def _rewriter(module: Any, target: Any) -> _Rewriter | None:
 
 def _current_rewriter() -> _Rewriter | None:
     target, running = tvm.target.Target.current(allow_none=True), current_pass()
-    if target is None or NAME not in target.keys or running is None:
+    if target is None or running is None:
+        return None
+    if NAME not in target.keys and NAME not in (running.module.attrs or ()):  # see tvmc.py
         return None
     if PASS in tvm.transform.PassContext.current().disabled_pass:
         return None

@@ -1,7 +1,7 @@
 """Partitions a Relay module: its main function is read, fused and written back."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import tvm
@@ -31,6 +31,12 @@ def emitted(graph: Graph, strategy: Strategy, params: Sequence[Any]) -> list[Any
     emitter = Emitter(strategy, use_qnn=True)
     emitter.values.update(zip(graph.inputs.values(), params, strict=True))
     return emitter.emit(graph)
+
+
+def bound(module: Any, params: Mapping[str, Any]) -> Any:
+    result = tvm.IRModule(dict(module.functions.items()), module.type_definitions)
+    result["main"] = relay.build_module.bind_params_by_name(module["main"], params)
+    return result
 
 
 def partition(module: Any, strategy: Strategy, floats: str) -> Any:
