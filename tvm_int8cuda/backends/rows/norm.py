@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from ...problems import Norm
+from ...problems.kinds.norm import ROTATIONS
 from ...support import dims
 from ...support.gpu import Gpu
 from ..base import Backend, Config, Kernel, alignment
@@ -32,7 +33,7 @@ class FusedNorm(Backend[Norm, Rows]):
         if problem.width > 4096:
             return "rows of more than 4096 elements do not fit a warp's registers"
         if problem.rotation and (
-            problem.rotation not in (16, 32, 64) or problem.width % problem.rotation
+            problem.rotation not in ROTATIONS or problem.width % problem.rotation
         ):
             return f"it cannot rotate {problem.rotation} of {problem.width} columns at a time"
         return None

@@ -20,6 +20,7 @@ from ..match import FLOAT_TYPES, is_zero, params_source
 from .epilogue_builder import Fusion, longest_fusion
 from .float_products import float_operands
 from .gates import SidePair, find_side_pairs, gate_at
+from .mixed_residuals import block_product, with_mixed_residual
 
 
 def _as_gemm(node: Node) -> tuple[Gemm, Node, Node]:
@@ -160,6 +161,7 @@ def _fuse_grouped(graph: Graph, strategy: Strategy, node: Node) -> None:
     if isinstance(call := _call(strategy, found[0], fusion), str):
         graph.notes.append(f"{describe(node)} runs in float: {call}")
     else:
+        call = with_mixed_residual(graph, strategy, call)
         substitute(graph, fusion.node, call.outputs()["out"])
 
 
@@ -171,6 +173,7 @@ def _fuse(
     call = _float_call(graph, strategy, node, fusion) if is_float else _call(strategy, node, fusion)
     if isinstance(call, str):
         return call
+    call = with_mixed_residual(graph, strategy, call)
     substitute(graph, fusion.node, replace(call, int8_ops=count * call.int8_ops).outputs()["out"])
     return None
 
@@ -189,7 +192,9 @@ def fuse_products(graph: Graph, strategy: Strategy) -> None:
     products = [n for n in graph.nodes() if n in floats or n.op in ("int_matmul", "int_conv")]
     pairs = find_side_pairs(graph, products)
     # Last first: of two products that meet in a sum, the later one takes the other as its residual.
-    for node in reversed(products):
+    # One that mixes a residual waits, as the other may take it in whole.
+    mixes = {found[1] for x in graph.find("reshape") if (found := block_product(x))}
+    for node in sorted(reversed(products), key=mixes.__contains__):
         if not graph.users(node) or _fuse_gate(graph, strategy, pairs.get(node)):
             continue
         if reason := _fuse(graph, strategy, node, longest_fusion(graph, node)):

@@ -2,19 +2,22 @@
 
 from dataclasses import replace
 
+import numpy as np
+
 from ...graph import ops
 from ...graph.ir import Graph, Node
 from ...graph.kernels import KernelCall, base, substitute
 from ...graph.reference import reduced_in
 from ...problems import Norm, Term
 from ...problems.base import floats
-from ...problems.kinds.norm import MAX_TERMS, NormScalars
+from ...problems.kinds.norm import MAX_TERMS, ROTATIONS, NormScalars, hadamard
 from ...strategy.selection import Strategy
 from ...support import dims
 from ...support.dims import Dim, Shape
 from ..canonical.find_integer_products import describe
 from ..canonical.find_layer_norm import NORMS
 from ..match import FLOAT_TYPES, either_order, scaled, stored_form
+from ..products.mixed_residuals import block_product
 
 
 def _is_product(node: Node) -> bool:
@@ -47,7 +50,7 @@ def _addends(graph: Graph, x: Node) -> list[Node]:
     addends = [x]
     for _ in range(MAX_TERMS - 1):
         for node in addends:
-            if node.op != "add":
+            if node.op != "add" or any(map(block_product, node.inputs)):
                 continue
             if graph.only_user(node) is None and (node is not x or _ends_an_epilogue(x)):
                 continue
@@ -97,6 +100,22 @@ def _call(graph: Graph, norm: Node) -> KernelCall:
     return KernelCall(problem, operands, name=norm.name)
 
 
+def _rotated(graph: Graph, norm: Node, call: KernelCall) -> tuple[Node, KernelCall] | None:
+    """The Hadamard transform of groups of columns that alone reads the norm, and a call for both."""
+    product, *others = graph.readers(norm)
+    if others or product.op != "matmul" or not (matrix := product.inputs[1]).is_constant:
+        return None
+    size, problem = matrix.value.shape[-1], call.problem
+    assert isinstance(problem, Norm)
+    if matrix.shape != (size, size) or size not in ROTATIONS or problem.width % size:
+        return None
+    if not np.array_equal(matrix.value, matrix.value[:, :1] * hadamard(size)):
+        return None
+    factors = ops.const(np.resize(matrix.value[:, 0], problem.width), "float32")
+    affine = {name: ops.multiply(call.operands[name], factors) for name in ("gamma", "beta")}
+    return product, call.changed(replace(problem, rotation=size), **affine)
+
+
 def _written_out(norm: Node) -> Node:
     x, gamma, beta = (ops.cast(each, reduced_in(each.dtype)) for each in norm.inputs)
     normal = ops.multiply(x, ops.inverse_rms(x, norm.attrs["epsilon"]))
@@ -110,8 +129,9 @@ def fuse_norms(graph: Graph, strategy: Strategy) -> None:
         if norm.dtype not in FLOAT_TYPES or not constant:
             reason = "it is not fp16 or fp32 with constant weights"
         elif strategy.takes((call := _call(graph, norm)).problem):
+            last, call = _rotated(graph, norm, call) or (norm, call)
             outputs = call.outputs()
-            substitute(graph, norm, outputs["out"])
+            substitute(graph, last, outputs["out"])
             if "sum" in outputs:
                 substitute(graph, norm.inputs[0], outputs["sum"])
             continue

@@ -12,6 +12,7 @@ from ..base import BYTES, RANGE, Arrays, Problem, Spec, enabled, middle, range_o
 from ..rows import LIVE, RULE, live_only, quantize_groups, sample_operands, with_unwritten_rows
 
 MAX_TERMS = 4
+ROTATIONS = (16, 32, 64)
 
 
 def index_error(index: int, table_rows: int, where: str = "an input") -> Int8CudaError:
