@@ -194,7 +194,7 @@ def fuse_products(graph: Graph, strategy: Strategy) -> None:
     # Last first: of two products that meet in a sum, the later one takes the other as its residual.
     # One that mixes a residual waits, as the other may take it in whole.
     mixes = {found[1] for x in graph.find("reshape") if (found := block_product(x))}
-    for node in sorted(reversed(products), key=mixes.__contains__):
+    for node in sorted(products[::-1], key=mixes.__contains__):
         if not graph.users(node) or _fuse_gate(graph, strategy, pairs.get(node)):
             continue
         if reason := _fuse(graph, strategy, node, longest_fusion(graph, node)):
