@@ -13,10 +13,12 @@ from python_tests.generator.case import (
     MODES,
     SMALL,
     TWO,
+    USUAL,
     Case,
     Mode,
 )
 from python_tests.generator.known import KNOWN, OUTPUTS_BEHIND_A_VIEW, a_length_made_of_quotients
+from python_tests.generator.lookalikes import LOOKALIKES
 from python_tests.generator.together import faults, side_by_side
 from python_tests.kernel_cases import PROBLEM_KINDS
 from python_tests.llvm_runner import run_on_llvm
@@ -28,6 +30,8 @@ from tvm_int8cuda.support.gpu import Gpu
 LAYER_MODES = FIXED_FP32, FREE_FP32, Mode("fp32", (SMALL,)), FREE_FP32, Mode("fp32", (TWO,))
 LAYER_CASES = [draw(seed, LAYERS, LAYER_MODES) for seed in range(400)]
 NETWORK_CASES = [draw(seed, NETWORKS) for seed in range(220)]
+LOOKALIKE_MODES = FIXED_FP32, *(Mode("fp16", sizes) for sizes in ((USUAL,), (TWO, USUAL)))
+LOOKALIKE_CASES = [draw(seed, LOOKALIKES, LOOKALIKE_MODES) for seed in range(120)]
 HOPPER = Gpu(90)
 PASCAL = Gpu(61)  # it gets no generated kernels, so TVM computes all that no pattern matches
 
@@ -50,7 +54,13 @@ def plan_of(case, gpu=HOPPER):
 
 @pytest.mark.parametrize(
     "case",
-    [*LAYER_CASES, *NETWORK_CASES, *known_cases(FREE_FP32), *known_cases(FREE_FP16)],
+    [
+        *LAYER_CASES,
+        *NETWORK_CASES,
+        *LOOKALIKE_CASES,
+        *known_cases(FREE_FP32),
+        *known_cases(FREE_FP16),
+    ],
     ids=name_of,
 )
 def test_on_the_reference(case):
@@ -71,7 +81,7 @@ def test_wrong_outputs_are_noticed(case):
 
 
 def test_the_seeds_take_every_near_miss():
-    drawings = [case.drawing for case in (*LAYER_CASES, *NETWORK_CASES)]
+    drawings = [case.drawing for case in (*LAYER_CASES, *NETWORK_CASES, *LOOKALIKE_CASES)]
     offered = {name for b in drawings for name in b.near_misses}
     assert offered
     assert {name for b in drawings for name, taken in b.near_misses.items() if taken} == offered
@@ -88,6 +98,27 @@ def test_a_near_miss_is_not_taken_for_its_pattern(miss, fused):
     offered = [case for case in LAYER_CASES if miss in case.drawing.near_misses]
     assert any(is_fused(case) for case in offered if not case.drawing.near_misses[miss])
     assert not any(is_fused(case) for case in offered if case.drawing.near_misses[miss])
+
+
+@pytest.mark.parametrize(
+    ("pattern", "fused"),
+    [
+        ("PRelu", "prelu"),
+        ("swish", "swish"),
+        ("GELU", "gelu_tanh"),
+        ("a scale for each token", "row_scales"),
+        ("a band", "causal"),
+        ("a fill of -10000", "attention"),
+        ("a table of distances", "relative"),
+        ("a rotation", "rotary"),
+        ("pooling", "ragged"),
+    ],
+)
+def test_what_a_lookalike_imitates_is_fused(pattern, fused):
+    cases = (draw(seed, LOOKALIKES, [FREE_FP16]) for seed in range(400))
+    genuine = (case for case in cases if case.drawing.near_misses.get(pattern) is False)
+    choices = (choice for case in genuine for choice in plan_of(case).choices)
+    assert any(fused in f"{choice.problem.op} {choice.problem}" for choice in choices)
 
 
 def test_the_long_run_draws_every_kind_in_every_mode():

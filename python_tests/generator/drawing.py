@@ -58,18 +58,19 @@ class Drawing(Builder):
     def in_either_order(self, values):
         return self.pick(values, values[::-1])
 
-    def near_miss(self, name, usual, *misses):
-        """Mostly `usual`, which completes a pattern. Otherwise one of `misses`, which only look alike.
+    def near_miss(self, name, usual, *misses, share=0.25):
+        """`usual`, which completes a pattern; or for a share of the seeds one of `misses`, which do not.
 
         It has random numbers of its own, so adding one leaves the rest of each graph as it was.
         The tests fail if none of their seeds takes it.
         """
         rng = np.random.default_rng([self.seed, zlib.crc32(name.encode())])
-        self.near_misses[name] = rng.random() < 0.25
+        self.near_misses[name] = rng.random() < share
         if not self.near_misses[name]:
             return usual
-        self.choices.append(f"near miss: {name}")
-        return misses[rng.integers(len(misses))]
+        nth = rng.integers(len(misses))
+        self.choices.append(f"near miss {nth}: {name}")
+        return misses[nth]
 
     def stored(self, x, scale=None):
         """Behind Q and DQ. No two scales have a simple ratio, which would put values on ties."""

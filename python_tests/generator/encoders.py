@@ -8,7 +8,7 @@ from python_tests.generator.drawing import FLOAT, LAST, LOWEST
 WIDTH = 64
 
 
-def _real_tokens(b):
+def real_tokens(b):
     """1 for a token and 0 for padding."""
     kind = b.option("padded right", "padded right", "padded left", "holes", "empty rows")
 
@@ -24,7 +24,7 @@ def _real_tokens(b):
     return b.free_input(["batch", "length"], draw)
 
 
-def _positions(b, x):
+def positions_in(b, x):
     return b.Range(np.int64(0), b.Gather(b.Shape(x), 1), np.int64(1))
 
 
@@ -64,7 +64,7 @@ def _rotated(b, x, positions, size, interleaved):
 
 
 def _attention(b, x, real):
-    heads, size, positions = 2, WIDTH // 2, _positions(b, x)
+    heads, size, positions = 2, WIDTH // 2, positions_in(b, x)
     groups, is_int8 = b.pick(2, 2, 1), b.recipe is tokens.static and b.chance(0.7)
     widths = [WIDTH, groups * size, groups * size]
     if b.chance(0.25):
@@ -96,14 +96,14 @@ def _recipe(b):
 
 def attention(b):
     _recipe(b)
-    return [_attention(b, b.free_input(["batch", "length", WIDTH]), _real_tokens(b))]
+    return [_attention(b, b.free_input(["batch", "length", WIDTH]), real_tokens(b))]
 
 
 def encoder(b):
     _recipe(b)
     ids = b.free_input(["batch", "length"], lambda rng, shape: rng.integers(0, 50, shape))
-    real, x = _real_tokens(b), b.Gather(b.normal(50, WIDTH), ids)
-    x = tokens.layer_norm(b, b.Add(x, b.Gather(b.normal(512, WIDTH), _positions(b, ids))), WIDTH)
+    real, x = real_tokens(b), b.Gather(b.normal(50, WIDTH), ids)
+    x = tokens.layer_norm(b, b.Add(x, b.Gather(b.normal(512, WIDTH), positions_in(b, ids))), WIDTH)
     x = tokens.residual(
         b, x, WIDTH, lambda y: tokens.linear(b, _attention(b, y, real), WIDTH, WIDTH)
     )

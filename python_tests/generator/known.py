@@ -3,7 +3,7 @@
 import numpy as np
 from onnx import TensorProto, helper
 
-from python_tests.generator import quantized
+from python_tests.generator import lookalikes, quantized
 from python_tests.generator.case import FREE_FP32, Case
 from python_tests.generator.drawing import FLOAT, LAST, LOWEST
 from python_tests.generator.tokens import static
@@ -39,6 +39,51 @@ def two_fills_with_left_padding(b):
     scores = b.Where(b.Greater(places, b.Unsqueeze(places, [1])), LOWEST, scores)
     scores = b.Where(b.Unsqueeze(b.Equal(_left_padded(b), np.int32(0)), [1, 2]), LOWEST, scores)
     return [b.MatMul(b.fake_quantize(b.Softmax(scores), 0.00397, np.uint8(0)), v)]
+
+
+@known
+def an_angle_wrapped_after_a_product(b):
+    y = b.Mul(_tokens(b), 3.0)
+    return [b.Where(b.Greater(y, np.pi), b.Sub(y, 2 * np.pi), y)]
+
+
+@known
+def unit_rows_times_the_mask(b):
+    real = _left_padded(b)
+    hidden = b.Unsqueeze(b.Equal(real, np.int32(0)), [1, 2])
+    x = b.free_input(["batch", "length", 64])
+    y = static(b, lookalikes.encoded(b, x, lambda s, *_: b.Where(hidden, LOWEST, s)), 64, 16)
+    return [b.Mul(b.Div(y, b.ReduceL2(y, [-1])), b.Unsqueeze(b.Cast(real, to=FLOAT), [2]))]
+
+
+@known
+def a_sum_of_all_after_a_separator(b):
+    ids = b.free_input(["batch", "length"], lambda rng, shape: rng.integers(0, 7, shape))
+    hidden, x = b.Unsqueeze(b.Equal(ids, 0), [1, 2]), b.Gather(b.normal(7, 64), ids)
+    x = lookalikes.encoded(b, x, lambda s, *_: b.Where(hidden, LOWEST, s))
+    after = b.Greater(b.CumSum(b.Cast(b.Equal(ids, 5), to=TensorProto.INT64), np.int64(1)), 0)
+    return [b.ReduceSum(b.Mul(x, b.Unsqueeze(b.Cast(after, to=FLOAT), [2])), [1])]
+
+
+@known
+def a_table_of_distances_for_each_entry(b):
+    """There are as many entries as heads."""
+    return [lookalikes.relative_term(b, b.free_input([2, 8, 64]), b.normal(2, 1, 32, 8, size=0.3))]
+
+
+@known
+def a_bias_after_rows_that_are_filled_throughout(b):
+    padded, at = b.free_input([1, 8], lambda _, shape: np.indices(shape)[1] >= 4), np.arange(8)
+    hidden = b.Or(b.Unsqueeze(padded, [1, 2]), b.Unsqueeze(padded, [1, 3]))
+    alibi = (-abs(at - at[:, None]) * [[[1]], [[0.5]]]).astype("float32")
+    x = b.free_input([1, 8, 64])
+    return [lookalikes.attend(b, x, lambda s, *_: b.Add(b.Where(hidden, -1e4, s), alibi))]
+
+
+@known
+def a_float_product_whose_sums_pass_int32(b):
+    x = b.fake_quantize(b.Abs(b.free_input([2, 70000])), 1e-3, np.uint8(0))
+    return [b.MatMul(x, b.DequantizeLinear(np.full((70000, 16), 127, "int8"), 1e-6))]
 
 
 @known
