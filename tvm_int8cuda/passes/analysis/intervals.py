@@ -83,9 +83,8 @@ def _fitting(interval: Interval | None, dtype: str) -> Interval | None:
 
 def _arithmetic(node: Node, x: list[Interval]) -> Interval | None:
     """From the corners, in the node's own type: rounding keeps the order of values."""
-    turns = () if node.op in _MONOTONIC else (0,) if node.op == "cast" else None
-    turns = ELEMENTWISE[node.op].turns if turns is None else turns
-    if node.op == "quantize" and x[1][0] > 0:
+    turns = (0,) if node.op == "cast" else ELEMENTWISE[node.op].turns
+    if node.op in _MONOTONIC or (node.op == "quantize" and x[1][0] > 0):
         turns = ()
     if any(low != high for low, high in x):
         if node.op == "equal":

@@ -43,11 +43,11 @@ class Readers:
             graph.replace(product, ops.elementwise("where", padded, 0, product))
 
 
-def _tokens_at_the_ends(user: Node, x: Node, mask: Node) -> list[int] | None:
+def tokens_at_the_ends(user: Node, x: Node, frame: dims.Shape) -> list[int] | None:
     """Their places, which are negative if counted from the end, if it reads no others."""
-    if user.op not in ("take", "slice") or user.attrs["axis"] != 1 or x.shape[:2] != mask.shape:
+    if user.op not in ("take", "slice") or user.attrs["axis"] != 1 or x.shape[:2] != frame:
         return None
-    length = mask.shape[1]
+    length = frame[1]
     if user.op == "take":
         if not user.inputs[1].is_constant:
             return None
@@ -76,7 +76,7 @@ def find_readers(graph: Graph, mask: Mask, exits: list[tuple[Node, Node]]) -> Re
     for x, user in waiting:
         if user.op == "result":
             raise CannotSkipError("an output shows the padded positions")
-        if (ends := _tokens_at_the_ends(user, x, mask.node)) is not None:
+        if (ends := tokens_at_the_ends(user, x, mask.node.shape)) is not None:
             found.leading = max([found.leading, *(at + 1 for at in ends)])
             found.trailing = max([found.trailing, *(-at for at in ends)])
         elif user.op != "reshape" and not (
