@@ -21,6 +21,7 @@ from tvm_int8cuda.codegen.plan import Options, make_plan
 from tvm_int8cuda.driver.onnx_runtime import onnxruntime_session
 from tvm_int8cuda.driver.verify import cosine
 from tvm_int8cuda.problems import Arrays
+from tvm_int8cuda.quantizer.prepare import read_float_model
 from tvm_int8cuda.quantizer.samples import Feeder
 from tvm_int8cuda.support.gpu import choose_gpu
 
@@ -74,7 +75,7 @@ def main(folder: Path) -> None:
 
     floats = onnx.load(args.model)
     samples, test = (as_samples(p, args.tokenizer, folder) for p in (args.calibration, args.test))
-    feeds = list(Feeder(floats.graph.input).read(**test) or ())
+    feeds: list[Arrays] = list(Feeder(read_float_model(floats)).read(**test) or ())
     is_classifier = args.tokenizer and len(floats.graph.output[0].type.tensor_type.shape.dim) == 2
     feeds = feeds if is_classifier else feeds[:SENTENCES]
     expected = results(floats, "onnxruntime", feeds)

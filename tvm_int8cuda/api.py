@@ -9,36 +9,43 @@ from .backends.registry import parse_backends
 from .codegen.plan import Options, make_plan, read_graph
 from .codegen.targets import backends_of, gpu_of, make_target
 from .driver.compile import compile_plan, registered_tvm, report_on
+from .importer.loading import Source
 from .importer.outputs import OutputNames
 from .importer.shapes import Shapes
 from .runtime.model import Model
 from .runtime.report import Report
 from .strategy.selection import Strategy
+from .support.arguments import checked
 from .support.errors import Int8CudaError
 from .support.files import PathLike
 from .support.gpu import choose_gpu
 from .support.npz import Samples
 from .support.tvm_version import is_relay_generation
 
-Source = PathLike | onnx.ModelProto
 Backends = str | Sequence[str] | None
 
 
+@checked
 def quantize(
     model: Source,
     samples: Samples | None = None,
     *,
     text: PathLike | None = None,
+    pairs: PathLike | None = None,
     tokenizer: PathLike | None = None,
     scales: str | None = None,
     min_cosine: float | None = None,
+    exclude: str | None = None,
 ) -> onnx.ModelProto:
     """A standard int8 model for a float one. Its `doc_string` says what was done and measured."""
     from .quantizer import quantize_model
 
-    return quantize_model(model, samples, text, tokenizer, scales, min_cosine)[0]
+    return quantize_model(
+        model, samples, text, tokenizer, scales, min_cosine, pairs=pairs, exclude=exclude
+    )[0]
 
 
+@checked
 def compile(
     model: Source,
     shapes: Shapes = None,
@@ -57,6 +64,7 @@ def compile(
     return compile_plan(make_plan(model, choose_gpu(arch), options))
 
 
+@checked
 def inspect(
     model: Source,
     shapes: Shapes = None,
@@ -75,6 +83,7 @@ def inspect(
     return report_on(make_plan(model, choose_gpu(arch, or_default=True), options))
 
 
+@checked
 def tune(
     model: Source,
     records: PathLike,
@@ -95,12 +104,14 @@ def tune(
     return tune_model(model, options, budget, rpc, rpc_key)
 
 
+@checked
 def target(arch: str | None = None, *, backends: Backends = None) -> Any:
     """A CUDA target with the key "int8cuda", for `arch` or for this machine's GPU."""
     registered_tvm()
     return make_target(choose_gpu(arch), parse_backends(backends) if backends else ())
 
 
+@checked
 def partition_for_int8cuda(
     mod: Any,
     target: Any = None,
@@ -127,6 +138,7 @@ def partition_for_int8cuda(
     return partition(bound(mod, params) if params else mod, strategy, float)
 
 
+@checked
 def relay_from_onnx(model: Source, shapes: Shapes = None) -> Any:
     """For TVM 0.19: an int8 ONNX model as a Relay module, with its weights bound."""
     if not is_relay_generation():
@@ -139,6 +151,7 @@ def relay_from_onnx(model: Source, shapes: Shapes = None) -> Any:
     return to_module(read_graph(model, shapes))
 
 
+@checked
 def tuning_space(m: int, n: int, k: int, *, batch: int = 1, arch: str | None = None) -> Any:
     """The tensorcore schedule of an int8 GEMM, as arguments for MetaSchedule's `tune_tir`."""
     if is_relay_generation():

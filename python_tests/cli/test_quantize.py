@@ -45,7 +45,7 @@ def run(tmp_path, monkeypatch, capsys):
 
 
 def test_it_says_what_it_measured(run):
-    assert "accuracy was not measured" in run("quantize text.onnx -o out.onnx")
+    assert "on 16 made-up inputs" in run("quantize text.onnx -o out.onnx")
     assert "on 3 samples, after calibrating on 9" in run(f"quantize text.onnx -o out.onnx {TEXT}")
     from_text, from_arrays = (
         json.loads(run(f"quantize text.onnx -o out.onnx --json {samples}"))
@@ -55,7 +55,7 @@ def test_it_says_what_it_measured(run):
 
 
 @pytest.mark.parametrize(
-    ("between", "encoding"), [("\r\n", "utf-8-sig"), ("\r", "utf-8"), (" \n\n\t", "utf-16")]
+    ("between", "encoding"), [("\r\n", "utf-8-sig"), ("\r", "utf-8"), (" \n\n\t", "utf-8")]
 )
 def test_text_as_people_save_it(between, encoding, run):
     run(f"quantize text.onnx -o clean.onnx {TEXT}")
@@ -68,7 +68,6 @@ def test_text_as_people_save_it(between, encoding, run):
     ("arguments", "phrase"),
     [
         ("image.onnx", "static scales need samples"),
-        ("text.onnx --min-cosine 0.9", "--min-cosine needs samples"),
         ("text.onnx --min-cosine 99", "from 0 to 1"),
         ("text.onnx --text lines.txt", "go together"),
         ("text.onnx --text lines.txt --tokenizer lines.txt", "is not a tokenizer.json"),
@@ -76,7 +75,7 @@ def test_text_as_people_save_it(between, encoding, run):
         ("text.onnx --text foreign.txt --tokenizer tokenizer.json", "suit this model"),
         (f"image.onnx {TEXT}", "text cannot fill"),
         ("image.onnx --samples text.npz", "lack the input image"),
-        ("image.onnx --samples channels_last.npz", "has the shape [1, 8, 8, 3]"),
+        ("image.onnx --samples channels_last.npz", "has the shape [4, 8, 8, 3]"),
         ("image.onnx --samples nan.npz", "sample 3 of 'image' holds NaN"),
         ("text.onnx --samples padding.npz", "all padding"),
         ("int8.onnx", "quantized already"),

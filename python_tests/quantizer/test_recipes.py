@@ -40,7 +40,7 @@ def test_a_transformer_stays_close_and_fuses(scales, samples, pre_norm):
     int8, report = quantize_model(floats, samples, scales=scales)
     assert report["layers"] == {scales or "token": 6 + pre_norm}
     assert 0.999 < kept(int8, floats, UNSEEN) < 1 - 1e-6
-    assert (report["cosine"] is None) == (samples is None) == ("not measured" in int8.doc_string)
+    assert report["made_up"] == (samples is None) == ("made up" in int8.doc_string)
 
     plan = tvm_int8cuda.inspect(int8, SHAPES)
     assert plan["int8_ops_offloaded"] == plan["int8_ops"] == 6 + pre_norm
@@ -72,7 +72,10 @@ def test_a_convolutional_network_gets_static_scales_and_stays_in_bytes():
 @pytest.mark.parametrize("scales", ["token", "static"])
 def test_samples_tame_loud_channels(scales, pre_norm):
     floats = transformer(loudness=60, pre_norm=pre_norm)
-    plain, smoothed = quantize(floats), quantize(floats, SAMPLES, scales=scales)
+    plain, smoothed = (
+        quantize(floats, scales="token", min_cosine=0),
+        quantize(floats, SAMPLES, scales=scales, min_cosine=0),
+    )
     assert 1 - kept(smoothed, floats, UNSEEN) < 0.5 * (1 - kept(plain, floats, UNSEEN))
 
 
@@ -143,7 +146,7 @@ def test_a_target_out_of_reach():
 def test_the_cosine_comes_from_samples_that_calibration_did_not_see():
     samples = images(8)
     samples["image"][1] *= 30
-    report = quantize_model(residual_network(), samples)[1]
+    report = quantize_model(residual_network(), samples, min_cosine=0)[1]
     assert (report["calibrated_on"], report["measured_on"]) == (6, 2)
     assert report["least_cosine"] < 0.98  # it clips
 

@@ -21,7 +21,7 @@ from ..support.files import check_writable, is_same_file
 from ..support.gpu import Gpu
 
 _COMPILE_OPTIONS = ("arch", *(option.name for option in dataclasses.fields(Options)))
-_FILES_READ = ("model", "records", "inputs", "samples", "text", "tokenizer")
+_FILES_READ = ("model", "records", "inputs", "samples", "text", "pairs", "tokenizer")
 
 
 def add_model(parser: argparse.ArgumentParser, or_compiled: bool = False) -> None:

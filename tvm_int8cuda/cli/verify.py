@@ -20,7 +20,7 @@ from . import common
 if TYPE_CHECKING:
     from ..quantizer.cost import Cost
 
-MIN_COSINE, LAYERS_SHOWN = 0.98, 5
+LAYERS_SHOWN = 5
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -37,7 +37,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--min-cosine",
         type=float,
         metavar="COSINE",
-        help=f"with --against, fail below this (default: {MIN_COSINE})",
+        help="with --against, fail below this centred cosine (default: 0.98)",
     )
 
 
@@ -64,20 +64,22 @@ def _advice(wrong: Comparison, plan: Plan) -> str:
 
 
 def _show_cost(cost: "Cost", least: float, has_real_inputs: bool) -> None:
-    rows = [(f"{c.mean:.4f}", f"{c.least:.4f}", name) for name, c in cost.outputs.items()]
-    print("\nwhat quantization cost" + ("" if has_real_inputs else ", on random inputs") + ":")
-    common.print_table(("mean cosine to float", "least", "output"), rows)
+    print("\nwhat quantization cost" + ("" if has_real_inputs else ", on made-up inputs") + ":")
+    rows = [(str(agreement), name) for name, agreement in cost.outputs.items()]
+    common.print_table(("mean cosine to float, centred", "output"), rows)
+    for caveat in cost.caveats:
+        print(f"note: {caveat}")
     if cost.layers:
         worst = [(f"{cosine:.5f}", label) for label, cosine in cost.layers[:LAYERS_SHOWN]]
         common.print_table(("cosine on exact inputs", "the layers that lose most"), worst)
     else:
         print("the two files share no layer's name, so the layers cannot be compared")
-    name, cosine = min(cost.outputs.items(), key=lambda each: each[1].mean)
-    if cosine.mean < least:
+    name, least_alike = min(cost.outputs.items(), key=lambda each: each[1].cosine)
+    if least_alike.cosine < least:
         cure = "Quantize" if has_real_inputs else "Check with real --inputs, or quantize"
         raise Int8CudaError(
-            f"output {name!r} has a cosine of {cosine.mean:.4f} to the float model's, below {least}. "
-            f"{cure} it again: tvm-int8cuda quantize FLOAT.onnx --min-cosine {least}, with samples."
+            f"output {name!r} has a centred cosine of {least_alike.cosine:.4f} to the float model's, below "
+            f"{least}. {cure} it again: `tvm-int8cuda quantize FLOAT.onnx`, with samples like these."
         )
 
 
@@ -88,10 +90,10 @@ def main(args: argparse.Namespace) -> None:
             "Give that file, with the options that you compiled it with."
         )
     if args.against:
-        from ..quantizer import check_cosine
+        from ..quantizer.accuracy import bar_for
         from ..quantizer.cost import FloatModel
 
-        check_cosine(args.min_cosine)
+        least = bar_for(args.min_cosine)
     elif args.min_cosine is not None:
         raise Int8CudaError("--min-cosine needs the float model. Give --against FLOAT.onnx.")
     whole, given = load_onnx(args.model), common.read_inputs(args) if args.inputs else None
@@ -117,7 +119,6 @@ def main(args: argparse.Namespace) -> None:
         count += len(found)
     print(f"on {where}, all {count} comparisons agree with onnxruntime")
     if floats:
-        least = MIN_COSINE if args.min_cosine is None else args.min_cosine
-        _show_cost(floats.cost(cases[0], verifier.run(cases[0])), least, given is not None)
+        _show_cost(floats.cost(cases[0], verifier.run, given is None), least, given is not None)
     else:
         print("what quantization cost was not checked: for that, add --against FLOAT.onnx")

@@ -10,7 +10,7 @@ from ..graph.interpreter import interpret
 from ..graph.ir import Graph
 from ..graph.text import as_text
 from ..importer import import_onnx
-from ..importer.loading import is_quantized, load_onnx
+from ..importer.loading import Source, is_quantized, load_onnx
 from ..importer.outputs import OutputNames, keep_only
 from ..importer.shapes import Shapes
 from ..passes import canonicalize, fuse
@@ -66,7 +66,7 @@ def require_quantized(model: onnx.ModelProto) -> None:
 
 
 def read_graph(
-    model: PathLike | onnx.ModelProto,
+    model: Source,
     shapes: Shapes,
     max_shapes: Shapes = None,
     dump: Dump = NO_DUMP,
@@ -80,7 +80,7 @@ def read_graph(
     return graph
 
 
-def make_plan(model: PathLike | onnx.ModelProto, gpu: Gpu, options: Options) -> Plan:
+def make_plan(model: Source, gpu: Gpu, options: Options) -> Plan:
     strategy, dump = Strategy(gpu, options.backends, options.records), Dump(options.dump)
     with phase("read"):
         cut = keep_only(load_onnx(model), options.only_outputs)

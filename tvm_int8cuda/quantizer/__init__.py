@@ -1,8 +1,10 @@
 """Turning a float ONNX model into a standard int8 one."""
 
 import importlib.util
+import re
+import warnings
+from collections import Counter
 from collections.abc import Iterable, Iterator
-from typing import TypedDict
 
 from ..support.errors import Int8CudaError
 
@@ -11,146 +13,201 @@ if not importlib.util.find_spec("onnx_ir"):
     raise Int8CudaError("this needs onnx-ir. Run: pip install onnx-ir")
 
 import onnx
-import onnx_ir as ir
 
-from ..importer.loading import MOST_FILE_BYTES
-from ..problems import Arrays
+from ..importer.loading import Source
 from ..support.files import PathLike
 from ..support.names import __version__
 from ..support.npz import Samples
-from .accuracy import Evaluator
-from .layers import Site, find_sites
-from .network import Network, is_constant
+from .accuracy import Agreements, Evaluator, bar_for, worst
+from .layers import Site, find_sites, left_in_float
+from .network import Network, is_constant, label_of
+from .original import Original
 from .prepare import read_float_model
 from .progress import progress
-from .recipe import Builder, Precision
+from .recipe import SCALES, Builder, Precision, more_precise, transformer_precisions
+from .refusals import refused_at_shapes, refused_operators
+from .report import OutputReport, Report, describe
+from .running import Runner
 from .samples import Feeder
-from .search import raise_precision
+from .samples.layout import Sample
+from .search import Search, finished
+from .storage import tables_of
+
+__all__ = ["Report", "describe", "quantize_model"]
 
 HELD_OUT_EVERY, MOST_HELD_OUT, MOST_FOR_RANKING = 4, 32, 8
-
-
-class Report(TypedDict):
-    scales: str
-    layers: dict[str, int]  # how many have each precision
-    made_precise: dict[str, str]  # to reach min_cosine
-    calibrated_on: int
-    measured_on: int
-    cosine: float | None  # the mean, for the worst output
-    least_cosine: float | None
+_RANKING_VALUES = 2**18  # in the inputs that each layer is tried on, though it gets two samples
 
 
 class _Split:
     """One pass over the samples, which keeps a few for measuring and yields the rest."""
 
     def __init__(self) -> None:
-        self.held_out: list[Arrays] = []
-        self.for_ranking: list[Arrays] = []
+        self.held_out: list[Sample] = []
+        self.for_ranking: list[Sample] = []
         self.calibrated = 0
 
-    def __call__(self, feeds: Iterable[Arrays]) -> Iterator[Arrays]:
+    def __call__(self, feeds: Iterable[Sample]) -> Iterator[Sample]:
         for number, feed in enumerate(progress(feeds, "calibrating", "sample")):
             if number % HELD_OUT_EVERY == 1 and len(self.held_out) < MOST_HELD_OUT:
                 self.held_out.append(feed)
                 continue
             if len(self.for_ranking) < MOST_FOR_RANKING:
                 self.for_ranking.append(feed)
-            self.calibrated += 1
+            self.calibrated += feed.count
             yield feed
 
+    def search(self, target: float, original: Original, net: Network, is_made_up: bool) -> Search:
+        samples = self.held_out + self.for_ranking
+        places, count = range(len(samples)), len(self.held_out)
+        values = sum(x.size for x in samples[0].values())
+        ranking = (places[count:] or places)[: max(2, _RANKING_VALUES // values)]
+        evaluator = Evaluator(original, net, samples, is_made_up)
+        return Search(target, evaluator, ranking, places[:count] or places)
 
-def _default_scales(net: Network, sites: list[Site]) -> str:
-    attends = any(
+
+def _attends(net: Network) -> bool:
+    return any(
         "Attention" in node.op_type
-        or (node.op_type in ("MatMul", "Einsum") and not any(map(is_constant, node.inputs)))
-        for node in net.graph
+        or (
+            node.op_type in ("MatMul", "FusedMatMul", "Einsum")
+            and not any(map(is_constant, node.inputs))
+        )
+        for node in net.nodes()
     )
-    images = sum(site.is_image for site in sites)
-    is_transformer = attends and 2 * images < len(sites)
-    return "static" if images and not is_transformer else "token"
 
 
-def check_cosine(target: float | None) -> None:
-    if target is not None and not 0 <= target <= 1:
-        raise Int8CudaError(f"--min-cosine is {target}. Give a number from 0 to 1, such as 0.99.")
+def _first_precisions(
+    net: Network, sites: list[Site], scales: str | None, has_samples: bool
+) -> dict[Site, Precision]:
+    """Convolutions can only have fixed scales. A transformer among them keeps its own recipe."""
+    products = [site for site in sites if not site.is_image]
+    images = [site for site in sites if site.is_image]
+    is_convolutional = bool(images) and not _attends(net)
+    needs_samples = is_convolutional or len(images) >= len(products)
+    if not has_samples and (scales == "static" or (scales is None and needs_samples)):
+        raise Int8CudaError(
+            "static scales need samples. "
+            "Give --samples IN.npz, or --text LINES.txt --tokenizer tokenizer.json."
+        )
+    if scales == "token" and not products:
+        raise Int8CudaError("convolutions cannot have a scale for each token. Use --scales static.")
+    found: dict[Site, Precision] = dict.fromkeys(images, "static" if has_samples else "float")
+    if scales == "static" or (scales is None and is_convolutional):
+        found |= dict.fromkeys(products, "static")
+    elif scales == "token":
+        found |= dict.fromkeys(products, "token")
+    else:
+        found |= transformer_precisions(net, products)
+    return {site: found[site] for site in sites}
+
+
+def _pattern(exclude: str | None) -> re.Pattern[str] | None:
+    try:
+        return None if exclude is None else re.compile(exclude)
+    except re.error as error:
+        raise Int8CudaError(
+            f"--exclude {exclude!r} is not a regular expression: {error}. Escape its special characters."
+        ) from error
+
+
+def _output_reports(found: Agreements) -> dict[str, OutputReport]:
+    return {
+        name: OutputReport(
+            cosine=each.cosine,
+            least_cosine=each.least,
+            top_answers=each.top_answers,
+            rank_correlation=each.rank_correlation,
+            text=str(each),
+        )
+        for name, each in found.items()
+    }
 
 
 def quantize_model(
-    source: PathLike | onnx.ModelProto,
+    source: Source,
     samples: Samples | None = None,
     text: PathLike | None = None,
     tokenizer: PathLike | None = None,
     scales: str | None = None,
     min_cosine: float | None = None,
+    *,
+    pairs: PathLike | None = None,
+    exclude: str | None = None,
 ) -> tuple[onnx.ModelProto, Report]:
-    if scales not in (None, "token", "static"):
-        raise Int8CudaError(f"unknown scales {scales!r}. Choose token or static.")
-    check_cosine(min_cosine)
-    net = read_float_model(source)
-    if not (sites := find_sites(net)):
+    if scales is not None and scales not in SCALES:
+        raise Int8CudaError(f"unknown scales {scales!r}. Choose {' or '.join(SCALES)}.")
+    target, excluded, original = bar_for(min_cosine), _pattern(exclude), Original(source)
+    net = read_float_model(original)
+    if not (sites := find_sites(net, excluded)):
         raise Int8CudaError(
-            "the model has nothing to quantize: no MatMul, Gemm or Conv with constant float weights."
+            "the model has nothing to quantize: no MatMul, Gemm or Conv with constant float weights"
+            + (" that --exclude leaves." if excluded else ".")
         )
-    scales = scales or _default_scales(net, sites)
-    start: dict[Site, Precision] = {
-        site: "static" if scales == "static" else "float" if site.is_image else "token"
-        for site in sites
-    }
-    quantized = [site for site in sites if start[site] != "float"]
-    if not quantized:
-        raise Int8CudaError("convolutions cannot have a scale for each token. Use --scales static.")
+    if refusal := refused_operators(net):
+        warnings.warn(refusal, stacklevel=1)
 
-    builder, split = Builder(net, quantized), _Split()
-    feeder = Feeder([ir.to_proto(value) for value in net.graph.inputs])
-    if (feeds := feeder.read(samples, text, tokenizer)) is not None:
+    feeder, split = Feeder(net), _Split()
+    feeds = feeder.read(samples, text, tokenizer, pairs)
+    start = _first_precisions(net, sites, scales, feeds is not None)
+    builder = Builder(net, [site for site in sites if start[site] != "float"])
+    floats = left_in_float(net, sites, excluded)
+    if feeds is None:
+        split.held_out = feeder.made_up()
+    else:
         builder.calibrate(split(feeds))
-    elif scales == "static" or min_cosine is not None:
-        what = "static scales need" if scales == "static" else "--min-cosine needs"
-        raise Int8CudaError(
-            f"{what} samples. Give --samples IN.npz, or --text LINES.txt --tokenizer tokenizer.json."
-        )
-    precisions, cosine = start, None
-    if min_cosine is not None:
-        if not split.held_out:
-            raise Int8CudaError("--min-cosine needs more than one sample. Give a few dozen.")
-        evaluators = (Evaluator(net, each) for each in (split.for_ranking, split.held_out))
-        precisions, cosine = raise_precision(min_cosine, builder, start, *evaluators)
-    int8 = builder.build(precisions)
-    if split.held_out and not cosine:
-        cosine = Evaluator(net, split.held_out).worst(int8)
+    feeder.layout.release()
+    for site in sites:
+        if start[site] == "static" and not builder.has_seen(site):
+            start[site] = more_precise(site, "static")
+        if start[site] == "float":
+            why = "convolutions need samples" if feeds is None else "no sample reaches it"
+            floats |= dict.fromkeys(map(label_of, site.nodes(net)), why)
 
-    kinds = [precision for site, precision in precisions.items() for _ in site.layers]
-    report = Report(
-        scales=scales,
-        layers={kind: kinds.count(kind) for kind in sorted(set(kinds), reverse=True)},
-        made_precise={s.label: precisions[s] for s in sites if precisions[s] != start[s]},
-        calibrated_on=split.calibrated,
-        measured_on=len(split.held_out),
-        cosine=cosine.mean if cosine else None,
-        least_cosine=cosine.least if cosine else None,
-    )
-    if sum(x.const_value.nbytes for x in int8.graph.initializers.values()) > 0.99 * MOST_FILE_BYTES:
-        raise Int8CudaError("the int8 model would be over ONNX's limit of 2 GiB. Split the model.")
+    found: Agreements = {}
+    if measured := split.held_out or split.for_ranking:
+        search = split.search(target, original, net, feeds is None)
+        search.choose_tables(net)
+        int8, precisions, found = search.run(builder, start)
+        tables, caveats = search.tables, search.evaluator.caveats
+        caveats += dict.fromkeys(each.caveat for each in found.values() if each.caveat)
+        if not split.held_out:
+            caveats.append("it was measured on what it was calibrated on, as there was no more")
+    elif min_cosine is not None and target > 0:
+        raise Int8CudaError(
+            "--min-cosine needs samples, as the model takes no inputs that could be made up. Give some."
+        )
+    else:
+        int8, precisions, tables = finished(builder.build(start), "fp32"), start, "fp32"
+        Runner(int8)  # it must at least load
+        caveats = ["accuracy was not measured: no inputs could be made up. Give samples"]
+    cut, limit = feeder.texts_cut()
+    if cut:
+        caveats.append(f"texts that were cut{f' at {limit} tokens' if limit else ''}: {cut}")
+
     model = int8.to_proto()
+    if not refusal and measured and (refusal := refused_at_shapes(model, measured[0])):
+        warnings.warn(refusal, stacklevel=1)
+    kinds = Counter[str](
+        p for site, p in precisions.items() if start[site] != "float" for _ in site.layers
+    )
+    kinds += Counter(float=len(floats))
+    cosine = worst(found)[1] if found else None
+    report = Report(
+        scales=max(start.values(), key=lambda p: (p != "float", list(start.values()).count(p))),
+        layers=dict(sorted(kinds.items(), reverse=True)),
+        made_precise={s.label: precisions[s] for s in sites if precisions[s] != start[s]},
+        left_in_float=floats,
+        tables=tables if tables_of(net) else None,
+        calibrated_on=split.calibrated,
+        measured_on=sum(sample.count for sample in measured),
+        made_up=feeds is None,
+        texts_cut=cut,
+        cosine=cosine.cosine if cosine else None,
+        least_cosine=cosine.least if cosine else None,
+        outputs=_output_reports(found),
+        caveats=[*caveats, refusal] if refusal else caveats,
+    )
     model.producer_name, model.producer_version = "tvm-int8cuda", __version__
     model.doc_string = describe(report)
     return model, report
-
-
-def describe(report: Report) -> str:
-    words = {
-        "token": "with a scale for each token",
-        "static": "with static scales",
-        "float": "in float",
-    }
-    lines = ["layers: " + ", ".join(f"{n} {words[kind]}" for kind, n in report["layers"].items())]
-    lines += [
-        f"made more precise, {words[k]}: {label}" for label, k in report["made_precise"].items()
-    ]
-    if report["cosine"] is None:
-        return "\n".join([*lines, "accuracy was not measured: that takes samples, two or more"])
-    lines.append(
-        f"cosine to the float model: {report['cosine']:.4f} (least {report['least_cosine']:.4f}) "
-        f"on {report['measured_on']} samples, after calibrating on {report['calibrated_on']} others"
-    )
-    return "\n".join(lines)

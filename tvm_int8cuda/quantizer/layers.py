@@ -1,14 +1,22 @@
 """Finding what can be quantized: products and convolutions with constant weights."""
 
+import hashlib
+import re
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
 
 from ..support.errors import Int8CudaError
-from .network import Network, array_of, bias_of, is_constant, producer_op, with_subgraphs
+from .network import Network, array_of, is_constant, label_of, producer_op, with_subgraphs
+from .unfusing import unfuse
 
 CONVOLUTIONS = ("Conv", "ConvTranspose")
+_PRODUCTS = re.compile(
+    "MatMul|Gemm|Conv|Einsum|LSTM|GRU|RNN|MoE|^(Packed|Decoder|Longformer)?Attention"
+)
 
 
 @dataclass(frozen=True)
@@ -34,24 +42,6 @@ class Site:
         return [net.values[layer].producer() for layer in self.layers]
 
 
-def label_of(node: ir.Node) -> str:
-    return node.name or node.outputs[0].name
-
-
-def _gemm_as_matmul(net: Network, node: ir.Node) -> None:
-    weights, stem, output = array_of(node.inputs[1]), label_of(node), node.outputs[0]
-    weights = weights.T if node.attributes.get_int("transB") else weights
-    alpha, beta = (np.float32(node.attributes.get_float(name, 1)) for name in ("alpha", "beta"))
-    weights = weights if alpha == 1 else alpha * weights
-    node.replace_input_with(1, net.constant(weights, node.inputs[1].name))
-    if bias := bias_of(node):
-        bias = bias if beta == 1 else net.add("Mul", [bias, beta], stem)
-        net.add("Add", [output, bias], stem, net.replace(output))
-    node.op_type = "MatMul"
-    node.resize_inputs(2)
-    node.attributes.clear()
-
-
 def _fold_batch_norm(net: Network, norm: ir.Node) -> None:
     conv = (x := norm.inputs[0]).producer()
     constants = [*norm.inputs[1:], *filter(None, conv.inputs[1:])]
@@ -67,45 +57,100 @@ def _fold_batch_norm(net: Network, norm: ir.Node) -> None:
 
 
 def _has_weights(node: ir.Node) -> bool:
-    if node.op_type not in ("MatMul", "Gemm", *CONVOLUTIONS) or node.domain:
+    if node.op_type not in ("MatMul", *CONVOLUTIONS) or node.domain:
         return False
-    weights = array_of(node.inputs[1])
-    if weights is None or weights.dtype != "float32" or not weights.size:
+    weights = node.inputs[1].const_value
+    if weights is None or weights.dtype != ir.DataType.FLOAT or not weights.size:
         return False
     if node.op_type == "ConvTranspose":
         return node.attributes.get_int("group", 1) == 1
-    return node.op_type == "Conv" or (weights.ndim == 2 and not node.attributes.get_int("transA"))
+    return node.op_type == "Conv" or len(weights.shape) == 2
 
 
-def find_sites(net: Network) -> list[Site]:
-    """In the model's order. First rewrites Gemm as MatMul, and folds batch norms."""
-    for node in reversed(net.graph):
+def _varying_nodes(net: Network) -> list[ir.Node]:
+    """Those that depend on the inputs' values. The compiler computes the others once."""
+    varying, found = set(net.graph.inputs), []
+    for node in net.nodes():
+        inputs = (value for each in with_subgraphs(node) for value in each.inputs)
+        if node.op_type not in ("Shape", "Size") and not varying.isdisjoint(inputs):
+            varying.update(node.outputs)
+            found.append(node)
+    return found
+
+
+def _is_excluded(node: ir.Node, exclude: re.Pattern[str] | None) -> bool:
+    names = label_of(node), node.outputs[0].name, node.inputs[1].name
+    return exclude is not None and any(map(exclude.search, names))
+
+
+def _fingerprint(weights: ir.Value) -> bytes:
+    """The same for equal weights, whatever their names."""
+    array = array_of(weights)
+    if not np.isfinite(array).all():
+        raise Int8CudaError(
+            f"the weights {weights.name!r} hold NaN or infinity. Export the model again."
+        )
+    return hashlib.sha256(
+        repr(array.shape).encode() + array[:: len(array) // 16 + 1].tobytes()
+    ).digest()
+
+
+def find_sites(net: Network, exclude: re.Pattern[str] | None = None) -> list[Site]:
+    """In the model's order. First makes each product a MatMul or a Conv, and folds batch norms."""
+    unfuse(net)
+    for node in reversed(list(net.nodes())):
         if node.op_type == "BatchNormalization" and producer_op(node.inputs[0]) == "Conv":
             _fold_batch_norm(net, node)
-    for node in net.graph:
-        if node.op_type == "Gemm" and _has_weights(node):
-            _gemm_as_matmul(net, node)
     net.clean_up()
 
-    varying = set(net.graph.inputs)
+    layers = list(filter(_has_weights, _varying_nodes(net)))
+    if exclude and layers and not any(_is_excluded(node, exclude) for node in layers):
+        raise Int8CudaError(
+            f"--exclude {exclude.pattern!r} matches no layer. "
+            f"Their names are like {label_of(layers[0])!r} and {label_of(layers[-1])!r}."
+        )
     found: dict[tuple[str, bool], list[ir.Node]] = {}
-    for node in net.graph:
-        inputs = (value for each in with_subgraphs(node) for value in each.inputs)
-        if node.op_type in ("Shape", "Size") or varying.isdisjoint(inputs):
-            continue
-        varying.update(node.outputs)
+    for node in layers:
         # A layer after a softmax computes a weighted mean, such as a box's edge. Int8 is too coarse.
-        if _has_weights(node) and producer_op(node.inputs[0]) != "Softmax":
-            x, weights = node.inputs[:2]
-            if not np.isfinite(array_of(weights)).all():
-                raise Int8CudaError(
-                    f"the weights {weights.name!r} hold NaN or infinity. Export the model again."
-                )
-            found.setdefault((x.name, node.op_type in CONVOLUTIONS), []).append(node)
+        if producer_op(node.inputs[0]) != "Softmax" and not _is_excluded(node, exclude):
+            found.setdefault((node.inputs[0].name, node.op_type in CONVOLUTIONS), []).append(node)
+    weights = {key: {_fingerprint(n.inputs[1]) for n in nodes} for key, nodes in found.items()}
+    uses = Counter(each for own in weights.values() for each in own)
     return [
-        Site(x, tuple(n.outputs[0].name for n in nodes), ", ".join(map(label_of, nodes)), is_image)
+        Site(
+            x,
+            tuple(node.outputs[0].name for node in nodes),
+            ", ".join(map(label_of, nodes)),
+            is_image,
+            shares_weights=any(uses[each] > 1 for each in weights[x, is_image]),
+            in_branch=any(node.graph is not net.graph for node in nodes),
+        )
         for (x, is_image), nodes in found.items()
     ]
+
+
+def left_in_float(
+    net: Network, sites: Sequence[Site], exclude: re.Pattern[str] | None
+) -> dict[str, str]:
+    """The layers with weights that are in no site, and why."""
+    taken, found = {layer for site in sites for layer in site.layers}, {}
+    varying, outside_loops = set(_varying_nodes(net)), set(net.nodes())
+    for node in net.graph.all_nodes():
+        tensors = [
+            value.const_value for value in node.inputs if value and value.const_value is not None
+        ]
+        has_matrix = any(len(x.shape) > 1 and x.dtype.is_floating_point() for x in tensors)
+        if not (has_matrix and _PRODUCTS.search(node.op_type)) or node.outputs[0].name in taken:
+            continue
+        if node not in outside_loops:
+            found[label_of(node)] = "inside a loop"
+        elif node not in varying:
+            found[label_of(node)] = "computed once, from constants"
+        elif not _has_weights(node):
+            found[label_of(node)] = f"there is no int8 form of this {node.op_type}"
+        else:
+            found[label_of(node)] = "excluded" if _is_excluded(node, exclude) else "after a softmax"
+    return found
 
 
 def quantized_weights(

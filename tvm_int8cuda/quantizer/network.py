@@ -25,6 +25,10 @@ def is_shared_matrix(value: ir.Value) -> bool:
     return len(value.const_value.shape) > 1 and len(value.uses()) > 1
 
 
+def label_of(node: ir.Node) -> str:
+    return node.name or node.outputs[0].name
+
+
 def bias_of(node: ir.Node) -> ir.Value | None:
     """The optional third input of a Gemm, a convolution or a norm."""
     return node.inputs[2] if len(node.inputs) > 2 else None
@@ -48,6 +52,17 @@ def with_subgraphs(node: ir.Node) -> Iterator[ir.Node]:
             yield from attribute.value.all_nodes()
 
 
+def branches_of(node: ir.Node) -> list[ir.Graph]:
+    return [each.value for each in node.attributes.values()] if node.op_type == "If" else []
+
+
+def _nodes(graph: ir.Graph) -> Iterator[ir.Node]:
+    for node in graph:
+        for branch in branches_of(node):
+            yield from _nodes(branch)
+        yield node
+
+
 class Network:
     """Arrays are never changed in place, so copies share them."""
 
@@ -65,15 +80,19 @@ class Network:
         other.values = ir.convenience.create_value_mapping(other.graph)
         return other
 
+    def nodes(self) -> Iterator[ir.Node]:
+        """In order, with what an If's branches hold just before it. A loop's body is left out."""
+        return _nodes(self.graph)
+
     def clean_up(self) -> None:
         """Sorts the nodes, and drops what no output needs. Edits end with this."""
         self.graph.sort()
         # Not RemoveUnusedNodesPass, which also takes a batch norm out of training mode.
-        for node in reversed(self.graph):
+        for node in reversed(list(self.nodes())):
             if not any(value.uses() or value.is_graph_output() for value in node.outputs):
                 for each in with_subgraphs(node):
                     each.resize_inputs(0)
-                self.graph.remove(node)
+                node.graph.remove(node)
         for name, value in list(self.graph.initializers.items()):
             if not (value.uses() or value.is_graph_output()):
                 del self.graph.initializers[name]
@@ -123,11 +142,18 @@ class Network:
         output: ir.Value | None = None,
         **attributes: Any,
     ) -> ir.Value:
-        """Appends a node, and returns its output. Arrays among the inputs become constants."""
+        """Appends a node, and returns its output. Arrays among the inputs become constants.
+
+        It goes into the innermost branch that any of its inputs is in.
+        """
         name = self.unique_name(f"{stem}/{op}")
         operands = [self.constant(each, f"{name}/constant") for each in inputs]
         output = output or ir.Value(name=name)
-        self.graph.append(ir.node(op, operands, attributes, outputs=[output], name=name))
+        inner = {value.graph for value in (*operands, output)} - {self.graph, None}
+        graph = (
+            [each for each in self.graph.subgraphs() if each in inner][-1] if inner else self.graph
+        )
+        graph.append(ir.node(op, operands, attributes, outputs=[output], name=name))
         return output
 
     def replace(self, old: ir.Value, new: ir.Value | None = None) -> ir.Value:

@@ -1,6 +1,6 @@
-"""Running a network in onnxruntime, and telling real positions from padded ones."""
+"""Running a network in onnxruntime."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 import onnx
@@ -8,74 +8,63 @@ import onnx_ir as ir
 
 from ..driver.onnx_runtime import explained, import_onnxruntime, onnxruntime_session
 from ..problems import Arrays
-from .network import Network, is_constant
+from .network import LARGE, Network, branches_of
 
-_LARGE = 2**16  # bytes. Larger weights go by reference, as protobuf is slow and ends at 2 GiB.
-_ATTENTIONS = ("Softmax", "Attention", "MultiHeadAttention")
+
+class Session:
+    """`weights` has the values of the model's external tensors, which are used where they lie."""
+
+    def __init__(self, model: onnx.ModelProto, weights: Mapping[str, np.ndarray]) -> None:
+        wrap = import_onnxruntime().OrtValue.ortvalue_from_numpy
+        self._names = [value.name for value in model.graph.output]
+        with explained("the model"):
+            self._weights = {name: wrap(np.ascontiguousarray(x)) for name, x in weights.items()}
+            self._session = onnxruntime_session(model, self._weights)
+
+    def __call__(self, feed: Arrays) -> Arrays:
+        with explained("the model on a sample. Check that the samples suit this model"):
+            return dict(zip(self._names, self._session.run(None, dict(feed)), strict=True))
+
+
+def _brought_out(net: Network, x: ir.Value) -> ir.Value:
+    """As one more result of each If around it, which is empty when the other branch is taken."""
+    while x.graph is not net.graph:
+        choice = next(node for node in net.nodes() if x.graph in branches_of(node))
+        for branch in branches_of(choice):
+            source = x if branch is x.graph else net.constant(np.zeros(0, "float32"), x.name)
+            result = ir.Value(name=net.unique_name(x.name), type=ir.TensorType(ir.DataType.FLOAT))
+            branch.append(ir.node("Identity", [source], outputs=[result]))
+            branch.outputs.append(result)
+        choice.resize_outputs(len(choice.outputs) + 1)
+        choice.outputs[-1].name = net.unique_name(x.name)
+        x = choice.outputs[-1]
+    return x
+
+
+def without_weights(net: Network) -> tuple[onnx.ModelProto, dict[str, ir.TensorProtocol]]:
+    """The large weights are made external, as protobuf is slow and ends at 2 GiB."""
+    net, weights = net.copy(), {}
+    for name, value in net.graph.initializers.items():
+        if (tensor := value.const_value).nbytes > LARGE and tensor.dtype != ir.DataType.STRING:
+            weights[name] = tensor
+            value.const_value = ir.ExternalTensor(
+                "memory", None, None, tensor.dtype, shape=tensor.shape, name=name
+            )
+    return net.to_proto(), weights
 
 
 class Runner:
     """Gives a network's outputs, and the tensors named in `also`."""
 
     def __init__(self, net: Network, also: Iterable[str] = ()) -> None:
-        ort, net, self._weights = import_onnxruntime(), net.copy(), {}
-        outputs = [value.name for value in net.graph.outputs]
-        extra = [name for name in dict.fromkeys(also) if name not in outputs]
-        self._names = outputs + extra
-        with explained("the model"):
-            for name, value in net.graph.initializers.items():
-                if (tensor := value.const_value).nbytes > _LARGE:
-                    array = np.ascontiguousarray(tensor.numpy())
-                    self._weights[name] = ort.OrtValue.ortvalue_from_numpy(array)
-                    value.const_value = ir.ExternalTensor(
-                        "memory", None, None, tensor.dtype, shape=tensor.shape, name=name
-                    )
-            model = net.to_proto()
-            model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in extra)
-            self._session = onnxruntime_session(model, self._weights)
+        self._names = {value.name: value.name for value in net.graph.outputs}
+        if extra := [name for name in dict.fromkeys(also) if name not in self._names]:
+            net = net.copy()
+            self._names |= {name: _brought_out(net, net.values[name]).name for name in extra}
+        model, weights = without_weights(net)
+        model.graph.output.extend(onnx.ValueInfoProto(name=self._names[name]) for name in extra)
+        self._session = Session(model, {name: x.numpy() for name, x in weights.items()})
 
     def __call__(self, feed: Arrays) -> Arrays:
-        with explained("the model on a sample. Check that the samples suit this model"):
-            return dict(zip(self._names, self._session.run(self._names, feed), strict=True))
-
-
-def _reaches_attention(x: ir.Value) -> bool:
-    """Directly: not through a product, a lookup in a table of weights, or only its shape."""
-    reached = {x}
-    for node in x.graph:
-        if reached.isdisjoint(node.inputs):
-            continue
-        if node.op_type in _ATTENTIONS:
-            return True
-        is_lookup = node.op_type == "Gather" and is_constant(node.inputs[0])
-        if not (is_lookup or node.op_type in ("Shape", "MatMul", "Gemm", "Conv")):
-            reached.update(node.outputs)
-    return False
-
-
-class Padding:
-    """Reads a sample's padding mask, if the model has one."""
-
-    def __init__(self, net: Network) -> None:
-        self._candidates = [x.name for x in net.graph.inputs if _reaches_attention(x)]
-        self._candidates += [x.name for x in net.graph.inputs if "mask" in x.name.lower()]
-
-    def real_positions(self, feed: Arrays) -> np.ndarray | None:
-        for name in self._candidates:
-            mask = feed[name]
-            if mask.ndim == 2 and np.isin(mask, (0, 1)).all():
-                # Frameworks disagree on whether a "padding mask" marks the padding or the rest.
-                marks_padding = "pad" in name.lower() and not mask[:, 0].any()
-                return mask != (1 if marks_padding else 0)
-        return None
-
-
-def without_padding(x: np.ndarray, real: np.ndarray | None) -> np.ndarray:
-    """The rows of real positions, if `x` has a row for each position."""
-    if real is None or x.ndim < 2:
-        return x
-    if x.shape[:2] == real.shape and x.ndim > 2:
-        return x[real]
-    if x.shape[:2] == real.T.shape and x.ndim > 2:
-        return x[real.T]
-    return x[real.ravel()] if len(x) == real.size and x.ndim == 2 else x
+        values = self._session(feed)
+        return {name: values[output] for name, output in self._names.items()}

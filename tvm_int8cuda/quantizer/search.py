@@ -1,57 +1,94 @@
 """Making the most sensitive layers more precise, until a target holds."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 from ..support.errors import Int8CudaError
-from .accuracy import Cosine, Evaluator
+from .accuracy import Agreements, Evaluator, worst
 from .layers import Site
+from .network import Network
 from .progress import progress
 from .recipe import Builder, Precision, more_precise
+from .storage import TableType, shrink_tables, store_once, tables_of
+
+_MOST_TABLE_LOSS = 2e-4  # of the cosine, and no more than a twentieth of what the target allows
 
 
-def raise_precision(
-    target: float,
-    builder: Builder,
-    start: Mapping[Site, Precision],
-    ranking: Evaluator,
-    held_out: Evaluator,
-) -> tuple[dict[Site, Precision], Cosine]:
-    """`ranking` orders the sites by their loss, and `held_out` says when to stop.
+@dataclass
+class Search:
+    """Some samples order the sites by their loss, and others say when to stop."""
 
-    The target must hold with the mean's uncertainty taken off, so that it holds on other inputs too.
-    """
-    precisions, losses = dict(start), dict[Site, float]()
+    target: float
+    evaluator: Evaluator
+    for_ranking: Sequence[int]
+    held_out: Sequence[int]
+    tables: TableType = "fp32"
 
-    def loss_alone(site: Site) -> float:
-        return max(1 - ranking.worst(builder.build({site: precisions[site]})).mean, 1e-12)
+    def _loss(self, net: Network) -> float:
+        return max(1 - worst(self.evaluator.measure(net, self.for_ranking))[1].cosine, 1e-12)
 
-    with progress(None, "raising precision", "layer") as bar:
-        while True:
-            cosine = held_out.worst(builder.build(precisions))
-            shortfall = 1 - cosine.mean + cosine.uncertainty
-            if shortfall <= 1 - target:
-                return precisions, cosine
-            if not losses:
-                quantized = [site for site in precisions if precisions[site] != "float"]
-                ranked = progress(quantized, "ranking layers", "layer")
-                losses = {site: loss_alone(site) for site in ranked}
-            # Losses roughly add up. Measuring is slow, so go half of the way before the next time.
-            goal = sum(losses.values()) * ((1 - target) / shortfall) ** 0.5
-            for step in range(2 * len(losses)):
-                site = max(losses, key=losses.__getitem__)
-                precision = more_precise(site, precisions[site])
-                is_last = precision == "float" and len(losses) == 1
-                if is_last and step == 0:
-                    if cosine.mean >= target:
-                        return precisions, cosine
-                    raise Int8CudaError(
-                        f"a cosine of {target} is out of reach: with only {site.label} in int8, "
-                        f"it is {cosine.mean:.6f}. Lower --min-cosine."
-                    )
-                if is_last or (step > 0 and sum(losses.values()) <= goal):
-                    break
-                precisions[site] = precision
-                del losses[site]
-                if precision != "float":
-                    losses[site] = loss_alone(site)
-                bar.update()
+    def choose_tables(self, floats: Network) -> None:
+        """The smallest type that loses next to nothing."""
+        kinds: tuple[TableType, ...] = ("int8", "fp16") if tables_of(floats) else ()
+        for kind in kinds:
+            shrink_tables(net := floats.copy(), kind)
+            if self._loss(net) <= min(_MOST_TABLE_LOSS, (1 - self.target) / 20):
+                self.tables = kind
+                return
+
+    def _out_of_reach(self, found: Agreements, when: str) -> Int8CudaError:
+        name, agreement = worst(found)
+        caveat = f" But {agreement.caveat}." if agreement.caveat else ""
+        return Int8CudaError(
+            f"a cosine of {self.target} is out of reach, so nothing was written: {when}, output "
+            f"{name!r} has a centred cosine of {agreement.cosine:.6f}.{caveat} "
+            "Lower --min-cosine, or give samples that are typical and varied."
+        )
+
+    def run(
+        self, builder: Builder, start: Mapping[Site, Precision]
+    ) -> tuple[Network, dict[Site, Precision], Agreements]:
+        """The target must hold with a margin for the samples' luck, so that it holds on others too."""
+        precisions, losses = dict(start), dict[Site, float]()
+
+        def loss_alone(site: Site) -> float:
+            return self._loss(builder.build({site: precisions[site]}))
+
+        with progress(None, "raising precision", "layer") as bar:
+            while True:
+                net = finished(builder.build(precisions), self.tables)
+                cosine = worst(found := self.evaluator.measure(net, self.held_out))[1]
+                shortfall = 1 - cosine.cosine + min(cosine.uncertainty, (1 - cosine.cosine) / 2)
+                if shortfall <= 1 - self.target:
+                    return net, precisions, found
+                if not losses:
+                    best = self.evaluator.measure(builder.build({}), self.held_out)
+                    if worst(best)[1].cosine < self.target:
+                        raise self._out_of_reach(best, "even with every layer in float")
+                    quantized = [site for site in precisions if precisions[site] != "float"]
+                    ranked = progress(quantized, "ranking layers", "layer")
+                    losses = {site: loss_alone(site) for site in ranked}
+                # Losses roughly add up. Measuring is slow, so go half of the way before the next time.
+                goal = sum(losses.values()) * ((1 - self.target) / shortfall) ** 0.5
+                for step in range(3 * len(losses)):
+                    site = max(losses, key=losses.__getitem__)
+                    precision = more_precise(site, precisions[site])
+                    is_last = precision == "float" and len(losses) == 1
+                    if is_last and step == 0:
+                        if cosine.cosine >= self.target:
+                            return net, precisions, found
+                        raise self._out_of_reach(found, f"with only {site.label} in int8")
+                    if is_last or (step > 0 and sum(losses.values()) <= goal):
+                        break
+                    precisions[site] = precision
+                    del losses[site]
+                    if precision != "float":
+                        losses[site] = loss_alone(site)
+                    bar.update()
+
+
+def finished(net: Network, tables: TableType) -> Network:
+    """As it will be stored."""
+    shrink_tables(net, tables)
+    store_once(net)
+    return net

@@ -7,11 +7,14 @@ import numpy as np
 from ..problems import Arrays
 from ..support.errors import Int8CudaError
 from .network import Network
-from .running import Padding, Runner, without_padding
+from .running import Runner
+from .samples.layout import real_positions, without_padding
 
 # A histogram's bins are the leading bits of a float: 8 for each octave from 2^-16 to 2^16.
 _DROPPED_BITS, _FIRST_BIN, _BINS = 20, (127 - 16) * 8, 256
 _BIN_SIZES = ((2 * (_FIRST_BIN + np.arange(_BINS, dtype="int32")) + 1) << 19).view("float32")
+
+_LAYERS = ("MatMul", "Conv", "ConvTranspose")
 
 
 class Statistics:
@@ -64,26 +67,32 @@ class Statistics:
 def gather(
     net: Network, tensors: Iterable[tuple[str, bool]], feeds: Iterable[Arrays]
 ) -> Mapping[tuple[str, bool], Statistics]:
-    """A tensor's key is its name, and whether it is read as an image, with channels first."""
+    """A tensor's key is its name, and whether it is read as an image, with channels first.
+
+    One in a branch that no sample takes is left out.
+    """
     tensors = list(tensors)
-    run, padding = Runner(net, [name for name, _ in tensors]), Padding(net)
+    run = Runner(net, [name for name, _ in tensors])
     found: dict[tuple[str, bool], Statistics] = {}
     for feed in feeds:
-        values, real = run(feed), padding.real_positions(feed)
+        values, real = run(feed), real_positions(feed)
         for key in tensors:
             name, is_image = key
-            x = values[name]
+            if not (x := values[name]).size:
+                continue
             rows = np.moveaxis(x, 1, -1) if is_image else x
             rows = without_padding(rows, real).reshape(-1, rows.shape[-1])
-            if rows.size:
-                if key not in found:
-                    found[key] = Statistics(rows.shape[1], is_image)
+            if not rows.size:
+                continue
+            if key not in found:
+                found[key] = Statistics(rows.shape[1], is_image)
+            with np.errstate(invalid="ignore", over="ignore"):
                 found[key].add(rows.T)
-                if not np.isfinite(found[key].peaks().max()):
-                    raise Int8CudaError(
-                        f"on a sample, the float model computes NaN or infinity in {name!r}. "
-                        "Check the samples and the model."
-                    )
-    if len(found) < len(set(tensors)):
-        raise Int8CudaError("the samples are all padding. Mark real positions with 1 in the mask.")
+            # What only a pool or a slice reads may hold anything.
+            is_multiplied = any(n.op_type in _LAYERS for n in net.values[name].consumers())
+            if is_multiplied and not np.isfinite(found[key].peaks().max()):
+                raise Int8CudaError(
+                    f"on a sample, the float model computes NaN or infinity in {name!r}. "
+                    "Check the samples and the model."
+                )
     return found

@@ -12,13 +12,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import onnx
 from tqdm import tqdm
 
 from ..backends.base import Backend, Config, Kernel
 from ..backends.harness import harness_unit
 from ..codegen.plan import Options, Plan, make_plan
 from ..driver.compile import compile_plan
+from ..importer.loading import Source
 from ..problems import Problem, Program, serial
 from ..runtime.benchmark import latency
 from ..strategy.records import Record, Records, append, read
@@ -191,7 +191,7 @@ def _whole_model(plans: list[Plan]) -> list[float]:
 
 
 def tune_model(
-    model: PathLike | onnx.ModelProto,
+    model: Source,
     options: Options,
     budget: float,
     rpc: str | None,

@@ -1,0 +1,123 @@
+"""Taking the products out of fused operators, so that each is a plain MatMul or Conv."""
+
+from functools import partial
+
+import numpy as np
+import onnx_ir as ir
+
+from .network import Network, array_of, bias_of, is_constant, label_of
+
+MICROSOFT = "com.microsoft"
+# The attributes that a fused activation's parameters stand for.
+_PARAMETERS = {"LeakyRelu": ("alpha",), "HardSigmoid": ("alpha", "beta"), "Elu": ("alpha",)}
+_ACTIVATIONS = ("Relu", "Tanh", "Sigmoid", "Softplus", "Softsign", "Clip", *_PARAMETERS)
+
+
+def _is_matrix(value: ir.Value | None) -> bool:
+    return is_constant(value) and len(value.const_value.shape) == 2  # type: ignore[union-attr]
+
+
+def _optional(node: ir.Node, place: int) -> ir.Value | None:
+    return node.inputs[place] if place < len(node.inputs) else None
+
+
+def _then(
+    net: Network, x: ir.Value, op: str, *operands: ir.Value, **attributes: object
+) -> ir.Value:
+    """Puts an operator between `x` and its readers."""
+    return net.add(op, [x, *operands], label_of(x.producer()), net.replace(x), **attributes)
+
+
+def _as_matmul(net: Network, node: ir.Node) -> None:
+    """Gemm, FusedMatMul and GemmFastGelu, up to the bias."""
+    x, weights, bias = node.inputs[0], node.inputs[1], bias_of(node)
+    alpha, beta = (np.float32(node.attributes.get_float(name, 1)) for name in ("alpha", "beta"))
+    if node.attributes.get_int("transB"):
+        weights = net.derived(
+            weights, lambda array: array.T, "transposed", weights.const_value.shape[::-1]
+        )
+    if alpha != 1:
+        weights = net.derived(weights, alpha.__mul__, "scaled")
+    if node.attributes.get_int("transA"):
+        x = net.add("Transpose", [x], label_of(node))
+    if bias:
+        bias = bias if beta == 1 else net.add("Mul", [bias, beta], label_of(node))
+        _then(net, node.outputs[0], "Add", bias)
+    node.op_type, node.domain = "MatMul", ""
+    node.resize_inputs(2)
+    node.replace_input_with(0, x)
+    node.replace_input_with(1, weights)
+    node.attributes.clear()
+
+
+def _split_activation(net: Network, node: ir.Node) -> None:
+    """FusedConv and FusedGemm become Conv and Gemm."""
+    kept = {name: x for name, x in node.attributes.items() if not name.startswith("activation")}
+    op = node.attributes.get_string("activation")
+    if op and op not in _ACTIVATIONS:
+        return
+    named = (node.attributes.get_float(f"activation_{name}") for name in ("alpha", "beta"))
+    values = node.attributes.get_floats("activation_params") or [x for x in named if x is not None]
+    if op == "Clip":
+        _then(net, node.outputs[0], op, *(net.constant(np.float32(x), "limit") for x in values))
+    elif op:
+        _then(net, node.outputs[0], op, **dict(zip(_PARAMETERS.get(op, ()), values, strict=False)))
+    if residual := _optional(node, 3):
+        _then(net, node.outputs[0], "Add", residual)
+        node.resize_inputs(3)
+    node.op_type, node.domain = node.op_type.removeprefix("Fused"), ""
+    node.attributes.clear()
+    node.attributes.update(kept)
+
+
+def _split_attention(net: Network, node: ir.Node) -> None:
+    """Attention is three products, and then MultiHeadAttention."""
+    x, weights, bias, mask, past, scores_bias = (_optional(node, place) for place in range(6))
+    has_cache = past or any(each.uses() or each.is_graph_output() for each in node.outputs[1:])
+    if has_cache or node.attributes.get_int("do_rotary") or (bias and not is_constant(bias)):
+        return
+    rows, columns = node.inputs[1].const_value.shape
+    widths, stem = (
+        node.attributes.get_ints("qkv_hidden_sizes") or [columns // 3] * 3,
+        label_of(node),
+    )
+    qkv = []
+    for part, end, width in zip(("query", "key", "value"), np.cumsum(widths), widths, strict=True):
+        own = partial(np.take, indices=range(end - width, end), axis=-1)
+        y = net.add("MatMul", [x, net.derived(weights, own, part, (rows, width))], f"{stem}/{part}")
+        qkv.append(net.add("Add", [y, own(array_of(bias))], f"{stem}/{part}") if bias else y)
+    node.op_type = "MultiHeadAttention"
+    node.resize_outputs(1)
+    node.resize_inputs(6)
+    for place, value in enumerate([*qkv, None, mask, scores_bias]):
+        node.replace_input_with(place, value)
+    for name in set(node.attributes) - {
+        "num_heads",
+        "scale",
+        "mask_filter_value",
+        "unidirectional",
+    }:
+        del node.attributes[name]
+
+
+def unfuse(net: Network) -> None:
+    for node in list(net.nodes()):
+        op, weights = (node.domain, node.op_type), _optional(node, 1)
+        if not is_constant(weights) or node.inputs[1].const_value.dtype != ir.DataType.FLOAT:
+            continue
+        if op in ((MICROSOFT, "FusedConv"), (MICROSOFT, "FusedGemm")):
+            _split_activation(net, node)
+            op = node.domain, node.op_type
+        if not _is_matrix(weights):
+            continue
+        if op == (MICROSOFT, "Attention"):
+            _split_attention(net, node)
+        elif op == (MICROSOFT, "GemmFastGelu"):
+            _then(net, node.outputs[0], "FastGelu").producer().domain = MICROSOFT
+            _as_matmul(net, node)
+        elif op == ("", "Gemm") or (
+            op == (MICROSOFT, "FusedMatMul")
+            and not any(map(node.attributes.get_int, ("transA", "transBatchA", "transBatchB")))
+        ):
+            _as_matmul(net, node)
+    net.clean_up()
