@@ -1,15 +1,15 @@
 """What each way of quantizing costs a trained model, which models/export.py exports.
 
-For a text model, the two files have lines of "sentence<TAB>label". An encoder is scored on the cosine
-of its mean-pooled outputs to the float model's over 200 sentences, and a classifier also on its
-accuracy over all of them. For another model, they are .npz files of inputs.
+For a text model, the two files have lines of "sentence<TAB>label". An encoder is scored on the centred
+cosine of its mean-pooled outputs over 200 sentences, and of its tokens. A classifier is also scored on
+its accuracy over all sentences. For another model, the files are .npz files of inputs.
 """
 
 import argparse
 import functools
 import tempfile
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -19,18 +19,20 @@ import onnx
 import tvm_int8cuda
 from tvm_int8cuda.codegen.plan import Options, make_plan
 from tvm_int8cuda.driver.onnx_runtime import onnxruntime_session
-from tvm_int8cuda.driver.verify import cosine
 from tvm_int8cuda.problems import Arrays
+from tvm_int8cuda.quantizer.measure import compare
 from tvm_int8cuda.quantizer.prepare import read_float_model
 from tvm_int8cuda.quantizer.samples import Feeder
 from tvm_int8cuda.support.gpu import choose_gpu
 
+# Those that end in "-samples" get samples, as static ones must. A bar of 0 shows the recipe alone.
 RECIPES: dict[str, dict[str, Any]] = {
-    "token": {"scales": "token"},
-    "token-samples": {"scales": "token"},
-    "static": {"scales": "static"},
-    "static-0.98": {"scales": "static", "min_cosine": 0.98},
-    "static-0.99": {"scales": "static", "min_cosine": 0.99},
+    "default": {},
+    "default-samples": {},
+    "token": {"scales": "token", "min_cosine": 0},
+    "token-samples": {"scales": "token", "min_cosine": 0},
+    "static-samples": {"scales": "static"},
+    "static-only-samples": {"scales": "static", "min_cosine": 0},
 }
 SENTENCES = 200
 
@@ -47,18 +49,31 @@ def runner(model: onnx.ModelProto, device: str, feeds: list[Arrays]) -> Callable
     return lambda feed: run(feed).values()
 
 
-def results(model: onnx.ModelProto, device: str, feeds: list[Arrays]) -> np.ndarray:
+def results(model: onnx.ModelProto, device: str, feeds: list[Arrays]) -> list[np.ndarray]:
     run = runner(model, device, feeds)
-    firsts: Iterable[np.ndarray] = (next(iter(run(feed)))[0] for feed in feeds)
-    return np.array([x.mean(0) if x.ndim == 2 else x.ravel() for x in firsts])
+    return [next(iter(run(feed)))[0] for feed in feeds]
 
 
-def as_samples(path: Path, tokenizer: Path | None, folder: Path) -> dict[str, Any]:
+def as_pairs(sentences: list[str]) -> list[str]:
+    """A query is a few words: of its document in half of the pairs, and of another in the rest."""
+    queries = [" ".join(each.split()[:6]) for each in sentences]
+    return [f"{queries[i - i // 4 % 2]}\t{each}" for i, each in enumerate(sentences)]
+
+
+def as_samples(path: Path, tokenizer: Path | None, pairs: bool, folder: Path) -> dict[str, Any]:
     if not tokenizer:
-        return {"samples": path, "text": None, "tokenizer": None}
+        return {"samples": path}
+    sentences = [line.split("\t")[0] for line in path.read_text().splitlines()]
     text = Path(tempfile.mkdtemp(dir=folder), "lines.txt")
-    text.write_text("\n".join(line.split("\t")[0] for line in path.read_text().splitlines()))
-    return {"samples": None, "text": text, "tokenizer": tokenizer}
+    text.write_text("\n".join(as_pairs(sentences) if pairs else sentences))
+    return {"pairs" if pairs else "text": text, "tokenizer": tokenizer}
+
+
+def scores(got: list[np.ndarray], expected: list[np.ndarray]) -> str:
+    if expected[0].ndim != 2:
+        return str(compare(got, expected, is_classifier=True))
+    pooled = compare([x.mean(0) for x in got], [x.mean(0) for x in expected])
+    return f"pooled {pooled}, tokens {compare(got, expected, by_position=True)}"
 
 
 def main(folder: Path) -> None:
@@ -68,33 +83,40 @@ def main(folder: Path) -> None:
     parser.add_argument("test", type=Path)
     parser.add_argument("recipes", nargs="*", help=f"{', '.join(RECIPES)}, or int8 files")
     parser.add_argument("--tokenizer", type=Path)
+    parser.add_argument("--pairs", action="store_true", help="for a reranker")
     parser.add_argument(
         "--device", choices=("onnxruntime", "cuda", "reference"), default="onnxruntime"
     )
     args = parser.parse_args()
 
     floats = onnx.load(args.model)
-    samples, test = (as_samples(p, args.tokenizer, folder) for p in (args.calibration, args.test))
+    samples, test = (
+        as_samples(p, args.tokenizer, args.pairs, folder) for p in (args.calibration, args.test)
+    )
     feeds: list[Arrays] = list(Feeder(read_float_model(floats)).read(**test) or ())
-    is_classifier = args.tokenizer and len(floats.graph.output[0].type.tensor_type.shape.dim) == 2
+    is_classifier = (
+        args.tokenizer
+        and not args.pairs
+        and len(floats.graph.output[0].type.tensor_type.shape.dim) == 2
+    )
     feeds = feeds if is_classifier else feeds[:SENTENCES]
     expected = results(floats, "onnxruntime", feeds)
     del floats
 
     for recipe in args.recipes or RECIPES:
-        start, given = time.perf_counter(), {} if recipe == "token" else samples
+        start, given = time.perf_counter(), samples if recipe.endswith("-samples") else {}
         if recipe in RECIPES:
             model = tvm_int8cuda.quantize(args.model, **given, **RECIPES[recipe])
         else:
             model = onnx.load(recipe)
         seconds, got = time.perf_counter() - start, results(model, args.device, feeds)
-        cosines = list(map(cosine, got, expected))
-        line = f"cosine {np.mean(cosines):.4f}, least {min(cosines):.4f}"
+        line = f"centred cosine {scores(got, expected)}"
         if is_classifier:
             labels = [int(row.split("\t")[1]) for row in args.test.read_text().splitlines()]
-            ours, theirs = (np.mean(each.argmax(1) == labels) for each in (got, expected))
+            ours, theirs = (np.mean(np.argmax(each, 1) == labels) for each in (got, expected))
             line += f", accuracy {ours:.1%} for {theirs:.1%} in float"
-        print(f"{args.model.name} {recipe} ({args.device}): {line}; made in {seconds:.0f} s")
+        print(f"{args.model.name} {recipe} ({args.device}): {line}")
+        print(f"    {model.ByteSize() / 1e6:.1f} MB, made in {seconds:.0f} s")
         print(
             "".join(f"    {each}\n" for each in model.doc_string.splitlines()), end="", flush=True
         )

@@ -3,7 +3,8 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from ..graph.ir import Node
+from ..graph.ir import Graph, Node
+from ..graph.kernels import KernelCall
 from ..runtime.report import Launch, Report
 from ..strategy.choice import Choice
 from ..support import dims
@@ -46,6 +47,23 @@ def _entries(call: Call) -> list[Launch]:
     return [*before, main, *after]
 
 
+def _has_float_weights(node: Node) -> bool:
+    if node.op == "kernel":
+        call = KernelCall.of(node)
+        weights = None if call.int8_ops else call.operands.get("b")
+    else:
+        weights = node.inputs[1] if node.op in ("matmul", "conv") else None
+    return weights is not None and weights.is_constant and "float" in weights.dtype
+
+
+def _float_layers(graph: Graph) -> list[str]:
+    """A note that counts and names them, if there are any."""
+    names = [repr(node.name) for node in graph.nodes() if _has_float_weights(node)]
+    return [f"layers whose weights are float, not int8: {len(names)} ({', '.join(names)})"] * bool(
+        names
+    )
+
+
 def make_report(plan: Plan, calls: Iterable[Call]) -> Report:
     return {
         "arch": plan.strategy.gpu.name,
@@ -57,5 +75,5 @@ def make_report(plan: Plan, calls: Iterable[Call]) -> Report:
         "libraries": sorted(
             {name for c in plan.choices for k in c.kernels for name in k.libraries}
         ),
-        "notes": plan.graph.notes,
+        "notes": _float_layers(plan.graph) + plan.graph.notes,
     }

@@ -66,9 +66,9 @@ def onnxruntime_session(model: onnx.ModelProto, external: dict[str, Any] | None 
     serialized = _with_angles_per_sample(model).SerializeToString()
     # This optimizer, which has two names, mixes up the axes of a quantized ConvNeXt.
     faulty = ["TransposeOptimizer", "TransposeOptimizer_CPUExecutionProvider"]
-    return ort.InferenceSession(
-        serialized, options, ["CPUExecutionProvider"], disabled_optimizers=faulty
-    )
+    # patch_onnxruntime leaves subclasses alone.
+    own = type("Session", (ort.InferenceSession,), {"__module__": __name__})
+    return own(serialized, options, ["CPUExecutionProvider"], disabled_optimizers=faulty)
 
 
 def run_onnxruntime(model: onnx.ModelProto, inputs: Arrays, also: set[str]) -> Arrays:

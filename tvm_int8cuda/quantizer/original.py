@@ -1,5 +1,8 @@
 """The user's own file, which all accuracy is measured against."""
 
+import copy
+import math
+import mmap
 import os
 import weakref
 from pathlib import Path
@@ -7,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import onnx_ir as ir
+from onnx.external_data_helper import set_external_data
 
 from ..importer.external_data import Extent, extents
 from ..importer.loading import Source, load_structure
@@ -40,32 +44,49 @@ def _mapped(tensor: onnx.TensorProto, extent: Extent) -> ir.TensorProtocol:
     return lazy
 
 
+def _is_mappable(tensor: onnx.TensorProto) -> bool:
+    return tensor.data_type in _MAPPED_TYPES and 4 * math.prod(tensor.dims) > LARGE
+
+
+def _leave_in_file(model: onnx.ModelProto, path: Path) -> dict[str, ir.TensorProtocol]:
+    """Maps the large initializers, whether they lie in the model's file or beside it."""
+    names, mapped = {tensor.name for tensor in model.graph.initializer}, {}
+    for tensor, extent in extents(model, path):
+        if tensor.name in names and _is_mappable(tensor):
+            mapped[tensor.name] = _mapped(tensor, extent)
+        else:
+            extent.read_into(tensor)
+    if not path.is_file():  # a pipe
+        return mapped
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        start = 0
+        for tensor in filter(_is_mappable, model.graph.initializer):
+            if (raw := tensor.raw_data) and (offset := data.find(raw, start)) >= 0:
+                mapped[tensor.name] = _mapped(tensor, Extent(path, offset, len(raw)))
+                set_external_data(tensor, "memory")
+                tensor.ClearField("raw_data")
+                start = offset + len(raw)
+    return mapped
+
+
 class Original:
-    """A file is read again for each use, so that its weights are not held twice."""
+    """The model as it is stored. Its large weights stay in their files until they are read."""
 
     def __init__(self, source: Source, only_outputs: OutputNames = None) -> None:
-        is_pipe = isinstance(source, str | os.PathLike) and not Path(source).is_file()
-        self._source = load_structure(source, OLDEST_OPSET) if is_pipe else source
-        self._only_outputs = only_outputs
-
-    def load(self) -> tuple[onnx.ModelProto, dict[str, ir.TensorProtocol]]:
-        """The model, and those of its large initializers that are left in their own files."""
-        model = keep_only(load_structure(self._source, OLDEST_OPSET), self._only_outputs).model
-        names, mapped = {tensor.name for tensor in model.graph.initializer}, {}
-        if isinstance(self._source, str | os.PathLike):
+        self._model = keep_only(load_structure(source, OLDEST_OPSET), only_outputs).model
+        self._mapped: dict[str, ir.TensorProtocol] = {}
+        if isinstance(source, str | os.PathLike):
             try:
-                for tensor, extent in extents(model, Path(self._source)):
-                    is_weight = tensor.name in names and tensor.data_type in _MAPPED_TYPES
-                    if is_weight and extent.length > LARGE:
-                        mapped[tensor.name] = _mapped(tensor, extent)
-                    else:
-                        extent.read_into(tensor)
+                self._mapped = _leave_in_file(self._model, Path(source))
             except OSError as error:
                 raise Int8CudaError(
-                    f"cannot read {error.filename}: {error.strerror}. Check its permissions."
+                    f"cannot read {error.filename or source}: {error.strerror}. Check its permissions."
                 ) from error
-        return model, mapped
+            self._model = copy.deepcopy(self._model)  # protobuf frees nothing that was cleared
+
+    def load(self) -> tuple[onnx.ModelProto, dict[str, ir.TensorProtocol]]:
+        """The model, and the values of its external initializers. Neither may be changed."""
+        return self._model, self._mapped
 
     def session(self) -> Session:
-        model, mapped = self.load()
-        return Session(model, {name: tensor.numpy() for name, tensor in mapped.items()})
+        return Session(self._model, self._mapped)

@@ -1,6 +1,7 @@
 """Running a network in onnxruntime."""
 
-from collections.abc import Iterable, Mapping
+import copy
+from collections.abc import Collection, Iterable, Mapping
 
 import numpy as np
 import onnx
@@ -11,19 +12,47 @@ from ..problems import Arrays
 from .network import LARGE, Network, branches_of
 
 
-class Session:
-    """`weights` has the values of the model's external tensors, which are used where they lie."""
+_MOST_COPIED = 2**28  # bytes
 
-    def __init__(self, model: onnx.ModelProto, weights: Mapping[str, np.ndarray]) -> None:
+
+def _as_inputs(model: onnx.ModelProto, names: Collection[str]) -> None:
+    graph = model.graph
+    declared = {value.name for value in graph.input}
+    for place in reversed(range(len(graph.initializer))):
+        if (tensor := graph.initializer[place]).name in names:
+            if tensor.name not in declared:
+                value = onnx.helper.make_tensor_value_info(
+                    tensor.name, tensor.data_type, tensor.dims
+                )
+                graph.input.append(value)
+            del graph.initializer[place]
+
+
+class Session:
+    """`weights` has the values of the model's external tensors.
+
+    onnxruntime copies its initializers, so a large model's are fed to it as inputs. Those of integer
+    products cannot be, as it would then saturate.
+    """
+
+    def __init__(self, model: onnx.ModelProto, weights: Mapping[str, ir.TensorProtocol]) -> None:
         wrap = import_onnxruntime().OrtValue.ortvalue_from_numpy
         self._names = [value.name for value in model.graph.output]
+        arrays = {name: np.require(x.numpy(), requirements="CA") for name, x in weights.items()}
+        self._fed: Arrays = {}
+        if sum(4 * x.size for x in arrays.values()) > _MOST_COPIED:
+            nodes = (n for n in model.graph.node if n.op_type in ("DequantizeLinear", "Cast"))
+            widened = {node.input[0] for node in nodes}
+            names = [k for k, x in arrays.items() if x.dtype.kind == "f" or k in widened]
+            self._fed = {name: arrays.pop(name) for name in names}
+            _as_inputs(model := copy.deepcopy(model), self._fed)
         with explained("the model"):
-            self._weights = {name: wrap(np.ascontiguousarray(x)) for name, x in weights.items()}
+            self._weights = {name: wrap(x) for name, x in arrays.items()}
             self._session = onnxruntime_session(model, self._weights)
 
     def __call__(self, feed: Arrays) -> Arrays:
         with explained("the model on a sample. Check that the samples suit this model"):
-            return dict(zip(self._names, self._session.run(None, dict(feed)), strict=True))
+            return dict(zip(self._names, self._session.run(None, self._fed | feed), strict=True))
 
 
 def _brought_out(net: Network, x: ir.Value) -> ir.Value:
@@ -63,7 +92,7 @@ class Runner:
             self._names |= {name: _brought_out(net, net.values[name]).name for name in extra}
         model, weights = without_weights(net)
         model.graph.output.extend(onnx.ValueInfoProto(name=self._names[name]) for name in extra)
-        self._session = Session(model, {name: x.numpy() for name, x in weights.items()})
+        self._session = Session(model, weights)
 
     def __call__(self, feed: Arrays) -> Arrays:
         values = self._session(feed)

@@ -37,7 +37,7 @@ def _as_matmul(net: Network, node: ir.Node) -> None:
             weights, lambda array: array.T, "transposed", weights.const_value.shape[::-1]
         )
     if alpha != 1:
-        weights = net.derived(weights, alpha.__mul__, "scaled")
+        weights = net.derived(weights, lambda array: alpha * array, "scaled")
     if node.attributes.get_int("transA"):
         x = net.add("Transpose", [x], label_of(node))
     if bias:
