@@ -3,7 +3,8 @@
     python models/export.py OUT_DIR MODEL [RECIPE ...] [--calibration SENTENCES.tsv]
 
 It always writes MODEL.fp32.onnx, and a trained text model's MODEL.tokenizer.json.
-Needs torch, transformers, onnx and onnxruntime. A model that ends in "-random" has seeded weights,
+Needs torch, transformers, onnx and onnxruntime, and timm for resnet18 and detr.
+A model that ends in "-random" has seeded weights,
 needs no network, and is for timing. Models are calibrated on random inputs unless sentences are given.
 """
 
@@ -27,9 +28,12 @@ TRAINED = {
         "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
         "AutoModelForSequenceClassification",
     ),
+    "reranker": ("cross-encoder/ms-marco-MiniLM-L6-v2", "AutoModelForSequenceClassification"),
     "bert": ("google-bert/bert-base-uncased", "AutoModel"),
     "roberta": ("FacebookAI/roberta-base", "AutoModel"),
     "vit": ("google/vit-base-patch16-224", "AutoModelForImageClassification"),
+    "resnet18": ("timm/resnet18.a1_in1k", "AutoModelForImageClassification"),
+    "detr": ("facebook/detr-resnet-50", "AutoModelForObjectDetection"),
     "resnet50": ("microsoft/resnet-50", "AutoModelForImageClassification"),
 }
 SYMMETRIC = {"ActivationSymmetric": True}
@@ -64,7 +68,8 @@ class FirstOutput(torch.nn.Module):
         self.model, self.names = model, names
 
     def forward(self, *inputs: Any) -> Any:
-        return self.model(**dict(zip(self.names, inputs, strict=True)))[0]
+        outputs = self.model(**dict(zip(self.names, inputs, strict=True)))
+        return outputs[:2] if "pred_boxes" in outputs else outputs[0]
 
 
 def load(name: str, attention: str) -> Any:
@@ -79,9 +84,10 @@ def load(name: str, attention: str) -> Any:
 
 def calibration(name: str, sentences: Path | None) -> Feeds:
     rng, has_types = np.random.default_rng(0), name not in ("sst2", "roberta", "mpnet", "flan-t5")
-    if name.startswith(("resnet", "vit")):
+    if name.startswith(("resnet", "vit", "detr")):
+        side = 320 if name == "detr" else 224
         return [
-            {"pixel_values": rng.standard_normal((1, 3, 224, 224), "float32")} for _ in range(4)
+            {"pixel_values": rng.standard_normal((1, 3, side, side), "float32")} for _ in range(4)
         ]
     if sentences and name in TRAINED:
         tokenizer = tf.AutoTokenizer.from_pretrained(TRAINED[name][0])
@@ -128,7 +134,7 @@ def main() -> None:
         tuple(map(torch.tensor, feeds[0].values())),
         floats,
         input_names=names,
-        output_names=["output"],
+        output_names=["logits", "boxes"] if args.model == "detr" else ["output"],
         opset_version=args.opset,
         dynamo=args.dynamo,
         **free,

@@ -2,7 +2,8 @@
 
 For a text model, the two files have lines of "sentence<TAB>label". An encoder is scored on the centred
 cosine of its mean-pooled outputs over 200 sentences, and of its tokens. A classifier is also scored on
-its accuracy over all sentences. For another model, the files are .npz files of inputs.
+its accuracy over all sentences. For another model, the files are .npz files of inputs, such
+as models/photographs.py makes.
 """
 
 import argparse
@@ -15,6 +16,7 @@ from typing import Any
 
 import numpy as np
 import onnx
+from scipy.special import softmax
 
 import tvm_int8cuda
 from tvm_int8cuda.codegen.plan import Options, make_plan
@@ -49,9 +51,10 @@ def runner(model: onnx.ModelProto, device: str, feeds: list[Arrays]) -> Callable
     return lambda feed: run(feed).values()
 
 
-def results(model: onnx.ModelProto, device: str, feeds: list[Arrays]) -> list[np.ndarray]:
+def results(model: onnx.ModelProto, device: str, feeds: list[Arrays]) -> list[list[np.ndarray]]:
+    """For each output, its value for each sample."""
     run = runner(model, device, feeds)
-    return [next(iter(run(feed)))[0] for feed in feeds]
+    return [[x[0] for x in each] for each in zip(*map(run, feeds), strict=True)]
 
 
 def as_pairs(sentences: list[str]) -> list[str]:
@@ -69,7 +72,39 @@ def as_samples(path: Path, tokenizer: Path | None, pairs: bool, folder: Path) ->
     return {"pairs" if pairs else "text": text, "tokenizer": tokenizer}
 
 
-def scores(got: list[np.ndarray], expected: list[np.ndarray]) -> str:
+def detections(got: list[list[np.ndarray]], expected: list[list[np.ndarray]]) -> str:
+    """DETR's. One is kept if the other model finds its class, with a box that overlaps by 0.8."""
+
+    def found(logits: np.ndarray, boxes: np.ndarray, least: float) -> list[tuple[int, np.ndarray]]:
+        chances = softmax(logits, -1)[:, :-1]
+        corners = np.hstack([boxes[:, :2] - boxes[:, 2:] / 2, boxes[:, :2] + boxes[:, 2:] / 2])
+        return [
+            (p.argmax(), box) for p, box in zip(chances, corners, strict=True) if p.max() > least
+        ]
+
+    def overlap(a: np.ndarray, b: np.ndarray) -> float:
+        both = (np.minimum(a[2:], b[2:]) - np.maximum(a[:2], b[:2])).clip(0).prod()
+        return both / ((a[2:] - a[:2]).prod() + (b[2:] - b[:2]).prod() - both)
+
+    def kept(first: list[list[np.ndarray]], second: list[list[np.ndarray]]) -> str:
+        marks = [
+            any(label == other and overlap(box, near) > 0.8 for other, near in found(*theirs, 0.5))
+            for mine, theirs in zip(*(zip(*x, strict=True) for x in (first, second)), strict=True)
+            for label, box in found(*mine, 0.9)
+        ]
+        return f"{sum(marks)} of {len(marks)}"
+
+    logits, boxes = map(compare, got, expected)
+    return (
+        f"{logits} for logits, {boxes} for boxes; it keeps {kept(expected, got)} sure detections, "
+        f"and the float model has {kept(got, expected)} of its own"
+    )
+
+
+def scores(outputs: list[list[np.ndarray]], floats: list[list[np.ndarray]]) -> str:
+    if len(floats) == 2 and floats[1][0].shape[-1:] == (4,):
+        return detections(outputs, floats)
+    got, expected = outputs[0], floats[0]
     if expected[0].ndim != 2:
         return str(compare(got, expected, is_classifier=True))
     pooled = compare([x.mean(0) for x in got], [x.mean(0) for x in expected])
@@ -83,6 +118,7 @@ def main(folder: Path) -> None:
     parser.add_argument("test", type=Path)
     parser.add_argument("recipes", nargs="*", help=f"{', '.join(RECIPES)}, or int8 files")
     parser.add_argument("--tokenizer", type=Path)
+    parser.add_argument("--keep", type=Path, metavar="DIR", help="save the int8 files here")
     parser.add_argument("--pairs", action="store_true", help="for a reranker")
     parser.add_argument(
         "--device", choices=("onnxruntime", "cuda", "reference"), default="onnxruntime"
@@ -107,13 +143,15 @@ def main(folder: Path) -> None:
         start, given = time.perf_counter(), samples if recipe.endswith("-samples") else {}
         if recipe in RECIPES:
             model = tvm_int8cuda.quantize(args.model, **given, **RECIPES[recipe])
+            if args.keep:
+                onnx.save(model, args.keep / f"{args.model.name.split('.')[0]}.{recipe}.onnx")
         else:
             model = onnx.load(recipe)
         seconds, got = time.perf_counter() - start, results(model, args.device, feeds)
         line = f"centred cosine {scores(got, expected)}"
         if is_classifier:
             labels = [int(row.split("\t")[1]) for row in args.test.read_text().splitlines()]
-            ours, theirs = (np.mean(np.argmax(each, 1) == labels) for each in (got, expected))
+            ours, theirs = (np.mean(np.argmax(each[0], 1) == labels) for each in (got, expected))
             line += f", accuracy {ours:.1%} for {theirs:.1%} in float"
         print(f"{args.model.name} {recipe} ({args.device}): {line}")
         print(f"    {model.ByteSize() / 1e6:.1f} MB, made in {seconds:.0f} s")

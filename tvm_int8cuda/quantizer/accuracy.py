@@ -23,7 +23,6 @@ _MOST_VALUES = 2**20  # of an output for one sample. Beyond that, only some posi
 _AFTER_HEAD = (
     "Softmax",
     "LogSoftmax",
-    "Sigmoid",
     "Cast",
     "Identity",
     "Reshape",

@@ -11,7 +11,6 @@ from ..driver.onnx_runtime import explained, import_onnxruntime, onnxruntime_ses
 from ..problems import Arrays
 from .network import LARGE, Network, branches_of
 
-
 _MOST_COPIED = 2**28  # bytes
 
 

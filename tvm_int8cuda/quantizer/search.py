@@ -1,6 +1,6 @@
 """Making the most sensitive layers more precise, until a target holds."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from ..support.errors import Int8CudaError
@@ -12,6 +12,14 @@ from .recipe import Builder, Precision, more_precise
 from .storage import TableType, shrink_tables, store_once, tables_of
 
 _MOST_TABLE_LOSS = 2e-4  # of the cosine, and no more than a twentieth of what the target allows
+
+Group = tuple[Site, ...]
+
+
+def _groups(sites: Sequence[Site]) -> list[Group]:
+    """Each trial loads the model. So a large one's sites are tried a few at a time, at first."""
+    size = min(len(sites) // 16 + 1, 6)
+    return [tuple(sites[start : start + size]) for start in range(0, len(sites), size)]
 
 
 @dataclass
@@ -49,10 +57,19 @@ class Search:
         self, builder: Builder, start: Mapping[Site, Precision]
     ) -> tuple[Network, dict[Site, Precision], Agreements]:
         """The target must hold with a margin for the samples' luck, so that it holds on others too."""
-        precisions, losses = dict(start), dict[Site, float]()
+        precisions, losses = dict(start), dict[Group, float]()
 
-        def loss_alone(site: Site) -> float:
-            return self._loss(builder.build({site: precisions[site]}))
+        def try_alone(groups: Iterable[Group]) -> None:
+            for group in groups:
+                losses[group] = self._loss(
+                    builder.build({site: precisions[site] for site in group})
+                )
+
+        def most_sensitive() -> Site:
+            while len(group := max(losses, key=lambda each: losses[each] / len(each) ** 0.75)) > 1:
+                del losses[group]
+                try_alone((site,) for site in group)
+            return group[0]
 
         with progress(None, "raising precision", "layer") as bar:
             while True:
@@ -66,12 +83,11 @@ class Search:
                     if worst(best)[1].cosine < self.target:
                         raise self._out_of_reach(best, "even with every layer in float")
                     quantized = [site for site in precisions if precisions[site] != "float"]
-                    ranked = progress(quantized, "ranking layers", "layer")
-                    losses = {site: loss_alone(site) for site in ranked}
+                    try_alone(progress(_groups(quantized), "ranking layers", "trial"))
                 # Losses roughly add up. Measuring is slow, so go half of the way before the next time.
                 goal = sum(losses.values()) * ((1 - self.target) / shortfall) ** 0.5
-                for step in range(3 * len(losses)):
-                    site = max(losses, key=losses.__getitem__)
+                for step in range(3 * len(precisions)):
+                    site = most_sensitive()
                     precision = more_precise(site, precisions[site])
                     is_last = precision == "float" and len(losses) == 1
                     if is_last and step == 0:
@@ -81,9 +97,9 @@ class Search:
                     if is_last or (step > 0 and sum(losses.values()) <= goal):
                         break
                     precisions[site] = precision
-                    del losses[site]
+                    del losses[site,]
                     if precision != "float":
-                        losses[site] = loss_alone(site)
+                        try_alone([(site,)])
                     bar.update()
 
 
