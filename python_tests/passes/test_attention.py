@@ -84,6 +84,15 @@ def test_a_band_is_computed_from_indices_so_memory_is_linear_in_length(spell, ba
     assert max(dims.largest(node.size) for node in plan.graph.nodes()) <= 8 * 8192 * 3 * WIDTH
 
 
+@pytest.mark.parametrize(("gain", "band"), [(1.0, (UNBOUNDED, 0)), (500.0, None)])
+def test_keys_behind_a_mild_mask_are_skipped_only_if_no_score_can_outweigh_it(gain, band):
+    def mild(b, scores, q, k, ahead):
+        return b.Add(b.Mul(scores, gain), b.Where(b.Greater(ahead, 0), -1e4, 0.0))
+
+    plan = make_plan(layer(mild)[0], Gpu(90), Options(max_shapes="batch=8,seq=512"))
+    assert [c.problem.band for c in plan.choices if c.problem.op == "attention"] == [band]
+
+
 @pytest.mark.parametrize("padding", ["keep", "skip"])
 @pytest.mark.parametrize("sizes", [{"shapes": "batch=3,seq=9"}, {"max_shapes": "batch=4,seq=40"}])
 @pytest.mark.parametrize("quantized", [True, False])

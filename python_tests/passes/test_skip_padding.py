@@ -58,6 +58,14 @@ def last_real_token(b, x):
     return b.GatherND(b.Mul(x, mask_by_row(b)), last, batch_dims=1)
 
 
+def blanked_before_a_layer(b, x):
+    return b.dense(b.Mul(x, mask_by_row(b)), 64, 16)
+
+
+def mean_of_a_smoothed_layer(b, x):
+    return masked_mean(b, b.dense(b.Tanh(b.Mul(x, b.normal(64))), 64, 16))
+
+
 def fifth_token(b, x):
     return b.Gather(x, np.int64(4), axis=1)
 
@@ -111,7 +119,16 @@ def test_a_batch_that_is_all_padding():
 @pytest.mark.parametrize("shapes", [FIXED, FREE], ids=["fixed", "free"])
 @pytest.mark.parametrize(
     "head",
-    [masked_mean, masked_maximum, first_token, last_token, last_real_token, unit_rows_masked],
+    [
+        masked_mean,
+        masked_maximum,
+        first_token,
+        last_token,
+        last_real_token,
+        unit_rows_masked,
+        blanked_before_a_layer,
+        mean_of_a_smoothed_layer,
+    ],
 )
 def test_auto_skips_where_no_output_can_tell(head, shapes):
     model = with_head(head)

@@ -18,6 +18,7 @@ from ...problems.elementwise import ELEMENTWISE
 from ...problems.kinds.attention import UNBOUNDED
 from ...support import dims
 from ...support.dims import Shape
+from ..analysis.intervals import Intervals
 from ..analysis.lengths import Lengths
 from ..match import keeps_matrix, shrink
 from .diagonals import diagonals, distances
@@ -26,6 +27,7 @@ from .scores import ABSORBING, Added, Filled, UnfusableError
 _MOST_RUNS = 8  # of diagonals that look alike; a band has three
 _DEEPEST = 6  # sums and fills that are searched for a bias
 _HIDDEN = 128  # a key that is this far behind gets a weight of exactly 0
+_NEGLIGIBLE = 4850  # kNegligible in attention_rows.cuh, which is in units of log 2
 _LOWEST = float(np.finfo("float32").min)
 
 
@@ -202,6 +204,16 @@ def _banded(mask: Node, scores: Shape) -> tuple[Node, Node, tuple[int, int]] | N
     return runs[middle][1], (earlier + later + runs)[0][1], band
 
 
+def _may_skip(outside: Node, maskings: list[Added | Filled], biases: list[Node]) -> bool:
+    """Whether no score can lift a key outside the band so far that the kernel would miss it."""
+    _, highest = Intervals(lambda *_: (0, 1)).of(outside) or (0, 0)  # inputs are padding masks here
+    if highest <= ABSORBING:
+        return True
+    scores, lengths = next(masking.before for masking in maskings if masking.before), Lengths()
+    largest = scores.largest(lengths) + sum(map(lengths.peak, biases))
+    return largest + _HIDDEN < max(_NEGLIGIBLE, -highest / 2)
+
+
 def sort_masks(maskings: list[Added | Filled], scores: Shape) -> Masks:
     """For scores of the shape [batch, heads, queries, keys]."""
     periodic = [masking for masking in maskings[-1:] if _repeats(masking, scores)]
@@ -220,9 +232,11 @@ def sort_masks(maskings: list[Added | Filled], scores: Shape) -> Masks:
         fields["bias"] = operands["bias"].shape[:2]
     parts = {"mask": mask}
     if _varies_by_query(mask) and (found := _banded(mask, scores)):
-        parts = {"mask": found[0]}
-        if found[2] != (UNBOUNDED, UNBOUNDED):
-            parts["outside"], fields["band"] = found[1:]
+        inside, outside, band = found
+        if band == (UNBOUNDED, UNBOUNDED):
+            parts = {"mask": inside}
+        elif _may_skip(outside, maskings, biases):
+            parts, fields["band"] = {"mask": inside, "outside": outside}, band
     if len(parts) > 1 or parts["mask"].scalar != 0:
         shape = ops.broadcast_shape((1, 1, 1, scores[3]), *(x.shape for x in parts.values()))
         operands |= {name: ops.broadcast(x, shape) for name, x in parts.items()}

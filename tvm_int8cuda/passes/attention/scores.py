@@ -48,9 +48,11 @@ class Rounding:
 class Added:
     frame: Shape  # of the scores at that point
     mask: Node
+    before: "Scores | None" = None  # what it is added to
 
     def times(self, factor: float) -> "Added":
-        return replace(self, mask=ops.multiply(shrink(self.mask), factor))
+        before = self.before and self.before.times(factor)
+        return replace(self, mask=ops.multiply(shrink(self.mask), factor), before=before)
 
 
 @dataclass(frozen=True)
@@ -88,6 +90,9 @@ class Scores:
         if self.roundings:
             return max(-self.roundings[-1].low, self.roundings[-1].high) * self.scale
         return lengths.peak(self.product) * self.scale
+
+    def bare(self) -> "Scores":
+        return replace(self, masks=())
 
     def times(self, factor: float) -> "Scores":
         if self.masked_rounding:
@@ -169,7 +174,7 @@ def find_scores(graph: Graph, node: Node, reach: int = _LONGEST_WAY) -> Scores |
 
     for scores, mask in either_order(node) if node.op == "add" else ():
         if inner := found_in(scores):
-            return inner.masked(Added(node.shape, ops.cast(shrink(mask), "float32")))
+            return inner.masked(Added(node.shape, ops.cast(shrink(mask), "float32"), inner.bare()))
     for kept in (1, 2) if node.op == "where" else ():
         fill = shrink(node.inputs[3 - kept]).scalar or 0
         if fill <= _HIDING and (inner := found_in(node.inputs[kept])):

@@ -46,15 +46,18 @@ class _Region:
         self.nodes: set[Node] = set()
         order, before, after = graph.nodes(), set(in_order(attentions)), set(attentions)
         kernels = (k for k in order if k.op == "kernel" and k.attrs["problem"].packed(rows))
-        wanted = set(in_order(kernels))  # a head's own arithmetic is better left unpacked
+        wanted = set(in_order(kernels))
         outside: set[Node] = set()  # what follows the region, and so cannot feed it
         for node in order:
             if node not in after and after.isdisjoint(node.inputs):
                 continue
             after.add(node)
+            # A head's product with the mask stays outside, where it blanks the padding.
+            meets_rows = any(x not in after and is_by_row(x, rows) for x in node.inputs)
+            joins = node in before or node.op == "kernel" or (node in wanted and not meets_rows)
             if node.op in ("reshape", "output"):
                 outside |= {node} if node.inputs[0] in outside else set()
-            elif node in wanted and outside.isdisjoint(node.inputs) and self._can_join(node):
+            elif joins and outside.isdisjoint(node.inputs) and self._can_join(node):
                 self.nodes.add(node)
             elif node in before:
                 raise CannotSkipError(f"{label(node)} cannot work on packed tokens")
