@@ -62,8 +62,8 @@ def blanked_before_a_layer(b, x):
     return b.dense(b.Mul(x, mask_by_row(b)), 64, 16)
 
 
-def mean_of_a_smoothed_layer(b, x):
-    return masked_mean(b, b.dense(b.Tanh(b.Mul(x, b.normal(64))), 64, 16))
+def mean_after_a_curve_and_a_layer(b, x):
+    return masked_mean(b, b.dense(b.fake_quantize(b.Tanh(x), 0.01), 64, 16))
 
 
 def fifth_token(b, x):
@@ -127,7 +127,7 @@ def test_a_batch_that_is_all_padding():
         last_real_token,
         unit_rows_masked,
         blanked_before_a_layer,
-        mean_of_a_smoothed_layer,
+        mean_after_a_curve_and_a_layer,
     ],
 )
 def test_auto_skips_where_no_output_can_tell(head, shapes):

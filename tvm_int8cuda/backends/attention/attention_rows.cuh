@@ -67,7 +67,8 @@ struct KeyRange {
   int first, end;
 };
 
-// A key outside the band is left out if its mask is this far below the row's best score.
+// A key outside the band is left out if its mask is this far below the row's best score, and
+// that score is not masked itself. passes/attention/masks.py proves that no score makes up for it.
 constexpr float kNegligible = 7000;
 
 __device__ inline float exp2_approx(float x) {
@@ -255,7 +256,9 @@ struct AttentionRows {
   // A row whose whole band is masked gives weight to the keys outside it. All threads call this.
   __device__ bool needs_all_keys(KeyRange seen, const float (&maximum)[2]) const {
     if (!kSkipsKeys || (seen.first == 0 && seen.end == keys(head))) return false;
-    return __syncthreads_or(!(fminf(maximum[0], maximum[1]) - max_outside_mask() > kNegligible));
+    const float outside = max_outside_mask();
+    const float enough = fmaxf(outside + kNegligible, 0.5f * outside);
+    return __syncthreads_or(!(fminf(maximum[0], maximum[1]) > enough));
   }
 
   // The thread's upper (0) or lower (1) row. Rows past the end repeat the last and are not stored.
