@@ -22,6 +22,7 @@ if TYPE_CHECKING:
         tuning_space,
     )
     from .runtime.model import Model, load
+    from .serving.patch import patch_onnxruntime
     from .serving.session import InferenceSession
     from .text.model import TextModel
 
@@ -34,6 +35,7 @@ __all__ = [
     "inspect",
     "load",
     "partition_for_int8cuda",
+    "patch_onnxruntime",
     "quantize",
     "relay_from_onnx",
     "target",
@@ -44,6 +46,7 @@ _HOMES = {
     "Model": ".runtime.model",
     "load": ".runtime.model",
     "InferenceSession": ".serving.session",
+    "patch_onnxruntime": ".serving.patch",
     "TextModel": ".text.model",
 }
 

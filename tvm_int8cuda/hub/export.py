@@ -55,6 +55,8 @@ def load_pretrained(repository: Repository, part: str, loader: str, **settings: 
             output_loading_info=True,
         )
     unread = ("pooler.", "masked_spec_embed")  # a bare encoder's, which its output does not use
+    if any(key.startswith("pooler.") for key in loading["missing_keys"]):
+        model.pooler = None
     if missing := sorted(key for key in loading["missing_keys"] if not key.startswith(unread)):
         raise Int8CudaError(
             f"{repository.name} has no weights for {', '.join(missing[:3])}, so they would be "
@@ -86,7 +88,7 @@ def export(
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(), torch.no_grad():
         warnings.simplefilter("ignore")  # the tracer's doubts are settled by the check
         with failing_as("run the model in PyTorch", "Check that the inputs suit it."):
-            expected = {name: x.numpy() for name, x in call(last).items()}
+            traced, expected = ({n: x.numpy() for n, x in call(y).items()} for y in (first, last))
         with failing_as("export the model", cure):
             torch.onnx.export(
                 wrapper.eval(),
@@ -100,16 +102,40 @@ def export(
             )
         with failing_as("run the exported model", cure):
             _check(path, feeds[-1], expected)
-        return load_onnx(path)
+        model = load_onnx(path)
+    sizes = {
+        (feeds[0][name].shape[axis], feeds[-1][name].shape[axis]): size
+        for name, axes in free.items()
+        for axis, size in axes.items()
+    }
+    for value in model.graph.output:
+        _declare(value, traced[value.name].shape, expected[value.name].shape, sizes)
+    return model
+
+
+def _declare(
+    value: onnx.ValueInfoProto,
+    first: tuple[int, ...],
+    last: tuple[int, ...],
+    free: dict[tuple[int, int], str],
+) -> None:
+    """The exporter makes up names for an output's sizes, and clients allocate by them."""
+    if any(a == b for a, b in free):
+        return  # the two runs do not tell the sizes apart
+    for dim, pair in zip(
+        value.type.tensor_type.shape.dim, zip(first, last, strict=True), strict=False
+    ):
+        if pair in free:
+            dim.dim_param = free[pair]
+        elif pair[0] == pair[1]:
+            dim.dim_value = pair[0]
 
 
 def _check(path: str, feed: Arrays, expected: Arrays) -> None:
     runtime = require("onnxruntime", "exporting a model", "hub")
     options = runtime.SessionOptions()
     options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    session = runtime.capi.onnxruntime_inference_collection.InferenceSession(
-        path, options, ["CPUExecutionProvider"]
-    )
+    session = runtime.InferenceSession(path, options, ["CPUExecutionProvider"])
     found = session.run(list(expected), {x.name: feed[x.name] for x in session.get_inputs()})
     for (name, want), have in zip(expected.items(), found, strict=True):
         most = _MOST_DIFFERENCE * np.abs(want, dtype="float64").max()
