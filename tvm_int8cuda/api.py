@@ -27,8 +27,8 @@ Backends = str | Sequence[str] | None
 
 @checked
 def quantize(
-    model: Source,
-    samples: Samples | None = None,
+    model: Source | Any,
+    samples: Samples | Any = None,
     *,
     text: PathLike | None = None,
     pairs: PathLike | None = None,
@@ -37,9 +37,15 @@ def quantize(
     min_cosine: float | None = None,
     exclude: str | None = None,
 ) -> onnx.ModelProto:
-    """A standard int8 model for a float one. Its `doc_string` says what was done and measured."""
+    """A standard int8 model for a float one. Its `doc_string` says what was done and measured.
+
+    The model may be a `torch.nn.Module`, whose samples are what its `forward` takes.
+    """
+    from .hub.modules import export_module, is_module
     from .quantizer import quantize_model
 
+    if is_module(model):
+        model, samples = export_module(model, samples)
     return quantize_model(
         model, samples, text, tokenizer, scales, min_cosine, pairs=pairs, exclude=exclude
     )[0]

@@ -37,7 +37,7 @@ def in_float(folder, items, prompt=""):
     model, repository, description, tokenizer, settings = network_of(folder)
     add_head(model, repository, description)
     tokens, types = tokenizer(items, prompt), input_types(model)
-    feed = tokenizer.arrays(tokens.encodings, tokens.lengths, tokens.lengths.max(), types)
+    feed = tokenizer.arrays(tokens, types)
     if PROMPT_LENGTH in types:
         feed[PROMPT_LENGTH] = np.full((len(items), 1), tokenizer.prompt_length(prompt))
     (values,) = onnxruntime_session(model).run(None, feed)

@@ -17,7 +17,7 @@ from .extras import require
 from .repository import Repository
 
 MOST_IMAGES = 256
-SETTINGS_FILES = ("config.json", "preprocessor_config.json", "processor_config.json")
+_SETTINGS_FILES = ("config.json", "preprocessor_config.json", "processor_config.json")
 _AXES = {"pixel_values": ("batch", "channels", "height", "width")}
 _INPUTS = ("pixel_values", "input_values", "input_features")
 
@@ -33,7 +33,15 @@ def _preprocessing(repository: Repository) -> dict[str, Any]:
 
 
 def is_media_model(repository: Repository) -> bool:
+    if repository.path("modules.json").exists():
+        return False
     return _is_timm(repository) or bool(_preprocessing(repository))
+
+
+def settings_files(repository: Repository) -> dict[str, bytes]:
+    """What a program needs beside the model: its labels, and its preprocessing."""
+    files = map(repository.path, _SETTINGS_FILES)
+    return {file.name: file.read_bytes() for file in files if file.exists()}
 
 
 class Preprocessor:

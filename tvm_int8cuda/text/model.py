@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..hub.extras import require
+from ..hub.folders import write_folder
 from ..hub.repository import Repository
 from ..serving.session import _read_device
 from ..support.errors import Int8CudaError, unknown_name
@@ -16,12 +17,13 @@ from ..support.tracing import log
 from .inputs import as_list, as_pairs, as_texts, check_count
 from .pipeline import Pipeline, Results
 from .prepare import prepared
-from .saved import Parts, Settings, write_parts
+from .saved import Parts, Settings
 from .scores import ACTIVATIONS, normalized, similarities, softmax
+from .tokens import LEAST_TOKENS
 
 
 def _with_limit(parts: Parts, length: int | None) -> Parts:
-    check_count("max_seq_length", length)
+    check_count("max_seq_length", length, LEAST_TOKENS)
     if length is None:
         return parts
     if length > (positions := parts.settings.positions or length):
@@ -50,7 +52,7 @@ class TextModel:
         if not self._on_cpu:
             require_device('For the slow NumPy reference, pass device="cpu".', self._index or 0)
         check_count("truncate_dim", truncate_dim)
-        check_count("max_seq_length", max_seq_length)
+        check_count("max_seq_length", max_seq_length, LEAST_TOKENS)
         samples = None if samples is None else as_list(samples, "samples")
         parts = prepared(Repository(model_name_or_path, revision), samples, min_cosine=min_cosine)
         self.prompts = dict(parts.settings.prompts)
@@ -104,7 +106,7 @@ class TextModel:
             default_prompt_name=self.default_prompt_name,
             truncate_dim=self.truncate_dim,
         )
-        write_parts(dataclasses.replace(self._pipeline.parts, settings=settings), path)
+        write_folder(path, dataclasses.replace(self._pipeline.parts, settings=settings).files())
 
     def embed(
         self,

@@ -1,6 +1,7 @@
 """A text model's tokenizer and float transformer, from its repository."""
 
 import importlib.util
+import json
 from typing import Any
 
 import numpy as np
@@ -26,18 +27,17 @@ _ENCODERS_OF = ("t5", "mt5", "umt5")  # of which only the encoder embeds
 
 
 def _read_tokenizer(repository: Repository, description: Description) -> tuple[Any, dict[str, Any]]:
-    """With its settings. transformers applies them to it, and builds it from older files."""
+    """Its definition and its settings. transformers applies them to it, and builds it from older files."""
     folder = repository.path(description.transformer.part)
     given = description.arguments("processor_kwargs", "tokenizer_args")
     stated = repository.settings(description.transformer.part, "tokenizer_config.json") | given
     file, cure = folder / "tokenizer.json", "Save the tokenizer with the model."
-    library = require("tokenizers", "TextModel", "quantize")
     if file.exists() and (stated.get("auto_map") or not importlib.util.find_spec("transformers")):
-        with failing_as(f"read {file}", cure):
-            tokenizer = library.Tokenizer.from_file(str(file))
-        pad = stated.get("pad_token") or ""
-        pad_id = tokenizer.token_to_id(pad["content"] if isinstance(pad, dict) else pad)
-        return tokenizer, stated | {"pad_token_id": pad_id}
+        definition = repository.settings(description.transformer.part, file.name)
+        pad = stated.get("pad_token")
+        ids = {token["content"]: token["id"] for token in definition.get("added_tokens", ())}
+        pad_id = ids.get(pad["content"] if isinstance(pad, dict) else pad)
+        return definition, stated | {"pad_token_id": pad_id}
     transformers = require("transformers", "reading this model's tokenizer", "hub")
     with failing_as(f"read the tokenizer of {repository.name}", cure):
         loaded = transformers.AutoTokenizer.from_pretrained(
@@ -47,7 +47,7 @@ def _read_tokenizer(repository: Repository, description: Description) -> tuple[A
     if tokenizer.get_vocab_size() <= len(loaded.all_special_ids):  # transformers made it up
         raise Int8CudaError(f"{repository.name} has no tokenizer. {cure}")
     names = ("model_max_length", "pad_token_id", "truncation_side", "model_input_names")
-    return tokenizer, {name: getattr(loaded, name) for name in names}
+    return json.loads(tokenizer.to_str()), {name: getattr(loaded, name) for name in names}
 
 
 def _positions(network: dict[str, Any]) -> int | None:
@@ -59,12 +59,11 @@ def _positions(network: dict[str, Any]) -> int | None:
 
 def read_settings(repository: Repository, description: Description) -> tuple[str, Settings]:
     """The tokenizer's definition, and how to use it."""
-    tokenizer, stated = _read_tokenizer(repository, description)
+    definition, stated = _read_tokenizer(repository, description)
     config, overall = description.transformer.config, description.overall
     if config.get("do_lower_case"):
-        normalizers = require("tokenizers.normalizers", "TextModel", "quantize")
-        rest = [tokenizer.normalizer] if tokenizer.normalizer else []
-        tokenizer.normalizer = normalizers.Sequence([normalizers.Lowercase(), *rest])
+        steps = filter(None, [{"type": "Lowercase"}, definition.get("normalizer")])
+        definition["normalizer"] = {"type": "Sequence", "normalizers": list(steps)}
     positions = _positions(description.network)
     limit = (
         description.arguments("processor_kwargs", "tokenizer_args").get("model_max_length")
@@ -73,9 +72,8 @@ def read_settings(repository: Repository, description: Description) -> tuple[str
     )
     limits = [int(x) for x in (limit, positions) if x and x < 2**31]
     default_types = ["token_type_ids"] * (description.network.get("type_vocab_size", 0) > 1)
-    tokenizer.no_padding()
-    tokenizer.no_truncation()
-    return tokenizer.to_str(), Settings(
+    definition |= {"padding": None, "truncation": None}
+    return json.dumps(definition), Settings(
         name=repository.name,
         max_seq_length=min(limits, default=_UNLIMITED),
         positions=positions,
@@ -146,9 +144,7 @@ def _exported(
     for words in ([6, 2], [_CHECKED_LENGTH, 20, 1]):
         texts = [" ".join(["a"] * count) for count in words]
         tokens = tokenizer([("the", x) for x in texts] if description.is_cross_encoder else texts)
-        feeds.append(
-            tokenizer.arrays(tokens.encodings, tokens.lengths, tokens.lengths.max(), types)
-        )
+        feeds.append(tokenizer.arrays(tokens, types))
 
     def call(inputs: dict[str, Any]) -> dict[str, Any]:
         return {description.output: module(**inputs, return_dict=True)[description.output]}

@@ -100,8 +100,7 @@ class Pipeline:
             for rows, width, limits in batching.batches(
                 lengths, self._limits, self._budget, most_texts
             ):
-                encodings = [tokens.encodings[row] for row in rows.tolist()]
-                feed = self._tokenizer.arrays(encodings, lengths[rows], width, self._types)
+                feed = self._tokenizer.arrays(tokens, self._types, rows, width)
                 if skipped is not None:
                     feed[PROMPT_LENGTH] = np.full((len(rows), 1), skipped)
                 values[rows] = finish(self._session(limits).run(None, feed)[0])

@@ -12,6 +12,7 @@ import numpy as np
 import onnx
 
 from ..driver.onnx_runtime import explained, onnxruntime_session
+from ..hub.media import is_media_model
 from ..hub.repository import Repository
 from ..problems import Arrays
 from ..serving.declared import free_inputs
@@ -52,8 +53,8 @@ def _feeds(
     prompts = list(dict.fromkeys(["", *settings.prompts.values()]))
     for number, item in enumerate(items):
         tokens = tokenizer([item], prompt := prompts[number % len(prompts)])
-        if length := int(tokens.lengths[0]):
-            feeds.append(tokenizer.arrays(tokens.encodings, tokens.lengths, length, types))
+        if tokens.lengths[0]:
+            feeds.append(tokenizer.arrays(tokens, types))
             if PROMPT_LENGTH in types:
                 feeds[-1][PROMPT_LENGTH] = np.array([[tokenizer.prompt_length(prompt)]])
     return feeds
@@ -67,6 +68,11 @@ def _made(repository: Repository, samples: Sequence[Any] | None, options: dict[s
     if is_cross_encoder and description.activation not in ACTIVATIONS:
         raise lacking(repository, f"the activation {description.activation}")
     items = shipped_samples(is_cross_encoder) if samples is None else samples
+    if not items or isinstance(items[0], str) == is_cross_encoder:
+        wanted = "pairs of a query and a document" if is_cross_encoder else "texts"
+        raise Int8CudaError(
+            f"the samples for {repository.name} must be {wanted}. Give a few dozen."
+        )
     items = as_pairs(items) if is_cross_encoder else as_texts(items)
     definition, settings = read_settings(repository, description)
     longest = min(settings.max_seq_length, _LONGEST_SAMPLE)
@@ -93,7 +99,9 @@ def _own_version() -> str:
     return digest(*(x.read_bytes() for x in files if x.suffix in (".py", ".jsonl")))
 
 
-def prepared(repository: Repository, samples: list[Any] | None, **options: Any) -> Parts:
+def prepared(
+    repository: Repository, samples: list[Any] | None, logs_accuracy: bool = True, **options: Any
+) -> Parts:
     """`options` are the quantizer's."""
     options = {name: value for name, value in options.items() if value is not None}
     if repository.path(SETTINGS_FILE).exists():
@@ -105,9 +113,15 @@ def prepared(repository: Repository, samples: list[Any] | None, **options: Any) 
         repository.fetch("", "model.onnx")
         return read_parts(repository.folder)
 
+    if is_media_model(repository):
+        raise Int8CudaError(
+            f"{repository.name} is a model of pictures or sound. Run: `tvm-int8cuda quantize`"
+        )
+
     def build(path: Path) -> None:
         parts = _made(repository, samples, options)
-        log.warning("%s", parts.settings.accuracy["summary"])
+        if logs_accuracy:
+            log.warning("%s", parts.settings.accuracy["summary"])
         with zipfile.ZipFile(path, "w") as archive:
             for name, contents in parts.files().items():
                 archive.writestr(name, contents)

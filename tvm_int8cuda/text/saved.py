@@ -2,8 +2,6 @@
 
 import dataclasses
 import json
-import shutil
-import tempfile
 import zipfile
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,18 +9,14 @@ from typing import Any
 
 import onnx
 
+from ..hub.folders import MODEL_FILE, serialized
 from ..importer.loading import parse_onnx
 from ..support.errors import Int8CudaError
-from ..support.files import PathLike
 from ..support.names import __version__
 from .tokens import Tokenizer
 
 FORMAT = 1
-SETTINGS_FILE, _MODEL_FILE, _TOKENIZER_FILE = _FILES = (
-    "text_model.json",
-    "model.onnx",
-    "tokenizer.json",
-)
+SETTINGS_FILE, _TOKENIZER_FILE = "text_model.json", "tokenizer.json"
 
 
 @dataclass(frozen=True)
@@ -58,7 +52,7 @@ class Parts:
     def files(self) -> dict[str, bytes]:
         settings = {"format": FORMAT, "made_by": __version__, **dataclasses.asdict(self.settings)}
         return {
-            _MODEL_FILE: self.model.SerializeToString(),
+            MODEL_FILE: serialized(self.model),
             _TOKENIZER_FILE: self.tokenizer.encode(),
             SETTINGS_FILE: json.dumps(settings, indent=2).encode(),
         }
@@ -74,42 +68,7 @@ def read_parts(folder: Path | zipfile.Path) -> Parts:
         settings = Settings(**{k: x for k, x in stored.items() if k not in ("format", "made_by")})
         tokenizer = (folder / _TOKENIZER_FILE).read_bytes().decode("utf-8-sig")
         json.loads(tokenizer)
-        model = parse_onnx((folder / _MODEL_FILE).read_bytes(), str(folder / _MODEL_FILE))
+        model = parse_onnx((folder / MODEL_FILE).read_bytes(), str(folder / MODEL_FILE))
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise Int8CudaError(f"{folder} is damaged: {error}. Save the model again.") from error
     return Parts(model, tokenizer, settings)
-
-
-def check_folder(folder: PathLike) -> None:
-    """Only a folder that holds nothing, or nothing but a saved model, may be replaced."""
-    path = Path(folder)
-    if path.exists() and not path.is_dir():
-        raise Int8CudaError(f"cannot save to {folder}: it is a file. Give a folder's name.")
-    names = {each.name for each in path.iterdir()} if path.exists() else set()
-    if names and (SETTINGS_FILE not in names or not names <= set(_FILES)):
-        raise Int8CudaError(f"cannot save to {folder}: it holds other files. Give a new folder.")
-
-
-def write_parts(parts: Parts, folder: PathLike) -> None:
-    """The folder appears whole, or not at all."""
-    check_folder(folder)
-    target = Path(folder).resolve()
-    try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".", dir=target.parent) as scratch:
-            new, old = Path(scratch, "new"), Path(scratch, "old")
-            new.mkdir()
-            for name, contents in parts.files().items():
-                (new / name).write_bytes(contents)
-            if target.exists():
-                shutil.copymode(target, new)
-                target.rename(old)
-            try:
-                new.rename(target)
-            finally:
-                if old.exists() and not target.exists():
-                    old.rename(target)
-    except OSError as error:
-        raise Int8CudaError(
-            f"cannot save to {folder}: {error.strerror}. Free some space, or save elsewhere."
-        ) from error

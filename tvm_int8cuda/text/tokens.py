@@ -1,7 +1,8 @@
 """From texts to the arrays that the model takes."""
 
 import array
-from collections.abc import Mapping, Sequence
+import json
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,8 +12,8 @@ from ..hub.extras import require
 from ..problems import Arrays
 from ..support.errors import Int8CudaError
 
-Item = str | tuple[str, str]  # a text, or a pair for a cross-encoder
 INPUTS = ("input_ids", "attention_mask", "token_type_ids", "position_ids")
+LEAST_TOKENS = 8
 _CHARACTERS_PER_TOKEN = 10  # more than nearly any text has
 _LONGEST_WORD = 256
 
@@ -22,6 +23,52 @@ class Tokens:
     encodings: list[Any]
     lengths: np.ndarray
     cut: np.ndarray  # whether each was too long
+    are_pairs: bool
+
+
+class _Library:
+    """A tokenizer that cuts at `most` tokens, in any version of the library."""
+
+    def __init__(self, definition: str, most: int, cuts_left: bool) -> None:
+        library = require("tokenizers", "TextModel", "quantize")
+
+        def cutting_at(length: int) -> Any:
+            side = "Left" if cuts_left else "Right"
+            rule = {
+                "direction": side,
+                "max_length": length,
+                "strategy": "LongestFirst",
+                "stride": 0,
+            }
+            settings = json.loads(definition) | {"padding": None, "truncation": rule}
+            try:
+                made = library.Tokenizer.from_str(json.dumps(settings))
+                return made.compile() if hasattr(made, "compile") else made  # since 1.0
+            except Exception as error:  # it raises nothing narrower
+                raise Int8CudaError(
+                    f"tokenizers {library.__version__} cannot read the model's tokenizer: {error}. "
+                    "Install the version that wrote it."
+                ) from error
+
+        own = cutting_at(most)
+        self.encode = getattr(own, "encode_batch_fast", own.encode_batch)
+        self.special = {i for i, x in own.get_added_tokens_decoder().items() if x.special}
+        # Since 1.0 an encoding does not say that it was cut, so only a longer limit tells.
+        self._most, self._longer = most, None
+        if not hasattr(library.Encoding, "overflowing"):
+            self._longer = cutting_at(most + 1)
+
+    def __call__(self, items: list[Any]) -> Tokens:
+        found = self.encode(items)
+        lengths = np.fromiter(map(len, found), np.int64, len(found))
+        cut = lengths == self._most
+        if full := cut.nonzero()[0].tolist():
+            if self._longer is None:
+                cut[full] = [bool(found[i].overflowing) for i in full]
+            else:
+                again = self._longer.encode_batch([items[i] for i in full])
+                cut[full] = [len(each) > self._most for each in again]
+        return Tokens(found, lengths, cut, not isinstance(items[0], str))
 
 
 class Tokenizer:
@@ -30,21 +77,14 @@ class Tokenizer:
     def __init__(
         self, definition: str, most: int, pad_id: int, cuts_left: bool, has_types: bool
     ) -> None:
-        library = require("tokenizers", "TextModel", "quantize")
-        self._tokenizer = library.Tokenizer.from_str(definition)
-        least = self._tokenizer.num_special_tokens_to_add(True) + 2
-        if most < least:
-            raise Int8CudaError(f"max_seq_length is {most}. Give at least {least}.")
-        self._tokenizer.no_padding()
-        self._tokenizer.enable_truncation(most, direction="left" if cuts_left else "right")
-        self.most, self._pad_id, self._cuts_left, self._has_types = (
-            most,
-            pad_id,
-            cuts_left,
-            has_types,
-        )
-        self._types_one_text = has_types and any(self._tokenizer.encode("a").type_ids)
+        self._made_of = definition, most, pad_id, cuts_left, has_types
+        self._library = _Library(definition, most, cuts_left)
+        self._pad_id, self._cuts_left, self._has_types = pad_id, cuts_left, has_types
+        self._types_one_text = has_types and any(self._library.encode(["a"])[0].type_ids)
         self._enough = max(most * _CHARACTERS_PER_TOKEN, 2 * _LONGEST_WORD)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Tokenizer, self._made_of
 
     def _shortened(self, text: str, length: int) -> str:
         """It is cut between words, so its tokens are among the whole text's."""
@@ -56,68 +96,71 @@ class Tokenizer:
         space = text.rfind(" ", length - _LONGEST_WORD, length)
         return text[: space if space >= 0 else length]
 
-    def _encoded(self, texts: list[str], length: int) -> tuple[list[str], list[Any]]:
+    def _of_texts(self, texts: list[str], length: int) -> tuple[list[str], Tokens]:
         """Reads only as much of a long text as it needs, which bounds time and memory."""
         if max(map(len, texts)) <= length:
-            return texts, self._tokenizer.encode_batch_fast(texts)
+            return texts, self._library(texts)
         parts = [self._shortened(text, length) for text in texts]
-        found = self._tokenizer.encode_batch_fast(parts)
+        tokens = self._library(parts)
         for i, text in enumerate(texts):
-            if len(text) > length and not found[i].overflowing:
-                (parts[i],), (found[i],) = self._encoded([text], 4 * length)
-        return parts, found
+            if len(text) > length and not tokens.cut[i]:
+                (parts[i],), more = self._of_texts([text], 4 * length)
+                tokens.encodings[i] = more.encodings[0]
+                tokens.lengths[i], tokens.cut[i] = more.lengths[0], more.cut[0]
+        return parts, tokens
 
-    def _of_pairs(self, pairs: list[Any]) -> list[Any]:
+    def _of_pairs(self, pairs: list[tuple[str, str]]) -> Tokens:
         if long := list({text for pair in pairs for text in pair if len(text) > self._enough}):
-            parts = dict(zip(long, self._encoded(long, self._enough)[0], strict=True))
+            parts = dict(zip(long, self._of_texts(long, self._enough)[0], strict=True))
             pairs = [(parts.get(a, a), parts.get(b, b)) for a, b in pairs]
-        return self._tokenizer.encode_batch_fast(pairs)
+        return self._library(pairs)
 
     def __call__(self, items: list[Any], prompt: str = "") -> Tokens:
         """The items are all texts, or all pairs."""
         try:
-            if isinstance(items[0], str):
-                texts = [prompt + text for text in items] if prompt else items
-                found = self._encoded(texts, self._enough)[1]
-            else:
-                found = self._of_pairs([(prompt + first, second) for first, second in items])
+            if not isinstance(items[0], str):
+                return self._of_pairs([(prompt + first, second) for first, second in items])
+            texts = [prompt + text for text in items] if prompt else items
+            return self._of_texts(texts, self._enough)[1]
         except (TypeError, UnicodeError) as error:
             raise Int8CudaError(
                 "a text is not valid Unicode, as it holds a lone surrogate. Remove that, or "
                 'decode its file with errors="replace".'
             ) from error
-        lengths = np.fromiter(map(len, found), np.int64, len(found))
-        cut = lengths == self.most
-        for i in cut.nonzero()[0].tolist():
-            cut[i] = bool(found[i].overflowing)
-        return Tokens(found, lengths, cut)
 
     def prompt_length(self, prompt: str) -> int:
         """Its tokens and the special ones before it, which some poolings leave out."""
-        ids = self._tokenizer.encode(prompt).ids if prompt else []
-        last = self._tokenizer.get_added_tokens_decoder().get(ids[-1]) if ids else None
-        return len(ids) - bool(last and last.special)
+        ids = self([prompt]).encodings[0].ids if prompt else []
+        return len(ids) - bool(ids and ids[-1] in self._library.special)
 
     def arrays(
-        self, encodings: Sequence[Any], lengths: np.ndarray, width: int, types: Mapping[str, Any]
+        self,
+        tokens: Tokens,
+        types: Mapping[str, Any],
+        rows: np.ndarray | None = None,
+        width: int | None = None,
     ) -> Arrays:
         """Padded on the right. `types` has the NumPy type of each input that the model takes."""
-        real = np.arange(width) < lengths[:, None]
+        rows = np.arange(len(tokens.lengths)) if rows is None else rows
+        encodings = [tokens.encodings[row] for row in rows.tolist()]
+        places = np.arange(width or tokens.lengths[rows].max())
+        real = places < tokens.lengths[rows, None]
         made = {name: np.zeros(real.shape, types[name]) for name in INPUTS if name in types}
         if self._pad_id:
             made["input_ids"].fill(self._pad_id)
         made["attention_mask"][:] = real
-        # An array fills from the lists several times as fast as NumPy does.
-        flat = array.array("I")
-        for encoding in encodings:
-            flat.fromlist(encoding.ids)
-        made["input_ids"][real] = flat
-        is_pair = encodings[0].n_sequences > 1
-        if "token_type_ids" in made and (self._types_one_text or (is_pair and self._has_types)):
-            flat = array.array("I")
-            for encoding in encodings:
-                flat.fromlist(encoding.type_ids)
-            made["token_type_ids"][real] = flat
+        made["input_ids"][real] = _joined(encodings, "ids")
+        has_types = self._has_types if tokens.are_pairs else self._types_one_text
+        if has_types and "token_type_ids" in made:
+            made["token_type_ids"][real] = _joined(encodings, "type_ids")
         if "position_ids" in made:
-            made["position_ids"][:] = np.arange(width)
+            made["position_ids"][:] = places
         return made
+
+
+def _joined(encodings: list[Any], field: str) -> np.ndarray:
+    """An array fills from lists faster than NumPy does, and this holds the GIL."""
+    flat = array.array("I")
+    for encoding in encodings:
+        flat.fromlist(getattr(encoding, field))
+    return np.frombuffer(flat, np.uintc)
