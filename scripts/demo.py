@@ -1,72 +1,55 @@
-"""Embeds a few sentences with the public int8 MiniLM, and then with one that it quantizes itself."""
+"""Goes from a model's name to its vectors, and shows what runs where."""
 
 import sys
+import tempfile
 import time
-
-import numpy as np
-import onnx
+from pathlib import Path
 
 import tvm_int8cuda
-from models import minilm
-from tvm_int8cuda.codegen.plan import Options, make_plan
 from tvm_int8cuda.driver.report_text import summary
-from tvm_int8cuda.driver.verify import run_onnxruntime
-from tvm_int8cuda.problems import Arrays
-from tvm_int8cuda.runtime.benchmark import latency
-from tvm_int8cuda.support.gpu import choose_gpu, devices
+from tvm_int8cuda.support.gpu import devices
 
-SENTENCES = (
+NAME = "Xenova/all-MiniLM-L6-v2"  # it comes with an ONNX file, so the demo needs no PyTorch
+QUESTION = "When does the boat go?"
+SENTENCES = [
     "The ferry leaves the harbour every morning at seven.",
-    "A boat sets off from the port early each day.",
+    "A ship sets off from the port early each day.",
     "Knead the dough until it is smooth, then let it rise.",
     "Eight-bit weights make a model four times smaller.",
-)
+]
 
 
-def embedded(int8: onnx.ModelProto, inputs: Arrays) -> np.ndarray:
-    """Compiles the model, and runs it."""
-    shapes = {name: array.shape for name, array in inputs.items()}
-    gpu = choose_gpu(None, or_default=True)
-    model = tvm_int8cuda.compile(int8, shapes, arch=gpu.name)
-    print(summary(model.inspect()))
-    if devices():
-        hidden = model(inputs)["last_hidden_state"]
-        timing = f"{latency(model, inputs) * 1e6:.0f} us on {devices()[0].name}"
-    else:
-        print("no GPU here: the compiled model cannot run, so its NumPy reference runs instead")
-        plan, start = make_plan(int8, gpu, Options(shapes)), time.perf_counter()
-        hidden = plan.run_reference(inputs)["last_hidden_state"]
-        timing = f"{(time.perf_counter() - start) * 1e3:.0f} ms for the reference on the CPU"
-    print(f"latency at {hidden.shape[0]} x {hidden.shape[1]}: {timing}")
-    return minilm.pooled(hidden, inputs["attention_mask"])
+def show_kernels(model: tvm_int8cuda.TextModel) -> None:
+    """A saved model holds a standard ONNX file, which the rest of the plugin takes."""
+    with tempfile.TemporaryDirectory() as folder:
+        model.save(folder)
+        file, shapes = Path(folder, "model.onnx"), {"input_ids": (32, 128)}
+        if devices():
+            report = tvm_int8cuda.inspect(file, max_shapes=shapes)
+        else:
+            print("\nNo GPU here, so that was the NumPy reference. Compiling for sm_90:")
+            report = tvm_int8cuda.compile(file, max_shapes=shapes, arch="sm_90").inspect()
+    print(summary(report))
 
 
-def in_onnxruntime(model: onnx.ModelProto, inputs: Arrays) -> np.ndarray:
-    hidden = run_onnxruntime(model, inputs, set())["last_hidden_state"]
-    return minilm.pooled(hidden, inputs["attention_mask"])
-
-
-def show(columns: dict[str, np.ndarray]) -> None:
-    print("\n" + "  ".join(columns))
-    for row, sentence in enumerate(SENTENCES):
-        cells = (f"{values[row]:{len(title)}.4f}" for title, values in columns.items())
-        print(*cells, sentence, sep="  ")
+def show_speed(model: tvm_int8cuda.TextModel) -> None:
+    texts = SENTENCES * 10_000
+    model.warm_up()
+    start = time.perf_counter()
+    model.encode(texts)
+    rate = len(texts) / (time.perf_counter() - start)
+    print(f"\n{rate:,.0f} texts a second on {devices()[0].name}, from strings to vectors")
 
 
 def main() -> None:
-    path, tokenizer = minilm.fetch()
-    inputs, int8 = minilm.tokenize(tokenizer, SENTENCES), onnx.load(path)
-    print(f"1. compiling the int8 file of {minilm.REPOSITORY}")
-    public = embedded(int8, inputs)
-    agreement = np.sum(public * in_onnxruntime(int8, inputs), 1)
-    show({"cosine to onnxruntime": agreement, "to the first sentence": public @ public[0]})
-
-    print("\n2. quantizing its float file, with no samples, and compiling that")
-    floats = onnx.load(minilm.fetch("model.onnx")[0])
-    ours, exact = embedded(tvm_int8cuda.quantize(floats), inputs), in_onnxruntime(floats, inputs)
-    show(
-        {"cosine to float": np.sum(ours * exact, 1), "the public file's": np.sum(public * exact, 1)}
-    )
+    model = tvm_int8cuda.TextModel(NAME, device="cuda" if devices() else "cpu")
+    (scores,) = model.similarity(model.encode(QUESTION), model.encode(SENTENCES))
+    print(f"\n{QUESTION}")
+    for score, sentence in sorted(zip(scores, SENTENCES, strict=True), reverse=True):
+        print(f"{score:6.2f}  {sentence}")
+    if devices():
+        show_speed(model)
+    show_kernels(model)
 
 
 if __name__ == "__main__":
