@@ -93,6 +93,14 @@ def test_an_integer_that_may_wrap_has_the_range_of_its_type():
     assert Intervals().of(add(x, 28)) == (-128, 127)
 
 
+def test_turning_each_block_of_a_row_keeps_its_length():
+    normal = ops.layer_norm(X, ops.const(1, "float32"), ops.const(0, "float32"), 1e-5)
+    blocks = ops.matmul(
+        ops.reshape(normal, (16, 2)), ops.const([[0.6, 0.8], [-0.8, 0.6]], "float32")
+    )
+    assert Lengths().length(ops.reshape(blocks, X.shape)) == pytest.approx(8**0.5)
+
+
 @pytest.mark.parametrize("seed", range(24))
 def test_bounds_hold_for_every_tensor_of_a_drawn_graph(seed):
     kinds = encoders.encoder, encoders.encoder, tokens.blocks, lookalikes.padding

@@ -138,6 +138,11 @@ class Lengths(Intervals):
             if found := Digit("", extent, dims.product(node.shape[axis + 1 :])).within(x.shape):
                 return self.length(x, found[0])
             count = dims.divide(extent, x.shape[-1]) if is_last else None
+            if count and x.op == "matmul" and x.inputs[0].shape == x.shape:
+                blocks, matrix = x.inputs  # each block of a row times one matrix, as in a rotation
+                if matrix.is_constant and matrix.rank == 2:
+                    before = self.length(ops.reshape(blocks, node.shape))
+                    return _times(before, _spectral_norm(matrix.value.astype("float64")))
             return self.length(x) * math.sqrt(dims.largest(count)) if count else math.inf
         if node.op == "slice":
             return self.length(x, axis)
