@@ -10,6 +10,7 @@ import pytest
 from onnx import numpy_helper
 from tokenizers import Tokenizer, models, pre_tokenizers
 
+from python_tests.onnx_builder import Builder
 from python_tests.quantizer.float_models import (
     VOCABULARY,
     images,
@@ -32,7 +33,9 @@ def run(tmp_path, monkeypatch, capsys):
     onnx.save(residual_network(), "image.onnx")
     np.savez("text.npz", **sentences(12))
     Path("lines.txt").write_text("\n".join(LINES))
-    tokenizer = Tokenizer(models.WordLevel({f"w{i}": i for i in range(VOCABULARY + 9)}, "w1"))
+    tokenizer = Tokenizer(
+        models.WordLevel({f"w{i}": i for i in range(VOCABULARY + 9)}, unk_token="w1")
+    )
     tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
     tokenizer.save("tokenizer.json")
 
@@ -133,3 +136,51 @@ def test_a_ruined_layer_is_found_and_fails(scales, run):
 def test_against_the_wrong_file(options, phrase, run):
     run("quantize text.onnx -o out.onnx")
     assert phrase in run(f"{VERIFY} {options}", status=1)
+
+
+def _detector(rounded):
+    """Boxes in pixels and scores from 0 to 1, in one output."""
+    b = Builder()
+    x = b.input(b.normal(4, 16, 8, 8), "image", ["batch"])
+    y = b.Sigmoid(b.Reshape(b.Conv(x, b.normal(8, 16, 1, 1, size=0.25)), [0, 8, 64]))
+    y = b.Mul(y, np.repeat(np.float32([[640], [1]]), 4, 0))
+    return b, b.fake_quantize(y, 2.51, np.uint8(0)) if rounded else y
+
+
+def _reranker(rounded):
+    b = Builder()
+    y = b.Add(
+        b.MatMul(b.input(b.normal(20, 16), "x", ["batch"]), b.normal(16, 1, size=0.04)), -11.0
+    )
+    return b, b.fake_quantize(y, 5.5) if rounded else y
+
+
+@pytest.mark.parametrize("inputs", ["--inputs in.npz", "--shapes batch=2"])
+@pytest.mark.parametrize(
+    ("build", "phrase"), [(_detector, "4 to 7 of 8"), (_reranker, "rank corr")]
+)
+def test_ruin_that_the_plain_cosine_hides(build, phrase, inputs, run):
+    for name, rounded in ("float.onnx", False), ("ruined.onnx", True):
+        b, y = build(rounded)
+        b.nodes.append(onnx.helper.make_node("Identity", [y], ["y"]))
+        onnx.save(b.model("y"), name)
+    np.savez("in.npz", **b.feeds)
+    text = run(f"verify ruined.onnx --device cpu {inputs} --against float.onnx", status=1)
+    assert phrase in text
+    assert "below 0.98" in text
+
+
+def test_a_file_that_misses_the_bar_is_not_written(run):
+    b = Builder()
+    x = b.Add(b.input(b.normal(40, 32), "x", ["batch"]), 500.0)  # all that varies is rounded away
+    onnx.save(b.model(b.MatMul(x, b.normal(32, 32))), "offset.onnx")
+    np.savez("in.npz", **b.feeds)
+    command = "quantize offset.onnx -o out.onnx --samples in.npz --scales static"
+    assert "nothing was written" in run(command, status=1)
+    assert not Path("out.onnx").exists()
+    assert "too alike" in run(f"{command} --min-cosine 1e-6")
+
+
+def test_a_classifier_gets_its_share_of_equal_answers(run):
+    np.savez("images.npz", **images(40))
+    assert "equal top answers" in run("quantize image.onnx -o out.onnx --samples images.npz")

@@ -1,7 +1,7 @@
 """Running ONNX models in onnxruntime on the CPU, with exact integer arithmetic."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -50,8 +50,13 @@ def _with_angles_per_sample(model: onnx.ModelProto) -> onnx.ModelProto:
     return ir.to_proto(NameFixPass()(edited).model)
 
 
-def onnxruntime_session(model: onnx.ModelProto, external: dict[str, Any] | None = None) -> Any:
-    """`external` has an OrtValue for each of the model's external tensors, and must outlive it."""
+def onnxruntime_session(
+    model: onnx.ModelProto, external: dict[str, Any] | None = None, disabled: Sequence[str] = ()
+) -> Any:
+    """`external` has an OrtValue for each of the model's external tensors, and must outlive it.
+
+    `disabled` names optimizers.
+    """
     ort = import_onnxruntime()
     options = ort.SessionOptions()
     options.log_severity_level = 4
@@ -68,7 +73,9 @@ def onnxruntime_session(model: onnx.ModelProto, external: dict[str, Any] | None 
     faulty = ["TransposeOptimizer", "TransposeOptimizer_CPUExecutionProvider"]
     # patch_onnxruntime leaves subclasses alone.
     own = type("Session", (ort.InferenceSession,), {"__module__": __name__})
-    return own(serialized, options, ["CPUExecutionProvider"], disabled_optimizers=faulty)
+    return own(
+        serialized, options, ["CPUExecutionProvider"], disabled_optimizers=[*faulty, *disabled]
+    )
 
 
 def run_onnxruntime(model: onnx.ModelProto, inputs: Arrays, also: set[str]) -> Arrays:

@@ -17,7 +17,7 @@ from .samples.layout import Sample, without_padding
 MIN_COSINE = 0.98
 # Made-up inputs may barely move an output that real ones move a lot. So it is taken to vary by this
 # share of its size, at least.
-MADE_UP_SPREAD = 0.1
+MADE_UP_SPREAD = 0.05
 _NO_BAR = 0.01  # a cosine near 0 is chance, so a bar below this takes any
 _MOST_VALUES = 2**20  # of an output for one sample. Beyond that, only some positions are compared.
 _AFTER_HEAD = (

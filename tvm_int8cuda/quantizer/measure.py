@@ -19,6 +19,7 @@ _ALIKE, _SAME = 0.02, 0.001
 # A part is quiet if it is this much quieter than all the rest, or is most of the output and this much
 # quieter than the loudest.
 _GAP, _MAJORITY_GAP, _SILENT = 6, 16, 1e-6
+_LOUD_ROW = 8  # times the median row
 _FILL = -5e3  # masks leave values below this
 
 
@@ -61,6 +62,8 @@ def _dots(x: np.ndarray, y: np.ndarray) -> np.ndarray:
 def _cosine(x: np.ndarray, y: np.ndarray, owners: np.ndarray, floor: float) -> Agreement:
     """`owners` has each row's sample. A row of `y` is taken to have `floor` as its least energy."""
     both, mine, theirs = _dots(x, y), _dots(x, x), _dots(y, y)
+    if floor and 4 * x.var(0).sum() < y.var(0).sum():  # the floor excuses noise, and not this
+        floor = 0
     shared = max(floor - theirs.mean(), 0) + 1e-150
     both, mine, theirs = both + shared, mine + shared, theirs + shared
     # A cosine alone would not see that all values have shrunk or grown.
@@ -118,7 +121,11 @@ def _centred_cosine(
     seen = np.concatenate([want, others]) if len(others) else want
     has_fills = bool(np.any(want > _FILL / 5))
     counted = np.isfinite(seen) & ((seen > _FILL) | (not has_fills))
-    mean = np.sum(seen, 0, "float64", where=counted) / np.maximum(counted.sum(0), 1)
+    # A very loud row, such as a first token, would leave all others with its opposite in common.
+    sizes = _dots(*[np.where(counted, seen, 0)] * 2)
+    is_usual = sizes <= (_LOUD_ROW**2 * np.median(sizes) or np.inf)
+    weighed = counted & np.expand_dims(is_usual, tuple(range(1, seen.ndim)))
+    mean = np.sum(seen, 0, "float64", where=weighed) / np.maximum(weighed.sum(0), 1)
     seen = np.where(counted, seen, mean := mean.astype("float32"))
     is_alike = ~counted[: len(want)] & np.isclose(have, want, 1e-2, equal_nan=True)
     if not np.isfinite(have := np.where(is_alike, mean, have)).all():

@@ -1,7 +1,7 @@
 """Running a network in onnxruntime."""
 
 import copy
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import numpy as np
 import onnx
@@ -34,7 +34,12 @@ class Session:
     products cannot be, as it would then saturate.
     """
 
-    def __init__(self, model: onnx.ModelProto, weights: Mapping[str, ir.TensorProtocol]) -> None:
+    def __init__(
+        self,
+        model: onnx.ModelProto,
+        weights: Mapping[str, ir.TensorProtocol],
+        disabled: Sequence[str] = (),
+    ) -> None:
         wrap = import_onnxruntime().OrtValue.ortvalue_from_numpy
         self._names = [value.name for value in model.graph.output]
         arrays = {name: np.require(x.numpy(), requirements="CA") for name, x in weights.items()}
@@ -47,7 +52,7 @@ class Session:
             _as_inputs(model := copy.deepcopy(model), self._fed)
         with explained("the model"):
             self._weights = {name: wrap(x) for name, x in arrays.items()}
-            self._session = onnxruntime_session(model, self._weights)
+            self._session = onnxruntime_session(model, self._weights, disabled)
 
     def __call__(self, feed: Arrays) -> Arrays:
         with explained("the model on a sample. Check that the samples suit this model"):
@@ -59,9 +64,10 @@ def _brought_out(net: Network, x: ir.Value) -> ir.Value:
     while x.graph is not net.graph:
         choice = next(node for node in net.nodes() if x.graph in branches_of(node))
         for branch in branches_of(choice):
-            source = x if branch is x.graph else net.constant(np.zeros(0, "float32"), x.name)
             result = ir.Value(name=net.unique_name(x.name), type=ir.TensorType(ir.DataType.FLOAT))
-            branch.append(ir.node("Identity", [source], outputs=[result]))
+            empty = {"value": ir.Tensor(np.zeros(0, "float32"))}
+            parts = ("Identity", [x], {}) if branch is x.graph else ("Constant", [], empty)
+            branch.append(ir.node(*parts, outputs=[result], name=result.name))
             branch.outputs.append(result)
         choice.resize_outputs(len(choice.outputs) + 1)
         choice.outputs[-1].name = net.unique_name(x.name)
@@ -91,7 +97,9 @@ class Runner:
             self._names |= {name: _brought_out(net, net.values[name]).name for name in extra}
         model, weights = without_weights(net)
         model.graph.output.extend(onnx.ValueInfoProto(name=self._names[name]) for name in extra)
-        self._session = Session(model, weights)
+        # It fails to inline an If within an If that has been given more results.
+        in_branch = any(name != output for name, output in self._names.items())
+        self._session = Session(model, weights, ["ConstantFolding"] * in_branch)
 
     def __call__(self, feed: Arrays) -> Arrays:
         values = self._session(feed)

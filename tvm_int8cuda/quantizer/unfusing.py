@@ -70,6 +70,26 @@ def _split_activation(net: Network, node: ir.Node) -> None:
     node.attributes.update(kept)
 
 
+def _has_starts(net: Network, mask: ir.Value) -> bool:
+    """Whether it may be a vector of ends and then starts, which is twice as long as the batch."""
+    batches = [x.shape[0] for x in net.graph.inputs if x is not mask and x.shape]
+    return mask.shape is not None and len(mask.shape) == 1 and mask.shape[0] not in batches
+
+
+def _as_key_mask(net: Network, bounds: ir.Value, x: ir.Value) -> ir.Value:
+    """With no starts, they are taken as 0."""
+    add, zero = partial(net.add, stem=bounds.name), np.array([0])
+    batch, length = (add("Gather", [add("Shape", [x]), np.array(i)]) for i in ([0], 1))
+    bounds = add("Cast", [bounds], to=ir.DataType.INT64)
+    bounds = add("Concat", [bounds, add("Mul", [bounds, zero])], axis=0)
+    bounds = add("Unsqueeze", [bounds, np.array([1])])
+    ends = add("Slice", [bounds, zero, batch])
+    starts = add("Slice", [bounds, batch, add("Add", [batch, batch])])
+    keys = add("Range", [np.array(0), length, np.array(1)])
+    keep = add("And", [add("Less", [keys, ends]), add("GreaterOrEqual", [keys, starts])])
+    return add("Cast", [keep], to=ir.DataType.INT32)
+
+
 def _split_attention(net: Network, node: ir.Node) -> None:
     """Attention is three products, and then MultiHeadAttention."""
     x, weights, bias, mask, past, scores_bias = (_optional(node, place) for place in range(6))
@@ -86,6 +106,8 @@ def _split_attention(net: Network, node: ir.Node) -> None:
         own = partial(np.take, indices=range(end - width, end), axis=-1)
         y = net.add("MatMul", [x, net.derived(weights, own, part, (rows, width))], f"{stem}/{part}")
         qkv.append(net.add("Add", [y, own(array_of(bias))], f"{stem}/{part}") if bias else y)
+    if mask and _has_starts(net, mask):
+        mask = _as_key_mask(net, mask, x)
     node.op_type = "MultiHeadAttention"
     node.resize_outputs(1)
     node.resize_inputs(6)

@@ -113,7 +113,7 @@ class Feeder:
             )
             head, axes = next(feeds), dict.fromkeys(self._shapes, 0)
             fits = not any(_misfits(x.shape, self._shapes[name]) for name, x in head.items())
-            batch = self.layout.batch_of(head) if fits and not step else None
+            batch = self.layout.batch_of(head, axes) if fits and not step else None
             if fits and (step or (batch and batch.inputs == axes)):
                 for feed in itertools.chain([head], feeds):
                     yield from self._unstacked(feed)

@@ -177,16 +177,18 @@ class Layout:
                 return None
         return Batch(axes, found) if has_moved else None
 
-    def batch_of(self, feed: Arrays) -> Batch | None:
-        """None if the feed is a single sample."""
+    def batch_of(self, feed: Arrays, only: Mapping[str, int] | None = None) -> Batch | None:
+        """None if the feed is a single sample. With `only`, no other axes are tried."""
         key = tuple(tuple(size > 1 for size in x.shape) for x in feed.values())
         known = self._batches.get(key)
         is_stale = known and len({feed[n].shape[axis] for n, axis in known.inputs.items()}) > 1
         if key not in self._batches or is_stale:
             guesses = sorted(self._guesses(feed), key=lambda axes: not self.is_free(axes))
-            found = (self.as_batch(feed, axes) for axes in guesses)
-            self._batches[key] = next(filter(None, found), None)
-        return self._batches[key]
+            tried = (self.as_batch(feed, axes) for axes in guesses if only in (None, axes))
+            if not (known := next(filter(None, tried), None)) and only:
+                return None
+            self._batches[key] = known
+        return known
 
     def _effect(self, feed: Arrays, name: str, changed: np.ndarray, on_itself: bool) -> float:
         """How far the outputs move when the other inputs change at some of the mask's positions."""

@@ -14,7 +14,7 @@ MOST_CHARACTERS = 2**16  # of a text. No model takes that many.
 _LOOKED_AT = 8  # lines, to tell the file's kind
 _TABLES = {".csv": "CSV", ".tsv": "TSV", ".jsonl": "JSONL", ".ndjson": "JSONL", ".json": "JSON"}
 _JSON = re.compile(r'\[?\s*\{\s*"[^"]*"\s*:|\["|[\[{]$')
-_CSV_HEADER = re.compile(r'("?[\w.-]*"?[,;])+"?[A-Za-z_][\w.-]*"?')
+_CSV_HEADER = re.compile(r'("?[\w .-]{0,32}"?[,;](?! ))+"?[A-Za-z_][\w .-]{0,32}"?')
 
 
 def _fields(file: TextIO) -> Iterator[list[str]]:
