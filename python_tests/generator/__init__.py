@@ -10,7 +10,7 @@ The tests run a few hundred seeds, and long_run.py runs thousands.
 
 import math
 
-from python_tests.generator import encoders, images, operators, quantized, tokens
+from python_tests.generator import encoders, images, operators, quantized, scales, tokens
 from python_tests.generator.case import MODES, Case
 
 # A kind that is listed twice is drawn twice as often.
@@ -23,6 +23,7 @@ LAYERS = (
     *(quantized.dense, quantized.batched, quantized.integer, quantized.convolution),
     *(quantized.attention, quantized.dense, quantized.norm, quantized.convolution, quantized.ties),
 )
+SCALES = (scales.badly_scaled, scales.badly_scaled)
 
 
 def draw(seed, kinds=NETWORKS + LAYERS, modes=MODES):

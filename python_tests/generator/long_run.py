@@ -20,7 +20,7 @@ from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
-from python_tests.generator import LAYERS, NETWORKS, draw
+from python_tests.generator import LAYERS, NETWORKS, SCALES, draw
 from python_tests.generator.case import MODES
 from python_tests.generator.lookalikes import LOOKALIKES
 from python_tests.generator.together import faults, side_by_side
@@ -28,7 +28,7 @@ from tvm_int8cuda.codegen.plan import Options, Plan, make_plan
 from tvm_int8cuda.driver.compile import compile_plan
 from tvm_int8cuda.support.gpu import Gpu
 
-KINDS = NETWORKS + LAYERS + LOOKALIKES
+KINDS = NETWORKS + LAYERS + LOOKALIKES + SCALES
 REPORT_EVERY = 200  # graphs
 
 

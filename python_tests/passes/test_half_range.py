@@ -6,22 +6,34 @@ import pytest
 from onnx.reference import ReferenceEvaluator
 
 import tvm_int8cuda
+from python_tests.generator import scales
+from python_tests.generator.case import USUAL, Case, Mode
 from python_tests.onnx_builder import Builder, encoder
 from tvm_int8cuda import Int8CudaError
 from tvm_int8cuda.codegen.plan import Options, make_plan
+from tvm_int8cuda.problems import Product
 from tvm_int8cuda.support.gpu import Gpu
 
 
-def feed_forward(gain=1.0, inputs=1.0, bias=True):
+def dynamic_layer(b, x, factor, convolves, bias=0.0):
+    """Of 8 rows or pixels. Only a convolution's unbounded result is stored in fp16."""
+    x = b.Reshape(x, [8, 64, 1, 1]) if convolves else x
+    values, scale, zero = b.DynamicQuantizeLinear(x, outputs=3)
+    if convolves:
+        sums = b.ConvInteger(values, b.bytes((64, 64, 1, 1), "int8"), zero)
+    else:
+        sums = b.MatMulInteger(values, b.bytes((64, 64), "int8"), zero)
+    floats = b.Mul(b.Cast(sums, to=onnx.TensorProto.FLOAT), b.Mul(scale, factor / 74 / 8))
+    if bias:
+        floats = b.Add(floats, b.normal(*((64, 1, 1) if convolves else (64,)), size=bias))
+    return floats
+
+
+def feed_forward(gain=1.0, inputs=1.0, bias=True, convolves=True):
     """Two dynamically quantized layers. The tensor between them is about gain * inputs."""
     b = Builder()
-    x = b.input(b.normal(8, 64, size=inputs))
-    for factor in (gain, 1 / gain):
-        values, scale, zero = b.DynamicQuantizeLinear(x, outputs=3)
-        sums = b.MatMulInteger(values, b.bytes((64, 64), "int8"), zero)
-        x = b.Mul(b.Cast(sums, to=onnx.TensorProto.FLOAT), b.Mul(scale, factor / 74 / 8))
-        x = b.Add(x, b.normal(64, size=0.1 * gain)) if bias and factor == gain else x
-    return b.model(x), b.feeds
+    x = dynamic_layer(b, b.input(b.normal(8, 64, size=inputs)), gain, convolves, 0.1 * gain * bias)
+    return b.model(b.Reshape(dynamic_layer(b, x, 1 / gain, convolves), [8, 64])), b.feeds
 
 
 def stored_types(plan):
@@ -40,6 +52,7 @@ def check(run, model, feeds):
         {"gain": 1e-7},
         {"inputs": 1e-7, "bias": False},
         {"inputs": 1e6, "bias": False},
+        {"inputs": 1e6, "convolves": False},
     ],
     ids=str,
 )
@@ -50,6 +63,36 @@ def test_what_may_not_suit_fp16_stays_in_fp32(how):
     check(plan.run_reference, model, feeds)
 
 
+@pytest.mark.parametrize("form", scales.FORMS, ids=lambda form: form.__name__)
+def test_badly_scaled_graphs_keep_their_digits(form):
+    for case in (Case(seed, form, Mode("fp16", (USUAL,))) for seed in range(24)):
+        plan = make_plan(case.model, Gpu(90), Options(**case.options))
+        case.check(plan.run_reference(case.feeds))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("form", scales.FORMS, ids=lambda form: form.__name__)
+def test_badly_scaled_graphs_keep_their_digits_on_the_gpu(form):
+    case = Case(0, form, Mode("fp16", (USUAL,)))
+    case.check(tvm_int8cuda.compile(case.model, **case.options)(**case.feeds))
+
+
+@pytest.mark.parametrize(("size", "offset"), [(1, 0), (1, 2000), (1e-8, 0), (70, 128)])
+def test_a_stem_that_passes_offsets_on_is_in_fp16_and_right_for_any_image(size, offset):
+    b = Builder()
+    x = b.input(offset + b.normal(2, 3, 16, 16, size=size))
+    for channels, side in ((3, 4), (32, 2)):
+        filters = b.normal(32, channels, side, side, size=channels**-0.5 / side)
+        x = b.Gelu(b.Conv(x, filters, b.normal(32, size=0.1), strides=[side, side]))
+    normal = b.LayerNormalization(b.Transpose(x, perm=[0, 2, 3, 1]), np.ones(32, "float32"))
+    model = b.model(normal, b.QuantizeLinear(b.normal(2), 0.1))
+    plan = make_plan(model, Gpu(90), Options())
+    products = [c.problem for c in plan.choices if isinstance(c.problem, Product)]
+    assert [(p.a_dtype, p.epilogue.out_dtype) for p in products] == [("float16", "float16")] * 2
+    want, _ = ReferenceEvaluator(model).run(None, b.feeds)
+    np.testing.assert_allclose(plan.run_reference(b.feeds)[normal], want, atol=0.01)
+
+
 def test_a_usual_encoder_is_in_fp16_up_to_its_output():
     plan = make_plan(encoder(dynamic=True)[0], Gpu(90), Options(shapes="batch=2,seq=9"))
     wide = [
@@ -58,7 +101,7 @@ def test_a_usual_encoder_is_in_fp16_up_to_its_output():
     assert len(wide) == 1
 
 
-def test_an_overflow_that_the_weights_do_not_predict_is_an_error():
+def test_an_overflow_in_a_stem_is_an_error():
     model, feeds = feed_forward(inputs=1e6)
     with pytest.raises(Int8CudaError, match="--float fp32"):
         make_plan(model, Gpu(90), Options()).run_reference(feeds)
@@ -69,9 +112,7 @@ def test_an_overflow_that_the_weights_do_not_predict_is_an_error():
 @pytest.mark.parametrize("sign", [1, -1])
 def test_a_product_that_gathers_no_range_reports_an_overflow(sign):
     b = Builder()
-    values, scale, zero = b.DynamicQuantizeLinear(b.input(b.normal(8, 64)), outputs=3)
-    sums = b.MatMulInteger(values, b.bytes((64, 64), "int8"), zero)
-    product = b.Mul(b.Cast(sums, to=onnx.TensorProto.FLOAT), b.Mul(scale, 1 / 600))
+    product = b.Reshape(dynamic_layer(b, b.input(b.normal(8, 64)), 1.0, convolves=True), [8, 64])
     model = b.model(b.LayerNormalization(b.Add(product, b.normal(64)), b.normal(64), b.normal(64)))
     compiled = tvm_int8cuda.compile(model)
     assert any(k["problem"].endswith("> float16") for k in compiled.inspect()["kernels"])

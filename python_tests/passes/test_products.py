@@ -30,7 +30,12 @@ def products(b, output, error=2e-3, **options):
 def test_int8_weights_alone_get_float_kernels_with_epilogues(floats, dtype, error):
     b = Builder()
     x = b.input(b.normal(2, 5, 32))
-    y = b.Add(b.dense(b.Gelu(b.dense(x, 32, 64)), 64, 32), x)
+    y = b.Add(
+        b.dense(
+            b.Gelu(b.dense(b.LayerNormalization(x, b.normal(32), b.normal(32)), 32, 64)), 64, 32
+        ),
+        x,
+    )
     up, down = products(b, y, error, float=floats, backends="cublas")
     assert (up.a_dtype, up.epilogue.steps, up.epilogue.out_dtype) == (dtype, ("gelu",), dtype)
     assert (down.b_dtype, down.epilogue.steps) == (dtype, ("residual",))

@@ -11,6 +11,7 @@ import numpy as np
 
 from ..support import dims
 from ..support.dims import Dim, Shape
+from .magnitude import Magnitude
 
 VIEWS = ("reshape", "transpose")
 
@@ -32,14 +33,6 @@ class Packing(NamedTuple):
 
     mask: str  # the input that is 0 at padded positions
     is_visible: bool  # an output may have zeros where the model computes something
-
-
-class Magnitude(NamedTuple):
-    """A guess at the size of a tensor's values: see passes/precision/magnitudes.py."""
-
-    least: float  # their root mean square if the model's float inputs are near 0
-    usual: float  # the same if those are about 1
-    peak: float  # the same for the channel with the largest values
 
 
 @dataclass(eq=False, repr=False)

@@ -112,7 +112,10 @@ def fold(node: Node) -> Node | None:
 
 def make(op: str, inputs: Sequence[Node], shape: Sequence[Dim], dtype: str, **attrs: Any) -> Node:
     node = Node(op, tuple(inputs), tuple(shape), dtype, attrs)
-    return fold(node) or node
+    folded = fold(node)
+    if folded and op == "reshape":
+        folded.magnitude = inputs[0].magnitude
+    return folded or node
 
 
 def broadcast_shape(*shapes: Shape) -> Shape:

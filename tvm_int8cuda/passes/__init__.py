@@ -30,9 +30,9 @@ from .images.read_parts import read_parts
 from .images.unsign_padded_images import unsign_padded_images
 from .padding.score_limit import limit_scores
 from .padding.skip_padding import skip_padding
-from .precision.magnitudes import guess_magnitudes
 from .precision.narrow_floats import narrow_floats
 from .precision.shorten_roundings import shorten_roundings
+from .precision.tolerances import find_tolerances
 from .products.fuse_products import fuse_products
 from .products.join_tails import join_tails
 from .rows.fuse_norms import fuse_norms
@@ -69,7 +69,7 @@ def _prepare(run: Callable[..., None], half: bool) -> None:
     run(hoist_past_moves)
     run(merge_groups)
     if half:
-        run(guess_magnitudes)
+        run(find_tolerances)
     run(unsign_padded_images)
     run(limit_scores)
 

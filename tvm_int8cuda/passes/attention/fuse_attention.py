@@ -16,7 +16,7 @@ from ...support.dims import Shape
 from ..canonical.find_integer_products import describe
 from ..canonical.simplify import simplify
 from ..match import FLOAT_TYPES, is_same_matrix, is_zero, scaled, static_params
-from ..precision.magnitudes import fits_half
+from ..precision.tolerances import fits_half
 from .masks import sort_masks
 from .operands import OperandReader, Part, by_token, head_count, without_gain
 from .relative_terms import relative_terms
@@ -174,7 +174,9 @@ def _check_fp16(half: bool, softmax: Node, scores: Scores, qkv: list[Node]) -> N
     if softmax.dtype != "float16" and not half:
         raise UnfusableError("the fused kernel would compute it in fp16, and --float is fp32")
     if not all(x.dtype == "float16" or fits_half(x) for x in qkv):
-        raise UnfusableError("Q, K or V may be too large or too small for fp16")
+        raise UnfusableError(
+            "Q, K or V may be too large or too small for fp16, or have too large an offset"
+        )
 
 
 def _fuse(

@@ -22,7 +22,7 @@ from ...support import dims
 from ...support.dims import Shape
 from ..canonical.find_layer_norm import NORMS
 from ..match import FLOAT_TYPES, scaled, static_params
-from ..precision.magnitudes import fits_half
+from ..precision.tolerances import fits_half
 from .find_rotation import Order, Rotation, RotationFinder, by_head
 from .scores import Rounding
 from .strided_reads import Run, Strides, axis_of, is_move, strides_through
@@ -351,7 +351,7 @@ def without_gain(part: Part) -> tuple[Part, float]:
         return part, 1.0
     rounded = [i for i, scaling in enumerate(part.scalings) if static_params(scaling)]
     kept = rounded[-1] + 1 if rounded else 0
-    if kept == len(part.scalings):
+    if kept == len(part.scalings) or not fits_half(_replayed(part.source, part.scalings[:kept])):
         return part, 1.0
     return replace(part, scalings=part.scalings[:kept], origin=None), _gain(part.scalings[kept:])
 

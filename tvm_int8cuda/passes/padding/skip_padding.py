@@ -129,7 +129,9 @@ class _Packer:
             if node in region.nodes and node.op == "kernel":
                 self.calls[node] = self._call(node)
                 outputs = self.calls[node].outputs()
-                self.new |= {old: outputs[old.attrs["name"]] for old in region.graph.users(node)}
+                for old in region.graph.users(node):
+                    self.new[old] = outputs[old.attrs["name"]]
+                    self.new[old].magnitude = old.magnitude
             elif node in region.nodes:
                 pairs = zip(node.inputs, region.row_operands(node) or (), strict=True)
                 inputs = tuple(self._operand(x, is_row) for x, is_row in pairs)

@@ -2,15 +2,13 @@
 
 from dataclasses import replace
 
-import numpy as np
-
 from ...graph import ops
 from ...graph.ir import Graph, Node
 from ...graph.kernels import KernelCall, base
 from ...problems import Attention, Norm, Problem, Product, Program, QuantizeRows
 from ...problems.kinds.quantize import FlatProblem
 from ...strategy.selection import Strategy
-from .magnitudes import surely_fits_half
+from .tolerances import surely_fits_half
 
 _WORTH_NARROWING = 2**18  # bytes that a generated kernel reads or writes
 
@@ -80,14 +78,10 @@ def narrow_floats(graph: Graph, strategy: Strategy) -> None:
         # Past the live rows of a packed tensor lies garbage, which would pass for an overflow.
         if generated and (tensor.is_constant or (graph.packing and tensor.inputs[0] in generated)):
             continue
-        if tensor.op == "output" and not surely_fits_half(tensor):
+        if not surely_fits_half(tensor):
             continue
         if tensor.is_constant:
-            narrow = ops.const(tensor.value, "float16").value
-            # A table whose values fp16 cannot hold, large or small, stays as it is.
-            if not 1e-3 < np.abs(narrow).max() < np.inf:
-                continue
-            tensor.attrs["value"] = narrow
+            tensor.attrs["value"] = ops.const(tensor.value, "float16").value
         for kernel, problem in changes.items():
             kernel.attrs["problem"] = problem
         views = [tensor]

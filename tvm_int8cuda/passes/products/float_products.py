@@ -7,26 +7,22 @@ from ...graph.ir import Graph, Node
 from ...support import dims
 from ..canonical.find_integer_products import describe
 from ..match import peel_views
-from ..precision.magnitudes import fits_half
+from ..precision.forms import depth
+from ..precision.tolerances import fits_half
 
 # A shorter sum gains nothing from tensor cores, and may be exact arithmetic on positions.
 _SHORTEST_HALF_SUM = 16
 
 
-def _depth(product: Node) -> int:
-    a, b = product.inputs
-    return dims.largest(dims.product(b.shape[1:]) if product.op == "conv" else a.shape[-1])
-
-
 def _precision(graph: Graph, product: Node) -> str:
     a, b = product.inputs
-    if product.dtype == "float16" or not graph.narrows or _depth(product) < _SHORTEST_HALF_SUM:
+    if product.dtype == "float16" or not graph.narrows or depth(product) < _SHORTEST_HALF_SUM:
         return product.dtype
     if fits_half(a) and (b.is_constant or fits_half(b)):
         return "float16"
     graph.notes.append(
-        f"{describe(product)} is multiplied in fp32, which is slow: an operand may not suit fp16. "
-        "Quantize it, or bring its input nearer to 1."
+        f"{describe(product)} is multiplied in fp32, which is slow: fp16 may lose what matters in "
+        "an operand. Quantize it, or normalize its input in the model."
     )
     return "float32"
 
@@ -47,9 +43,9 @@ def float_operands(graph: Graph, product: Node, a: Node, b: Node) -> tuple[Node,
     """
     dtype, factors = _precision(graph, product), np.ones(1)
     if b.is_constant and b.dtype != dtype:
-        # Each column's largest weight goes near 1, so that no weights are out of fp16's range.
-        weights = b.value.reshape(-1, dims.largest(product.shape[-1]), _depth(product))
-        exponents = np.frexp(np.abs(weights).max((0, 2), initial=0))[1]
+        # Each column's largest weight goes near the top of fp16's range, so that few are below it.
+        weights = b.value.reshape(-1, dims.largest(product.shape[-1]), depth(product))
+        exponents = np.frexp(np.abs(weights).max((0, 2), initial=0))[1] - 14
         b = ops.const(np.ldexp(weights, -exponents[:, None]).reshape(b.value.shape))
         factors = np.ldexp(1.0, exponents)
     return _converted(graph, a, dtype), _converted(graph, b, dtype), factors

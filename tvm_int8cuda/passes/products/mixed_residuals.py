@@ -12,7 +12,7 @@ from ...problems import Gemm
 from ...problems.epilogue import MIX_BLOCK
 from ...strategy.selection import Strategy
 from ..match import stored_form
-from ..precision.magnitudes import surely_fits_half
+from ..precision.tolerances import surely_fits_half
 
 
 def _past_swap(x: Node, rows: object, blocks: object) -> Node | None:
