@@ -93,6 +93,18 @@ def test_a_stem_that_passes_offsets_on_is_in_fp16_and_right_for_any_image(size, 
     np.testing.assert_allclose(plan.run_reference(b.feeds)[normal], want, atol=0.01)
 
 
+@pytest.mark.parametrize(("weights", "dtype"), [("float16", "float16"), ("float32", "float32")])
+def test_an_fp16_input_is_multiplied_in_fp16_only_by_fp16_weights(weights, dtype):
+    b = Builder()
+    x = b.input((2000 + b.normal(8, 64)).astype("float16"))
+    w = b.normal(64, 64, size=0.1)
+    w = (w - w.mean(0)).astype(weights).astype("float32")
+    y = b.MatMul(b.Cast(x, to=onnx.TensorProto.FLOAT), w)
+    plan = make_plan(b.model(y, b.QuantizeLinear(b.normal(2), 0.1)), Gpu(90), Options())
+    assert [c.problem.a_dtype for c in plan.choices if isinstance(c.problem, Product)] == [dtype]
+    np.testing.assert_allclose(plan.run_reference(b.feeds)[y], b.feeds[x] @ w, atol=0.01)
+
+
 def test_a_usual_encoder_is_in_fp16_up_to_its_output():
     plan = make_plan(encoder(dynamic=True)[0], Gpu(90), Options(shapes="batch=2,seq=9"))
     wide = [

@@ -195,6 +195,9 @@ def _norm(node: Node, x: Magnitude, gamma: Magnitude, beta: Magnitude) -> Magnit
 def _bytes(node: Node) -> Magnitude:
     """Their offsets do not count: fp16 holds all 256 steps far more finely than they are known."""
     steps = Magnitude(spread=_USUAL_BYTE, least=_USUAL_BYTE, peak=4 * _USUAL_BYTE)
+    moved = node.inputs[:1] if node.op in (*MOVES, "pad", "max_pool", "take") else ()
+    if moved and not moved[0].is_constant:
+        return replace(magnitude(moved[0]), tolerance=None)
     if node.op != "quantize" or not scale_source(node.inputs[1]):
         return steps
     # With a scale from their own range, they stand for values as quiet or loud as those were.
@@ -208,7 +211,7 @@ def _bounding(node: Node) -> Magnitude | None:
     x = [magnitude(each) for each in node.inputs]
     if 0 in node.shape or node.dtype == "bool" or node.op == "argmax":
         return _UNIT
-    if node.dtype in BYTES and node.op not in MOVES:
+    if node.dtype in BYTES:
         return _bytes(node)
     if node.is_constant:
         return _of_constant(node.value)

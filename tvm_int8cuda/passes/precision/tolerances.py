@@ -173,6 +173,14 @@ def _keeps_digits(node: Node, margin: float) -> bool:
     return magnitude(node).usual <= allowed.ceiling and allowed.error >= margin * _FINEST_HALF
 
 
+def is_half(node: Node) -> bool:
+    """Whether fp16 holds it exactly, as it does an fp16 model's inputs and weights."""
+    while node.op in (*MOVES, "cast") and node.dtype == "float32":
+        node = node.inputs[0]
+    with np.errstate(over="ignore"):
+        return node.dtype == "float16" or node.fits("float16")
+
+
 def fits_half(node: Node) -> bool:
     """For a choice in which fp32 would cost a good kernel. An overflow is left to the kernels."""
     return _keeps_digits(node, 1) and magnitude(node).peak * 8 <= LARGEST_HALF

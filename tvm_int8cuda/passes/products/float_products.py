@@ -8,7 +8,7 @@ from ...support import dims
 from ..canonical.find_integer_products import describe
 from ..match import peel_views
 from ..precision.forms import depth
-from ..precision.tolerances import fits_half
+from ..precision.tolerances import fits_half, is_half
 
 # A shorter sum gains nothing from tensor cores, and may be exact arithmetic on positions.
 _SHORTEST_HALF_SUM = 16
@@ -18,7 +18,7 @@ def _precision(graph: Graph, product: Node) -> str:
     a, b = product.inputs
     if product.dtype == "float16" or not graph.narrows or depth(product) < _SHORTEST_HALF_SUM:
         return product.dtype
-    if fits_half(a) and (b.is_constant or fits_half(b)):
+    if (fits_half(a) and (b.is_constant or fits_half(b))) or (is_half(a) and is_half(b)):
         return "float16"
     graph.notes.append(
         f"{describe(product)} is multiplied in fp32, which is slow: fp16 may lose what matters in "
