@@ -15,7 +15,19 @@ from ..support.errors import Int8CudaError, on_command_line
 from ..support.names import __version__
 from ..support.tracing import log
 
-_COMMANDS = ("quantize", "compile", "run", "inspect", "verify", "bench", "tune", "tvmc", "env")
+_COMMANDS = (
+    "quantize",
+    "embed",
+    "serve",
+    "compile",
+    "run",
+    "inspect",
+    "verify",
+    "bench",
+    "tune",
+    "tvmc",
+    "env",
+)
 
 
 @contextlib.contextmanager

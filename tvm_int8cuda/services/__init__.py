@@ -1,0 +1,1 @@
+"""Embedding a corpus and serving embeddings, on one GPU or on a Ray cluster."""

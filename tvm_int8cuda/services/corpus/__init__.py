@@ -1,0 +1,1 @@
+"""From files of texts to one Parquet file with their vectors."""

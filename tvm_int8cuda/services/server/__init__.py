@@ -1,0 +1,1 @@
+"""An HTTP server with the interfaces of OpenAI and of text-embeddings-inference."""
