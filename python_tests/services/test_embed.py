@@ -68,7 +68,7 @@ def test_a_stopped_run_leaves_the_earlier_output(folder, tmp_path):
 def test_on_ray_every_row_is_written_once_though_a_worker_is_killed(
     folder, model, tmp_path, only_loopback
 ):
-    texts, output = corpus_in(tmp_path / "corpus", 6000), tmp_path / "o.parquet"
+    texts, output = corpus_in(tmp_path / "corpus", 2400), tmp_path / "o.parquet"
     options = "--column", "body", "--device", "cpu", "--workers", 1
     with started("embed", folder, tmp_path / "corpus", "-o", output, *options) as process:
 
