@@ -1,13 +1,16 @@
 """Attention's variants, for the list in kernel_cases.py, and ragged operands for them."""
 
+import dataclasses
+
 import numpy as np
 
-from tvm_int8cuda.problems import Attention, PrepareHeads
+from tvm_int8cuda.problems import Attention, Epilogue, Gemm, PrepareHeads, ProjectedAttention
 from tvm_int8cuda.problems.kinds.attention import UNBOUNDED
 from tvm_int8cuda.problems.kinds.relative import RelativeScores
 
 CAUSAL = (UNBOUNDED, 0)
 WGMMA, WGMMA_FP16 = {"kind": "attention_wgmma"}, {"kind": "attention_halves"}
+TMA = {"kind": "attention_tma"}
 RESIDENT = {"kind": "attention", "one_chunk": True}
 STREAMED = {"kind": "attention", "one_chunk": False}
 
@@ -22,6 +25,17 @@ def attention(batch, length, size, dtype, out=None, masked=True, heads=4, group=
         offsets=(0, q, q + k),
         group=group,
     )
+
+
+def rounding_weights(problem, dtype):
+    return dataclasses.replace(problem, probability_dtype=dtype)
+
+
+def projected(problem, k=256, a_dtype="int8", **epilogue):
+    e = Epilogue(problem.dtype, ragged=problem.ragged, **epilogue)
+    rows, columns = problem.batch * problem.keys, problem.widths[0]
+    gemm = Gemm(rows, columns, k, a_dtype=a_dtype, constant_b=True, epilogue=e)
+    return ProjectedAttention(gemm, problem, may_overflow=e.row_scales or e.a_params)
 
 
 def heads(size, dtype, out, counts, batch=3, length=37, **more):
@@ -45,6 +59,19 @@ VARIANTS = [
         attention(3, 201, 32, "float16", "float32", bias=(1, 4), empty_rows_zero=True),
         90,
         WGMMA_FP16,
+    ),
+    (attention(40, 400, 64, "float16", "int8"), 90, TMA),
+    (attention(2, 1100, 32, "float16", "uint8", group=2, out_zero=True), 90, TMA),
+    (attention(3, 77, 64, "float16", range=True), 90, TMA),
+    (rounding_weights(attention(3, 100, 32, "float16", "int8"), "int8"), 90, RESIDENT),
+    (rounding_weights(attention(3, 300, 64, "float16"), "uint8"), 75, STREAMED),
+    (projected(attention(150, 128, 64, "float16", "int8"), 768), 90, {"teams": 2}),
+    (projected(attention(700, 20, 32, "int8"), 384), 90, {"teams": 3}),
+    (projected(rounding_weights(attention(5, 50, 64, "int8"), "int8")), 90, {"cluster": 2}),
+    (
+        projected(attention(9, 90, 32, "float16", range=True), 400, "uint8", a_params=True),
+        90,
+        {"warpgroups": 2},
     ),
     (heads(64, "float16", "int8", (12, 12, 12), rotary_size=64), 90, {}),
     (heads(80, "float32", "float16", (4, 1), norm="rms", rotary_size=40, ragged=True), 80, {}),
@@ -72,12 +99,21 @@ RAGGED = [
     (attention(7, 500, 64, "int8", ragged=True, band=CAUSAL), 80, STREAMED),
     (attention(150, 128, 64, "float16", masked=False, ragged=True, range=True), 90, WGMMA_FP16),
     (attention(7, 500, 64, "float16", ragged=True, band=(64, 64), bias=(1, 4)), 90, WGMMA_FP16),
+    (attention(50, 300, 64, "float16", "int8", ragged=True), 90, TMA),
+    (attention(7, 1100, 32, "float16", masked=False, ragged=True, range=True), 90, TMA),
+    (projected(attention(300, 128, 64, "float16", "int8", ragged=True)), 90, {"teams": 2}),
+    (
+        projected(attention(500, 60, 32, "float16", "int8", False, ragged=True), row_scales=True),
+        90,
+        {"teams": 3},
+    ),
+    (projected(attention(7, 128, 32, "int8", ragged=True)), 90, {"cluster": 2}),
 ]
 
 
 def ragged_operands(problem, rng):
     """Tokens with holes among them, an empty sequence, a full one, and garbage after the last."""
-    operands = problem.sample(rng)
+    operands, problem = problem.sample(rng), getattr(problem, "attention", problem)
     real = rng.random((problem.batch, problem.keys)) < rng.random((problem.batch, 1))
     real[2], real[3], real[-1] = False, True, False
     places = np.flatnonzero(real)
@@ -85,7 +121,9 @@ def ragged_operands(problem, rng):
     if problem.needs_places:
         operands["places"][:] = 2**31 - 1
         operands["places"][: len(places)] = places
-    for name in "qkv":
+    if "live" in operands:
+        operands["live"] = operands["starts"][-1:]
+    for name in operands.keys() & {"q", "k", "v", "a", "a_scales"}:
         rows = operands[name].reshape(real.size, -1)
-        rows[len(places) :] = np.nan if problem.dtype == "float16" else 127
+        rows[len(places) :] = np.nan if rows.dtype.kind == "f" else 127
     return operands

@@ -78,7 +78,7 @@ def test_compile_writes_a_file_that_inspect_reads(capsys):
         assert main(["inspect", *arguments, "--json"]) == 0
         reports.append(json.loads(capsys.readouterr().out))
     assert reports[0] == reports[1]
-    layer = ["gemm", "attention", "gemm", "norm", "gemm", "gemm", "norm"]
+    layer = ["projected_attention", "gemm", "norm", "gemm", "gemm", "norm"]
     assert [k["op"] for k in reports[0]["kernels"]] == ["generated", "norm", *layer, *layer]
 
 

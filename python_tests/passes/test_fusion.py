@@ -47,7 +47,7 @@ def test_gelu_is_recognized_by_what_it_computes(spell, steps):
 
 
 @pytest.mark.parametrize("sizes", [{"shapes": "batch=2,seq=9"}, {"max_shapes": "batch=3,seq=40"}])
-@pytest.mark.parametrize(("dynamic", "per_layer"), [(False, 7), (True, 11)])
+@pytest.mark.parametrize(("dynamic", "per_layer"), [(False, 6), (True, 10)])
 def test_an_encoder_layer_is_a_few_launches(dynamic, per_layer, sizes):
     models = [encoder(layers, dynamic=dynamic) for layers in (1, 3)]
     short, long = (make_plan(model, Gpu(90), Options(**sizes)) for model, _ in models)
@@ -62,9 +62,9 @@ def test_fp32_keeps_every_float_wide_and_says_what_that_leaves_unfused():
     assert "--float is fp32" in plan.graph.notes[0]
 
 
-def test_an_odd_head_size_takes_the_unfused_path_visibly():
-    plan = make_plan(encoder(1, hidden=40)[0], Gpu(90), Options("batch=2,seq=9"))
-    assert "head size 20" in plan.graph.notes[0]
+def test_too_wide_a_head_takes_the_unfused_path_visibly():
+    plan = make_plan(encoder(1, hidden=264, heads=1)[0], Gpu(90), Options("batch=2,seq=9"))
+    assert "head size 264" in plan.graph.notes[0]
     assert (
         sum(kernel.attrs["int8_ops"] for kernel in plan.graph.find("kernel"))
         == plan.graph.int8_ops

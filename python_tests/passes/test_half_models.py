@@ -57,8 +57,8 @@ def test_an_encoder_has_the_same_kernels(convert, dynamic):
         for model in (twin, convert(encoder(dynamic=dynamic)[0]))
     )
     kinds = [[k.attrs["problem"].op for k in plan.graph.find("kernel")] for plan in (wide, half)]
-    assert [kind for kind in kinds[1] if kind in ("gemm", "attention", "norm")] == [
-        kind for kind in kinds[0] if kind in ("gemm", "attention", "norm")
+    assert [kind for kind in kinds[1] if kind in ("gemm", "projected_attention", "norm")] == [
+        kind for kind in kinds[0] if kind in ("gemm", "projected_attention", "norm")
     ]
     assert len(kinds[1]) <= len(kinds[0]) + 1  # the cast of the output
     assert half.graph.int8_ops == wide.graph.int8_ops

@@ -21,6 +21,7 @@ ALL_BACKENDS: list[Backend] = [
         "tir:Dp4a",
         "attention.attention:FusedAttention",
         "attention.heads:FusedHeads",
+        "attention.projected:FusedProjections",
         "conv.depthwise:FusedDepthwise",
         "rows.norm:FusedNorm",
         "conv.pixels:FusedPixels",

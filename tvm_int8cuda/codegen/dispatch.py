@@ -1,5 +1,7 @@
 """C++ that takes a choice's arguments in a front end's order, and calls the right launcher."""
 
+from collections.abc import Callable, Mapping
+
 import numpy as np
 
 from ..graph import ops
@@ -37,13 +39,31 @@ def results(choice: Choice) -> dict[str, Spec]:
     return choice.problem.outputs | workspace
 
 
+def _launch(
+    choice: Choice, pointers: Mapping[str, str], size: Callable[[dims.Dim], str]
+) -> list[str]:
+    """A block that starts the variant for the call's sizes, and returns if that fails."""
+    problem, launchers = choice.problem, [kernel.name for kernel in choice.kernels]
+    given = (*operand_slots(choice), *problem.outputs)
+    tensors = (pointers[slot] if slot in given else "nullptr" for slot in problem.slots)
+    pairs = zip(choice.variants[:-1], launchers, strict=False)
+    picked = "".join(f"{size(choice.size)} <= {v.up_to} ? {name} : " for v, name in pairs)
+    workspace = pointers.get("workspace", "nullptr")
+    return [
+        "  {",
+        f"    void* const tensors[] = {{{', '.join(tensors)}}};",
+        f"    const int64_t sizes[] = {{{', '.join(map(size, problem.sizes.values()))}}};",
+        f"    if (Status failure = ({picked}{launchers[-1]})(tensors, sizes, {workspace}, stream))",
+        "      return failure;",
+        "  }",
+    ]
+
+
 def dispatcher(choice: Choice) -> str:
     """Defines `Status NAME(void* const* arguments, const int64_t* symbols, void* stream)`."""
     problem = choice.problem
     order = [*operand_slots(choice), *results(choice)]
-
-    def argument(slot: str) -> str:
-        return f"arguments[{order.index(slot)}]" if slot in order else "nullptr"
+    pointers = {slot: f"arguments[{i}]" for i, slot in enumerate(order)}
 
     def size(dim: dims.Dim) -> str:
         return dims.spell(dim, lambda s: f"symbols[{problem.symbols.index(s)}]", QUOTIENT)
@@ -54,11 +74,21 @@ def dispatcher(choice: Choice) -> str:
         [f"  if ({size(elements)} == 0) return nullptr;"] if dims.may_be_zero(elements) else []
     )
 
-    launchers = [kernel.name for kernel in choice.kernels]
-    pairs = zip(choice.variants[:-1], launchers, strict=False)
-    picked = "".join(f"{size(choice.size)} <= {v.up_to} ? {name} : " for v, name in pairs)
+    if_large = []
+    if split := problem.split:
+        (first, second), passed = choice.parts, pointers["workspace"]
+        pointers["workspace"] = f"static_cast<char*>({passed}) + {choice.passed_bytes}"
+        if_large = [
+            f"  if ({size(split.size)} > {split.up_to}) {{",
+            *_launch(first, pointers | {"out": passed}, size),
+            *_launch(second, pointers | dict.fromkeys(split.slots, passed), size),
+            "  return nullptr;",
+            "  }",
+        ]
+
+    launchers = dict.fromkeys(kernel.name for kernel in choice.all_kernels)
     lines = [
-        *(f'extern "C" Launcher {name};' for name in dict.fromkeys(launchers)),
+        *(f'extern "C" Launcher {name};' for name in launchers),
         f"static Status {name_of(choice)}(void* const* arguments, const int64_t* symbols, void* stream) {{",
         *(
             f'  if (symbols[{i}] > {s.limit}) return "a size is over its limit of {s.limit}";\n'
@@ -66,9 +96,9 @@ def dispatcher(choice: Choice) -> str:
             for i, s in enumerate(problem.symbols)
         ),
         *if_empty,
-        f"  void* const tensors[] = {{{', '.join(map(argument, problem.slots))}}};",
-        f"  const int64_t sizes[] = {{{', '.join(map(size, problem.sizes.values()))}}};",
-        f"  return ({picked}{launchers[-1]})(tensors, sizes, {argument('workspace')}, stream);",
+        *if_large,
+        *_launch(choice, pointers, size),
+        "  return nullptr;",
         "}",
     ]
     return "\n".join(lines) + "\n"

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from ..problems import Norm, Problem, Program
+from ..problems import Norm, Problem, Program, ProjectedAttention
 from ..toolchain.build import Unit
 
 
@@ -14,12 +14,15 @@ def _looks_up(problem: Problem) -> bool:
     return isinstance(problem, Norm) and any(term.index_dtype for term in problem.terms)
 
 
+def _stores_fp16(problem: Problem) -> bool:
+    if isinstance(problem, ProjectedAttention) and problem.may_overflow:
+        return True
+    return any(x.dtype == "float16" for x in problem.outputs.values())
+
+
 def can_fault(problems: Iterable[Problem], narrows: bool) -> bool:
     """By a bad index or, if fp16 stands in for wider floats, by an overflow."""
-    return any(
-        _looks_up(each) or (narrows and any(x.dtype == "float16" for x in each.outputs.values()))
-        for each in problems
-    )
+    return any(_looks_up(each) or (narrows and _stores_fp16(each)) for each in problems)
 
 
 def has_nan(dtype: str) -> bool:

@@ -1,7 +1,7 @@
 """What runs where, and why: the answer of `inspect`, which a compiled file also carries."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ..graph.ir import Graph, Node
 from ..graph.kernels import KernelCall
@@ -44,6 +44,13 @@ def _entries(call: Call) -> list[Launch]:
         ]
     before = [Launch(op="prepare", backend="cuda", node=node)] if kernel.prepares else []
     after = [Launch(op="epilogue", backend="cuda", node=node)] if kernel.finishes else []
+    if split := problem.split:
+        (first,), (second,) = (_entries(replace(call, choice=part)) for part in choice.parts)
+        above = f"where {split.size} is above {split.up_to}"
+        del first["call"]
+        first["problem"] += f", only {above}"
+        main["config"] += f"; {above}, {second['config']}"
+        before.append(first)
     return [*before, main, *after]
 
 

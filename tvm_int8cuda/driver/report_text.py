@@ -36,7 +36,10 @@ def summary(report: Report, verbose: bool = False) -> str:
         f"{report['int8_ops_offloaded']} of {report['int8_ops']} int8 products offloaded; "
         f"{backends.total()} launches ({', '.join(f'{n} {name}' for name, n in backends.items())})"
     )
-    if any(launch["op"] == "attention" for launch in report["kernels"]) and "padding" in report:
+    if (
+        any(launch["op"].endswith("attention") for launch in report["kernels"])
+        and "padding" in report
+    ):
         lines.append(_wrapped(f"padding is {report['padding']}: ", report["padding_reason"]))
     return "\n".join([*lines, _wrapped(f"{report['arch']}: ", counts)])
 

@@ -9,7 +9,9 @@ from ..strategy.selection import Strategy
 from ..support.errors import Int8CudaError
 from ..support.tracing import NO_DUMP, Dump, phase
 from .attention.fuse_attention import fuse_attention
+from .attention.join_projections import join_projections
 from .attention.merge_projections import merge_projections
+from .attention.read_rows import keep_read_rows
 from .canonical.find_gelu import find_gelu
 from .canonical.find_integer_products import find_integer_products
 from .canonical.find_layer_norm import find_layer_norm
@@ -104,6 +106,7 @@ def _finish(run: Callable[..., None], strategy: Strategy, half: bool) -> None:
     if half:
         run(narrow_floats, strategy)
     run(join_tails, strategy)
+    run(join_projections, strategy)
     run(note_leftovers, strategy)
     run(allow_infinite_extremes)
 
@@ -123,4 +126,5 @@ def fuse(
     _make_kernels(run, strategy, half)
     _improve_kernels(run, strategy, half)
     run(skip_padding, strategy, padding)
+    run(keep_read_rows, strategy)
     _finish(run, strategy, half)

@@ -10,6 +10,7 @@ from .kinds.pixels import QuantizePixels
 from .kinds.pool import MaxPool
 from .kinds.product import Conv2d, Gemm, Product
 from .kinds.program import Affine, Line, Operand, Program, Result
+from .kinds.projected_attention import ProjectedAttention
 from .kinds.quantize import DynamicQuantize, FindRange
 from .kinds.relative import RelativeScores
 from .kinds.row_moves import MoveRows, PlaceTokens, QuantizeRows
@@ -43,6 +44,7 @@ __all__ = [
     "Problem",
     "Product",
     "Program",
+    "ProjectedAttention",
     "QuantizePixels",
     "QuantizeRows",
     "RelativeScores",

@@ -7,6 +7,7 @@ from .kinds.attention import Attention
 from .kinds.pixels import QuantizePixels
 from .kinds.pool import MaxPool
 from .kinds.product import Product
+from .kinds.projected_attention import ProjectedAttention
 from .kinds.quantize import DynamicQuantize
 from .kinds.tailed_gemms import TailedGemm
 from .steps import STEPS
@@ -14,6 +15,8 @@ from .steps import STEPS
 
 def disagreement(problem: Problem, got: Arrays, expected: Arrays) -> str | None:
     """What is wrong with the first wrong output, or None."""
+    if isinstance(problem, ProjectedAttention):
+        problem = problem.attention
     for name, want in expected.items():
         if name == "board":  # scratch memory
             continue
@@ -33,7 +36,7 @@ def _compare(problem: Problem, have: np.ndarray, want: np.ndarray, is_range: boo
     error = np.where(np.isnan(mine) & np.isnan(theirs), 0, np.abs(mine - theirs))
     sizes = np.nan_to_num(np.abs(want.ravel()[:: want.size // 9973 + 1].astype("float64")))
     # A value that is rounded on the way can land on the other side, and move the output a step.
-    rounds_inside = isinstance(problem, Attention) and problem.dtype in BYTES
+    rounds_inside = isinstance(problem, Attention) and problem.probability_dtype in BYTES
     product = problem.gemm if isinstance(problem, TailedGemm) else problem
     rounds_inside |= isinstance(product, Product) and any(
         name == "round" or STEPS[name].byte for name in product.epilogue.steps

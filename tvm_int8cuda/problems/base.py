@@ -39,6 +39,20 @@ RANGE = Spec((RANGE_SLOTS, 2), "float32")
 
 
 @dataclass(frozen=True)
+class Split:
+    """Two problems that do the work of one, in calls whose `size` is above `up_to`.
+
+    They take its operands by name. The first one's only output is these `slots` of the second.
+    """
+
+    size: Dim
+    up_to: int
+    first: Problem
+    second: Problem
+    slots: tuple[str, ...]
+
+
+@dataclass(frozen=True)
 class Problem(ABC):
     """Shapes, types and structure. Every number that a model learnt is in an operand."""
 
@@ -102,6 +116,11 @@ class Problem(ABC):
 
     def packed(self: P, rows: Dim) -> tuple[P, tuple[str, ...]] | None:
         """Its ragged form for that many tokens (see rows.py), and the inputs with a row for each."""
+        return None
+
+    @property
+    def split(self) -> Split | None:
+        """For a problem whose kernels take only some of its sizes."""
         return None
 
     def typical_sizes(self: P) -> tuple[Dim, list[tuple[int, P]]]:

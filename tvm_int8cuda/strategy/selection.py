@@ -68,8 +68,8 @@ class Strategy:
             self._choices[problem] = self._choose(problem)
         return self._choices[problem]
 
-    def _choose(self, problem: Problem) -> Choice:
-        eligible = {backend.name: backend for backend in self.candidates(problem)}
+    def _choose(self, problem: Problem, only: str | None = None) -> Choice:
+        eligible = {b.name: b for b in self.candidates(problem) if only in (None, b.name)}
         if not eligible:
             raise Int8CudaError(f"no backend takes {problem} ({self.why_not(problem)})")
         size, buckets = problem.typical_sizes()
@@ -102,8 +102,11 @@ class Strategy:
                 reasons[other] = (
                     f"passed over: {'not measured' if measured else name + ' is preferred'}"
                 )
+        # Another backend may want its weights packed, and the parts share the whole's operands.
+        split = problem.split
+        parts = tuple(self._choose(p, name) for p in (split.first, split.second)) if split else ()
         return Choice(
-            problem, self.gpu, eligible[name], size, tuple(variants), tuple(reasons.items())
+            problem, self.gpu, eligible[name], size, tuple(variants), tuple(reasons.items()), parts
         )
 
     def _config(self, backend: Backend, problem: Problem, typical: Problem) -> tuple[Config, str]:

@@ -54,8 +54,10 @@ class Task:
 def tasks_of(plan: Plan) -> list[Task]:
     """One for each distinct problem and, where it has symbols, for each typical size."""
     counts = Counter(kernel.attrs["problem"] for kernel in plan.graph.find("kernel"))
-    tasks = []
     for choice in plan.choices:
+        counts.update({part.problem: counts[choice.problem] for part in choice.parts})
+    tasks = []
+    for choice in dict.fromkeys(each for whole in plan.choices for each in (whole, *whole.parts)):
         if isinstance(choice.problem, Program):  # it has one config
             continue
         for up_to, typical in choice.problem.typical_sizes()[1]:

@@ -51,7 +51,7 @@ def test_each_distinct_problem_is_a_task_with_numbers_for_knobs(bert):
     problems = [serial.loads(task.args[0]) for task in found]
     tunable = (c.problem for c in choices_in(bert) if not isinstance(c.problem, Program))
     assert collections.Counter(problems) == dict.fromkeys(tunable, 1)
-    assert {"dense", "attention", "norm"} <= {task.name.split("_")[0] for task in found}
+    assert {"dense", "projected", "norm"} <= {task.name.split("_")[0] for task in found}
     for task in found:
         space = task.config_space
         features = {tuple(space.get(i).get_flatten_feature()) for i in range(len(space))}

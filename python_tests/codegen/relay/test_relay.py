@@ -194,7 +194,7 @@ def test_a_partitioned_encoder_builds_into_one_library(tmp_path):
     module = tvm_int8cuda.partition_for_int8cuda(
         tvm_int8cuda.relay_from_onnx(encoder()[0], "batch=2,seq=9"), target
     )
-    assert [kinds_in(module)[kind] for kind in ("gemm", "attention", "norm")] == [8, 2, 5]
+    assert [kinds_in(module)[kind] for kind in ("gemm", "projected_attention", "norm")] == [6, 2, 5]
     assert len(embedded(exported(module, target, tmp_path))) >= 5
 
 

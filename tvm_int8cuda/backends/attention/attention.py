@@ -85,11 +85,34 @@ class WgmmaFp16Tiling(Config):
         return 32 + self.keys // 2 + 3 * size // 4 + 12 * _reads_matrices(problem)
 
 
-AnyConfig = MmaTiling | WgmmaTiling | WgmmaFp16Tiling
+@dataclass(frozen=True)
+class TmaTiling(Config):
+    kind = "attention_tma"
+
+    keys: int  # in a chunk
+    warpgroups: int
+    stages: int
+
+    def shared_bytes(self, problem: Attention) -> int:
+        stage = self.keys * (4 * problem.head_size + 4) + 20
+        return self.stages * stage + self.warpgroups * (128 * problem.head_size + 48) + 16
+
+
+AnyConfig = MmaTiling | WgmmaTiling | WgmmaFp16Tiling | TmaTiling
+
+
+def _tma_configs(problem: Attention, gpu: Gpu) -> list[TmaTiling]:
+    if not gpu.has_wgmma or problem.probability_dtype in BYTES or problem.head_size not in (32, 64):
+        return []
+    if problem.band or _reads_matrices(problem):
+        return []
+    if problem.head_size == 32:
+        return [TmaTiling(128, 3, 8), TmaTiling(96, 4, 12)]
+    return [TmaTiling(128, 3, 6), TmaTiling(64, 4, 11)]
 
 
 def _wgmma_fp16_configs(problem: Attention, gpu: Gpu, typical: Attention) -> list[WgmmaFp16Tiling]:
-    if not gpu.has_wgmma or problem.dtype in BYTES or problem.head_size % 32:
+    if not gpu.has_wgmma or problem.probability_dtype in BYTES or problem.head_size % 32:
         return []
     queries, length = dims.largest(typical.queries), dims.largest(typical.keys)
     chunks = [(32 * ceil_div(length, 32), True)] if length <= 128 else []
@@ -130,7 +153,7 @@ def _wgmma_configs(problem: Attention, gpu: Gpu, length: int) -> list[WgmmaTilin
 class FusedAttention(Backend[Attention, AnyConfig]):
     name = "cutlass"
     takes = (Attention,)
-    config_kinds = (MmaTiling, WgmmaTiling, WgmmaFp16Tiling)
+    config_kinds = (MmaTiling, WgmmaTiling, WgmmaFp16Tiling, TmaTiling)
 
     def refusal(self, problem: Attention, gpu: Gpu) -> str | None:
         if not gpu.has_int8_tensor_cores:
@@ -163,6 +186,10 @@ class FusedAttention(Backend[Attention, AnyConfig]):
             *_wgmma_configs(problem, gpu, length),
             *_wgmma_fp16_configs(problem, gpu, typical),
         ]
+        if streaming := _tma_configs(problem, gpu):
+            if length > 128:
+                return [*streaming, *by_warpgroups, *by_warps]
+            by_warpgroups[1:1] = streaming
         # With few rows, latency counts, and warps that split the keys among them finish sooner.
         rows = dims.largest(typical.batch * typical.heads * typical.queries)
         # mma.sync also wins where it pads the keys less, and where fp16 scores get a dense mask.
@@ -193,7 +220,11 @@ class FusedAttention(Backend[Attention, AnyConfig]):
         blocks = batch * problem.heads * ceil_div(queries, 16 * c.row_warps)
         if problem.band and not c.one_chunk:
             keys = min(keys, sum(problem.band) + 16 * c.row_warps + c.keys)
-        passes = 1 if c.one_chunk else (1 + (problem.dtype in BYTES)) * ceil_div(keys, c.keys)
+        passes = (
+            1
+            if c.one_chunk
+            else (1 + (problem.probability_dtype in BYTES)) * ceil_div(keys, c.keys)
+        )
         warp = passes * (6 * c.keys + 100 * (not c.one_chunk)) + 300 + 100 * (c.key_warps - 1)
         rounds, warps = ceil_div(blocks, gpu.sm_count), c.row_warps * c.key_warps
         loading = 2 * keys  # each block fetches all of K and V
@@ -203,7 +234,7 @@ class FusedAttention(Backend[Attention, AnyConfig]):
         self, problem: Attention, config: AnyConfig, gpu: Gpu, typical: Attention
     ) -> str | None:
         length = dims.largest(typical.keys)
-        if isinstance(config, WgmmaFp16Tiling):
+        if isinstance(config, WgmmaFp16Tiling | TmaTiling):
             return super().config_refusal(problem, config, gpu, typical)
         if isinstance(config, WgmmaTiling):
             if not _wgmma_configs(problem, gpu, length):
@@ -234,7 +265,6 @@ class FusedAttention(Backend[Attention, AnyConfig]):
         values = {
             "HeadSize": problem.head_size,
             "Keys": config.keys,
-            "Occupancy": config.occupancy,
             "KeyMask": problem.mask is not None and problem.mask[2] == 1,
             "FullMask": problem.mask is not None and problem.mask[2] != 1,
             "Band": problem.band is not None,
@@ -249,7 +279,12 @@ class FusedAttention(Backend[Attention, AnyConfig]):
             "OutZero": problem.out_zero,
             "Range": problem.range,
         }
-        if isinstance(config, WgmmaTiling):
+        if not isinstance(config, TmaTiling):
+            values["Occupancy"] = config.occupancy
+        if isinstance(config, TmaTiling):
+            name = "attention_tma"
+            values |= {"Warpgroups": config.warpgroups, "Stages": config.stages}
+        elif isinstance(config, WgmmaTiling):
             name = "attention_wgmma"
             types["ScoreAtom"] = wgmma_atom(64, problem.dtype, problem.dtype, True)
             types["ValueAtom"] = wgmma_atom(64, problem.probability_dtype, problem.dtype, True)

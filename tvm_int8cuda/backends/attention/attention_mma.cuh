@@ -224,7 +224,7 @@ struct MmaAttention : AttentionRows<C> {
       Rows::begin_rows(row);
       score(s, q, shared.k, shared.metadata[0], 0);
       if (block + kRows < end) Rows::load_queries(q, head, row + kRows);
-      Rows::template online_softmax<true>(s, maximum, total, factor);
+      online_softmax<true>(s, maximum, total, factor);
       normalizers(factor, maximum, total);
       if (block == first) await_copies<0>();
       multiply_values(out, s, factor);
@@ -243,7 +243,7 @@ struct MmaAttention : AttentionRows<C> {
         load_keys(odd ? shared.k : shared.v, shared.metadata[odd ^ 1], key + kChunk);
       float s[C::kKeys / 8][4], rescale[2];
       score(s, q, odd ? shared.v : shared.k, shared.metadata[odd], key);
-      Rows::template online_softmax<false>(s, maximum, total, rescale);
+      online_softmax<false>(s, maximum, total, rescale);
     }
     __syncthreads();
   }
@@ -278,20 +278,20 @@ struct MmaAttention : AttentionRows<C> {
 #pragma unroll 1
     while (true) {
       maximum[0] = maximum[1] = -FLT_MAX, total[0] = total[1] = 0;
-      if constexpr (kInteger) {
+      if constexpr (Rows::kRoundsWeights) {
         find_max_and_sum(q, keys, maximum, total);
       } else {
         stream(out, q, keys, {1.0f, 1.0f}, [&](auto& s) {
-          Rows::template online_softmax<false>(s, maximum, total, factor);
+          online_softmax<false>(s, maximum, total, factor);
           Rows::scale_rows(out, factor);
         });
       }
       if (!Rows::needs_all_keys(keys, maximum)) break;
       keys = {0, Rows::keys(head)};
-      if constexpr (!kInteger) Rows::scale_rows(out, {0.0f, 0.0f});
+      if constexpr (!Rows::kRoundsWeights) Rows::scale_rows(out, {0.0f, 0.0f});
     }
     normalizers(factor, maximum, total);
-    if constexpr (kInteger) {
+    if constexpr (Rows::kRoundsWeights) {
       stream(out, q, keys, factor, [&](auto& s) {
 #pragma unroll
         for (auto& tile : s)

@@ -8,6 +8,7 @@
 
 #include "../include/mma.cuh"
 #include "../include/output.cuh"
+#include "softmax.cuh"
 
 namespace int8cuda {
 
@@ -71,25 +72,6 @@ struct KeyRange {
 // that score is not masked itself. passes/attention/masks.py proves that no score makes up for it.
 constexpr float kNegligible = 7000;
 
-__device__ inline float exp2_approx(float x) {
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
-}
-
-// Scores are kept in units of log 2. Huge masks are only shifted, so that -FLT_MAX stays finite and
-// a fully masked row comes out uniform, as in ONNX.
-__device__ inline float mask_in_log2(float mask) {
-  return fmaf(fmaxf(mask, -1e30f), 0.44269504f, mask);
-}
-
-// Whether a row's exponentials with this sum have lost nothing to the range of fp32.
-__device__ inline bool is_safe_total(float total) { return total > 0x1p-80f && total < 0x1p100f; }
-
-__device__ inline float quad_max(float x) {
-  x = fmaxf(x, __shfl_xor_sync(~0u, x, 1));
-  return fmaxf(x, __shfl_xor_sync(~0u, x, 2));
-}
-
 // A quantization and its dequantization, but for the last multiplication by the scale.
 struct Rounding {
   float gain, low, high;
@@ -124,6 +106,8 @@ template <class C>
 struct AttentionRows {
   using T = typename C::T;
   static constexpr bool kInteger = sizeof(T) == 1;
+  // Then a row's sum must be known before its probabilities are multiplied by V.
+  static constexpr bool kRoundsWeights = sizeof(typename C::P) == 1;
   using Sum = std::conditional_t<kInteger, uint32_t, float>;
   static constexpr int kHeadBytes = C::kHeadSize * sizeof(T);
   // mma takes 32 bytes at a time, so a head is filled up with zeros.
@@ -354,28 +338,6 @@ struct AttentionRows {
     return key < keys(head) ? mask_in_log2(x * quantization.masked_scale) : -INFINITY;
   }
 
-  // One chunk of the online softmax. Leaves exp(score - new maximum) in `s`, and in `rescale` the
-  // factor for what was summed under the old maximum.
-  template <bool kFirst, int kTiles>
-  __device__ static void online_softmax(float (&s)[kTiles][4], float (&maximum)[2],
-                                        float (&total)[2], float (&rescale)[2]) {
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      float even = maximum[half], odd = even;
-#pragma unroll
-      for (auto& tile : s) even = fmaxf(even, tile[2 * half]), odd = fmaxf(odd, tile[2 * half + 1]);
-      const float top = quad_max(fmaxf(even, odd));
-      rescale[half] = kFirst ? 0.0f : exp2_approx(maximum[half] - top);
-      even = kFirst ? 0.0f : total[half] * rescale[half], odd = 0;
-#pragma unroll
-      for (auto& tile : s) {
-        even += tile[2 * half] = exp2_approx(tile[2 * half] - top);
-        odd += tile[2 * half + 1] = exp2_approx(tile[2 * half + 1] - top);
-      }
-      maximum[half] = top, total[half] = even + odd;
-    }
-  }
-
   __device__ static void scale_rows(float (&out)[kColumns / 8][4], const float (&factor)[2]) {
 #pragma unroll
     for (auto& tile : out)
@@ -398,6 +360,9 @@ struct AttentionRows {
       if constexpr (kInteger) {
         a[i] = pack_bytes<typename C::P>(weight(i & 2, 0), weight(i & 2, 1), weight(i | 1, 0),
                                          weight(i | 1, 1));
+      } else if constexpr (kRoundsWeights) {
+        const Rounding rounded = {1, 0, std::is_signed_v<typename C::P> ? 127 : 255};
+        a[i] = pack_half2(rounded(weight(i / 2, 0)), rounded(weight(i / 2, 1)));
       } else {
         a[i] = pack_half2(weight(i / 2, 0), weight(i / 2, 1));
       }
@@ -414,6 +379,22 @@ struct AttentionRows {
     return C::kOutZero ? Out::from(v, out_zero) : Out::from(v);
   }
 
+  // Of four tiles' sums in fp32, as bytes. A quad trades them, so that lane i has all of tile i.
+  __device__ Packed<typename C::Out, 8> traded_bytes(const Sum (*tiles)[4], int half) {
+    const bool odd = lane & 1, upper = lane & 2;
+    uint32_t words[2];
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const Sum *near = tiles[i] + 2 * half, *far = tiles[i + 2] + 2 * half;
+      words[i] = finished_outputs({near[0], near[1], far[0], far[1]}).words[0];
+    }
+    const uint32_t given = __shfl_xor_sync(~0u, odd ? words[0] : words[1], 1);
+    const uint32_t left = odd ? given : words[0], right = odd ? words[1] : given;
+    const uint32_t near = __byte_perm(left, right, 0x5410), far = __byte_perm(left, right, 0x7632);
+    const uint32_t other = __shfl_xor_sync(~0u, upper ? near : far, 2);
+    return {upper ? other : near, upper ? far : other};
+  }
+
   // In int8, neighbouring tiles hold the even and the odd ones of 16 columns.
   __device__ void store_fragments(const Outputs& out, int row) {
     constexpr int kRun = kInteger ? 4 : 2, kRuns = kColumns / 4 / kRun;
@@ -423,6 +404,14 @@ struct AttentionRows {
     for (int half = 0; half < 2; ++half) {
       const int query = row + lane / 4 + 8 * half;
       const int64_t first = out_index(query);
+      if constexpr (Out::kBytes == 2 && C::kHeadSize % 32 == 0) {
+#pragma unroll
+        for (int c = 0; c < kRuns; c += 4) {
+          const auto bytes = traded_bytes(out + c, half);
+          if (query < queries(head)) output.store(bytes, p.out, first + 8 * (c + lane % 4));
+        }
+        continue;
+      }
       Out runs[kRuns];
 #pragma unroll
       for (int c = 0; c < kRuns; ++c) {

@@ -4,33 +4,10 @@
 // warpgroups. Chunks of K and V stream through an online softmax. While one chunk is worked on, the
 // next is being fetched, even if it belongs to the next item.
 #pragma once
-#include <utility>
-
-#include "../include/wgmma.cuh"
 #include "attention_rows.cuh"
+#include "wgmma_fp16.cuh"
 
 namespace int8cuda {
-
-// sums[64 × kColumns] (+)= a[64 × 16] · b, with the summed axis along b's rows or across them.
-template <int kColumns, cute::SM90::GMMA::Major kMajor, size_t... I>
-__device__ inline void wgmma_fp16(float (*sums)[4], const uint32_t (&a)[4], uint64_t b,
-                                  bool accumulate, std::index_sequence<I...>) {
-  using namespace cute::SM90::GMMA;
-  static_assert(kColumns % 32 == 0 && kColumns <= 128, "there is an atom of that width");
-  using Atom = std::conditional_t<
-      kColumns <= 64,
-      std::conditional_t<kColumns == 32, MMA_64x32x16_F32F16F16_RS<Major::K, kMajor>,
-                         MMA_64x64x16_F32F16F16_RS<Major::K, kMajor>>,
-      std::conditional_t<kColumns == 96, MMA_64x96x16_F32F16F16_RS<Major::K, kMajor>,
-                         MMA_64x128x16_F32F16F16_RS<Major::K, kMajor>>>;
-  Atom::fma(a[0], a[1], a[2], a[3], b, sums[I / 4][I % 4]..., ScaleOut(accumulate));
-}
-
-template <int kTiles>
-__device__ inline void fence_sums(float (&sums)[kTiles][4]) {
-#pragma unroll
-  for (int i = 0; i < 4 * kTiles; ++i) cute::warpgroup_fence_operand(sums[i / 4][i % 4]);
-}
 
 template <class C>
 struct WgmmaFp16Attention : AttentionRows<C> {
@@ -178,7 +155,7 @@ struct WgmmaFp16Attention : AttentionRows<C> {
       const int at = 8 * j + lane % 4 * 2;
       Rows::finish_scores(s[j], s[j], shared.metadata[stage], at, first_key + at);
     }
-    Rows::template online_softmax<C::kOneChunk>(s, maximum, total, rescale);
+    online_softmax<C::kOneChunk>(s, maximum, total, rescale);
     if constexpr (!C::kOneChunk) Rows::scale_rows(out, rescale);
     uint32_t weights[kUsed / 16][4];
 #pragma unroll

@@ -33,7 +33,7 @@ def kernel_units(choices: dict[str, Choice], arch: int, model: str = "") -> list
         source += (
             f"static constexpr auto {name} = {dispatch.name_of(choice)};\nINT8CUDA_BIND({name})\n"
         )
-    kernels = [kernel for choice in distinct.values() for kernel in choice.kernels]
+    kernels = [kernel for choice in distinct.values() for kernel in choice.all_kernels]
     units = list(units_of(kernels, next(iter(choices.values())).gpu).values()) if choices else []
     bindings = Unit(source + model, arch, ("tvm_ffi",), host_only=True)
     return [*units, bindings] if units or model else []

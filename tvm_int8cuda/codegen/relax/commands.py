@@ -102,7 +102,7 @@ class Commands:
         choice, tensors = self._choices[name], braced("@" for _ in arguments)
         sizes = braced(map(self._size, symbols))
         text = f"call_ours({dispatch.name_of(choice)}, {tensors}, {sizes}, f.stream)"
-        recordable = all(kernel.recordable for kernel in choice.kernels)
+        recordable = all(kernel.recordable for kernel in choice.all_kernels)
         self._model.add(name, text, [*map(self._evaluate, arguments)], recordable)
 
     def _call_tvm(self, name: str, arguments: Any) -> None:

@@ -30,7 +30,9 @@ class Compiler:
 
     @property
     def shared_bytes(self) -> int:
-        ours = [kernel.shared_bytes for each in self._choices.values() for kernel in each.kernels]
+        ours = [
+            kernel.shared_bytes for each in self._choices.values() for kernel in each.all_kernels
+        ]
         tvms = [int(each.attrs.get(SHARED_BYTES, 0)) for each in self._module.functions.values()]
         return max(ours + tvms)
 

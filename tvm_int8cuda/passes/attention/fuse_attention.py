@@ -19,6 +19,7 @@ from ..match import FLOAT_TYPES, is_same_matrix, is_zero, scaled, static_params
 from ..precision.tolerances import fits_half
 from .masks import sort_masks
 from .operands import OperandReader, Part, by_token, head_count, without_gain
+from .pad_heads import padded_heads, padded_size, read_padded_heads
 from .relative_terms import relative_terms
 from .scores import (
     PRODUCTS,
@@ -41,14 +42,21 @@ def _past_nan_guard(graph: Graph, softmax: Node) -> Node:
     return softmax
 
 
-def _zero_points(first: Node, second: Node) -> list[int]:
-    """Of Q, K and V."""
-    zeros = [x.scalar for x in (*first.inputs[2:], second.inputs[3])]
-    if None in zeros:
+def _operands(first: Node, second: Node) -> tuple[list[Node], list[int]]:
+    """Q, K and V; and their zero points, if they are bytes.
+
+    If only one product is quantized, its bytes become whole numbers, which fp16 holds exactly.
+    """
+    operands = [first.inputs[0], ops.swap_last(first.inputs[1]), second.inputs[1]]
+    zeros = [*(first.inputs[2:] or (None, None)), *(second.inputs[3:] or (None,))]
+    if any(zero and zero.scalar is None for zero in zeros):
         raise UnfusableError("Q, K or V has more than one zero point, or one that is not constant")
-    if len({x.dtype for x in (*first.inputs[:2], second.inputs[1])}) > 1:
-        raise UnfusableError("Q, K and V mix int8 and uint8")
-    return zeros
+    if all(zeros):
+        if len({x.dtype for x in operands}) > 1:
+            raise UnfusableError("Q, K and V mix int8 and uint8")
+        return operands, [zero.scalar for zero in zeros if zero]
+    one, pairs = ops.const(1, "float32"), zip(operands, zeros, strict=True)
+    return [ops.dequantize(x, one, ops.reshape(zero, ())) if zero else x for x, zero in pairs], []
 
 
 @dataclass(frozen=True)
@@ -170,7 +178,7 @@ def _on_kernel(
 
 def _check_fp16(half: bool, softmax: Node, scores: Scores, qkv: list[Node]) -> None:
     if scores.roundings or scores.masked_rounding:
-        raise UnfusableError("its scores are quantized, but its products are not")
+        raise UnfusableError("its scores are quantized, but not both of its products")
     if softmax.dtype != "float16" and not half:
         raise UnfusableError("the fused kernel would compute it in fp16, and --float is fp32")
     if not all(x.dtype == "float16" or fits_half(x) for x in qkv):
@@ -187,26 +195,25 @@ def _fuse(
     if not (scores and (weighing := _weighing(graph, softmax))):
         return False
     first, second = scores.product, weighing.product
-    if first.op != second.op:
-        raise UnfusableError("only one of its two products is quantized")
     if first.size != softmax.size or second.shape[:-2] != second.inputs[0].shape[:-2]:
         raise UnfusableError("Q, K and V differ in batch or heads")
     leading = _batch_and_heads(first.inputs[0], softmax.shape)
-    operands = first.inputs[0], ops.swap_last(first.inputs[1]), second.inputs[1]
+    operands, zeros = _operands(first, second)
     qkv = list(map(_with_heads, operands, (first, first, second), [leading] * 3))
     (batch, heads, queries, size), keys = qkv[0].shape, softmax.shape[-1]
     if qkv[2].shape[3] != size or not (isinstance(heads, int) and isinstance(size, int)):
         raise UnfusableError("V's head size differs from Q's, or the heads are not fixed")
-    zeros = _zero_points(first, second) if first.op == "int_matmul" else []
     if not zeros:
         _check_fp16(half, softmax, scores, qkv)
     dtype = qkv[0].dtype if zeros else "float16"
 
+    if (padded := padded_size(size)) != size:
+        qkv = padded_heads(reader, qkv, zeros or [0, 0, 0])
     parts, gains = _parts(reader, qkv, dtype)
     shape = batch, heads, queries, keys
     masks = sort_masks([_on_kernel(each, shape, reader, strategy) for each in scores.masks], shape)
     problem = Attention(
-        *(batch, heads, queries, keys, size, dtype, weighing.dtype, weighing.result.dtype),
+        *(batch, heads, queries, keys, padded, dtype, weighing.dtype, weighing.result.dtype),
         widths=(parts[0].width, parts[1].width, parts[2].width),
         offsets=(parts[0].offset, parts[1].offset, parts[2].offset),
         group=heads // parts[1].heads,
@@ -223,10 +230,15 @@ def _fuse(
     scalars = AttentionScalars(score_scale, weighing.gain, out_scale, out_zero=0, rest=rest)
     given = {name: part.source for name, part in zip("qkv", parts, strict=True)}
     given |= {"scalars": ops.const(floats(scalars)), **masks.operands}
-    unquantized = scores.unquantized + (not zeros and second is not weighing.result)
-    call = KernelCall(problem, given, (2 if zeros else 0) + unquantized, softmax.name)
-    out = ops.reshape(call.outputs()["out"], (batch, queries, heads, size))
+    unquantized = scores.unquantized + (second.op == "matmul" and second is not weighing.result)
+    int8_ops = [first.op, second.op].count("int_matmul") + unquantized
+    stored = KernelCall(problem, given, int8_ops, softmax.name).outputs()["out"]
+    out = ops.slice_(ops.reshape(stored, (batch, queries, heads, padded)), 3, 0, size)
     substitute(graph, weighing.result, ops.transpose(out, (0, 2, 1, 3)))
+    if padded != size:
+        stored.magnitude = weighing.result.magnitude
+        simplify(graph)
+        read_padded_heads(graph, stored, size)
     return bool(unquantized)
 
 

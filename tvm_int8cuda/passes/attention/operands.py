@@ -69,7 +69,7 @@ def _scaling_input(node: Node) -> Node | None:
     return node.inputs[0] if is_float_cast or static_params(node) else None
 
 
-def _replayed(x: Node, scalings: tuple[Node, ...]) -> Node:
+def replayed(x: Node, scalings: tuple[Node, ...]) -> Node:
     for scaling in scalings:
         source = _scaling_input(scaling)
         inputs = [x if each is source else ops.reshape(each, ()) for each in scaling.inputs]
@@ -132,7 +132,9 @@ def _in_place(source: Node, strides: Strides | None, shape: Shape) -> Part | Non
         dims.largest(heads) // _group(strides),
     )
     part = Part(rows, strides.offset, distinct, dims.largest(size))
-    fits = part.offset + part.heads * part.size <= width and not (width % 8 or part.offset % 8)
+    # Heads of another size are not read by a kernel as they are: see pad_heads.py.
+    is_aligned = part.size % 8 or not (width % 8 or part.offset % 8)
+    fits = part.offset + part.heads * part.size <= width and is_aligned
     return part if fits and strides.axes == expected.axes else None
 
 
@@ -251,7 +253,7 @@ class OperandReader:
         for part in parts:
             early, late = (part.early, part.scalings) if part.changes_heads else (part.scalings, ())
             done, early = early[: _last_linear(early)], early[_last_linear(early) :]
-            source = _replayed(part.source, done)
+            source = replayed(part.source, done)
             if source.dtype == "float32" and self.half and fits_half(source):
                 source = ops.cast(source, "float16")
             sources.append(source)
@@ -323,7 +325,7 @@ def _in_projection(
         return None
     siblings = [each for each in all_parts if base(each.source) is base(part.source)]
     if not part.scalings or part.width == part.heads * part.size:
-        source = _replayed(part.source, part.scalings)
+        source = replayed(part.source, part.scalings)
         source.adopt(part.origin if part.scalings else None)
         return Part(ops.cast(source, dtype), part.offset, part.heads, part.size)
     if dtype not in BYTES or part.source.dtype not in FLOAT_TYPES:
@@ -351,7 +353,7 @@ def without_gain(part: Part) -> tuple[Part, float]:
         return part, 1.0
     rounded = [i for i, scaling in enumerate(part.scalings) if static_params(scaling)]
     kept = rounded[-1] + 1 if rounded else 0
-    if kept == len(part.scalings) or not fits_half(_replayed(part.source, part.scalings[:kept])):
+    if kept == len(part.scalings) or not fits_half(replayed(part.source, part.scalings[:kept])):
         return part, 1.0
     return replace(part, scalings=part.scalings[:kept], origin=None), _gain(part.scalings[kept:])
 

@@ -244,7 +244,7 @@ class Attention(Problem):
         if self.needs_places:
             drawn["places"] = np.arange(drawn["places"].size, dtype="int32")
         spread = 74.0 if self.dtype in BYTES else 1.0
-        gain = 250.0 if self.dtype in BYTES else FLOAT_PROBABILITY_GAIN
+        gain = 250.0 if self.probability_dtype in BYTES else FLOAT_PROBABILITY_GAIN
         out_scale = (60 if self.out_dtype in BYTES else 1) / spread / gain
         score_scale = 2 / spread**2 / self.head_size**0.5
         zero = middle(self.out_dtype) - 7
@@ -262,4 +262,6 @@ class Attention(Problem):
         flags += enabled(zero_points=self.zero_points) + ["rounded"] * self.roundings
         flags += enabled(masked=self.mask) + ([_band_name(*self.band)] if self.band else [])
         flags += enabled(biased=self.bias, rounded=self.rounds_masked)
+        if self.dtype not in BYTES and self.probability_dtype in BYTES:
+            flags.append(f"{self.probability_dtype}_probabilities")
         return " ".join([" x ".join(map(str, extents)), self.dtype, *flags, ">", out])
