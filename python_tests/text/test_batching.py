@@ -20,11 +20,14 @@ def test_batches_hold_each_row_once_and_keep_their_limits(most):
             assert len(rows) == 1 or len(rows) * width <= budget
 
 
-@pytest.mark.parametrize("count", [0, 1, 256, 257, 9001, 1_000_000])
-def test_windows_are_small_and_cover_the_texts(count):
-    parts = [range(count)[window] for window in batching.windows(count)]
+@pytest.mark.parametrize("count", [0, 1, 256, 257, 9001, 100_000])
+@pytest.mark.parametrize(
+    ("item", "most"), [("a", 1024), (("a", "b" * 40000), 32)], ids=["short", "long"]
+)
+def test_windows_are_small_and_cover_the_texts(count, item, most):
+    parts = [range(count)[window] for window in batching.windows([item] * count)]
     assert [x for part in parts for x in part] == list(range(count))
-    assert all(0 < len(part) <= 1024 for part in parts)
+    assert all(0 < len(part) <= most for part in parts)
 
 
 @pytest.mark.parametrize("direction", ["left", "right"])

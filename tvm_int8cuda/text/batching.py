@@ -1,12 +1,16 @@
 """How texts are grouped: into windows for the tokenizer, and those into batches for the GPU."""
 
+import bisect
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 THREADS = 4  # each takes a window from text to vectors, so their stages overlap
 _WINDOW = range(256, 1024 + 1)  # texts
+_WINDOW_CHARACTERS, _FEWEST = 1 << 20, 32  # fewer texts would leave cores idle
 _PLANNED_TOKENS = 1 << 16  # a compiled model has room for this many
 _FIRST_LENGTH, _GROWTH, _MOST_TEXTS = 512, 8, 512
 _ROUND_TO = 8  # fewer shapes come more often, and a frequent one gets its own CUDA graph
@@ -29,9 +33,14 @@ def limits_for(most: int) -> list[Limits]:
     return [Limits(min(max(_PLANNED_TOKENS // n, 1), _MOST_TEXTS), n) for n in lengths]
 
 
-def windows(count: int) -> list[slice]:
-    size = min(max(count // (2 * THREADS), _WINDOW[0]), _WINDOW[-1])
-    return [slice(start, start + size) for start in range(0, count, size)]
+def windows(items: list[Any]) -> Iterator[slice]:
+    """Of texts or pairs. Long ones make smaller windows, as tokens take much memory."""
+    most, start = min(max(len(items) // (2 * THREADS), _WINDOW[0]), _WINDOW[-1]), 0
+    while start < len(items):
+        some = items[start : start + most]
+        sizes = map(len, some) if isinstance(some[0], str) else (len(a) + len(b) for a, b in some)
+        count = max(bisect.bisect(list(itertools.accumulate(sizes)), _WINDOW_CHARACTERS), _FEWEST)
+        yield slice(start, start := start + min(count, len(some)))
 
 
 def batches(

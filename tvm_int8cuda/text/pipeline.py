@@ -106,7 +106,7 @@ class Pipeline:
                 values[rows] = finish(self._session(limits).run(None, feed)[0])
             return len(lengths)
 
-        windows = batching.windows(count)
+        windows = list(batching.windows(items))
         if len(windows) == 1 and not shows_progress:
             run(windows[0])
             return results
