@@ -8,7 +8,9 @@ from typing import Any
 
 import numpy as np
 
-THREADS = 4  # each takes a window from text to vectors, so their stages overlap
+# Each thread takes a window from text to vectors. Only a few may tokenize at once, or all would
+# share the cores, finish together, and leave the tokenizer idle while they use the GPU.
+THREADS, TOKENIZING = 6, 2
 _WINDOW = range(256, 1024 + 1)  # texts
 _WINDOW_CHARACTERS, _FEWEST = 1 << 20, 32  # fewer texts would leave cores idle
 _PLANNED_TOKENS = 1 << 16  # a compiled model has room for this many
@@ -37,7 +39,8 @@ def windows(items: list[Any]) -> Iterator[slice]:
     """Of texts or pairs. Long ones make smaller windows, as tokens take much memory."""
     most, start = min(max(len(items) // (2 * THREADS), _WINDOW[0]), _WINDOW[-1]), 0
     while start < len(items):
-        some = items[start : start + most]
+        # A smaller first one puts the threads out of step.
+        some = items[start : start + (most if start or len(items) <= most else most // 2)]
         sizes = map(len, some) if isinstance(some[0], str) else (len(a) + len(b) for a, b in some)
         count = max(bisect.bisect(list(itertools.accumulate(sizes)), _WINDOW_CHARACTERS), _FEWEST)
         yield slice(start, start := start + min(count, len(some)))

@@ -1,8 +1,10 @@
 """Runs texts through the tokenizer and the GPU. Any number of threads may share a pipeline."""
 
+import itertools
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -93,8 +95,9 @@ class Pipeline:
         )
         skipped = self._tokenizer.prompt_length(prompt) if PROMPT_LENGTH in self._types else None
 
-        def run(window: slice) -> int:
-            tokens = self._tokenizer(items[window], prompt)
+        def run(window: slice, turn: AbstractContextManager[Any]) -> int:
+            with turn:
+                tokens = self._tokenizer(items[window], prompt)
             results.tokens[window], results.cut[window] = tokens.lengths, tokens.cut
             values, lengths = results.values[window], tokens.lengths
             for rows, width, limits in batching.batches(
@@ -108,12 +111,13 @@ class Pipeline:
 
         windows = list(batching.windows(items))
         if len(windows) == 1 and not shows_progress:
-            run(windows[0])
+            run(windows[0], nullcontext())
             return results
         pool = ThreadPoolExecutor(batching.THREADS, "tvm-int8cuda")
+        turns = threading.Semaphore(batching.TOKENIZING)
         try:
             with tqdm(total=count, unit=" texts", disable=not shows_progress) as bar:
-                for done in pool.map(run, windows):
+                for done in pool.map(run, windows, itertools.repeat(turns)):
                     bar.update(done)
         finally:
             pool.shutdown(cancel_futures=True)
