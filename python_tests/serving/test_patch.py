@@ -61,6 +61,7 @@ def test_only_int8_models_come_to_us_and_only_while_it_is_patched(embedder, capl
 @pytest.mark.filterwarnings("ignore::RuntimeWarning:fastembed")
 @pytest.mark.parametrize("device", DEVICES)
 def test_fastembed(embedder, device):
+    pytest.importorskip("fastembed")
     from fastembed import TextEmbedding
     from fastembed.common.model_description import ModelSource, PoolingType
 

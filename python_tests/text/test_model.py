@@ -6,9 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-import torch
-from sentence_transformers import CrossEncoder, SentenceTransformer
 
+from python_tests.text import tiny
 from python_tests.text.tiny import (
     TEXTS,
     WIDTH,
@@ -39,7 +38,7 @@ def model(folder):
 
 @pytest.fixture(scope="module")
 def peer(folder):
-    return SentenceTransformer(str(folder), device="cpu")
+    return tiny.peer(folder)
 
 
 @pytest.fixture(scope="module")
@@ -70,7 +69,7 @@ def test_the_forms_of_texts_and_results(model, peer, capsys):
     np.testing.assert_allclose(model.encode(TEXTS[1]), want[1], atol=0.01)
     assert model.encode([]).shape == (0, WIDTH) == (0, model.get_embedding_dimension())
     tensor = model.encode(TEXTS[:3], convert_to_tensor=True, show_progress_bar=True)
-    assert torch.equal(tensor, torch.from_numpy(want))
+    np.testing.assert_array_equal(tensor.numpy(), want)
     assert "3/3" in capsys.readouterr().err
     np.testing.assert_array_equal(model.encode_query("a"), model.encode("a", prompt="q1 "))
     np.testing.assert_allclose(model.similarity(want, want), peer.similarity(want, want), atol=1e-5)
@@ -101,12 +100,12 @@ def test_threads_get_their_own_results_in_order(folder, peer, device, monkeypatc
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_cross_encoder(reranker_folder, device):
     model = TextModel(reranker_folder, device=device)
-    peer = CrossEncoder(str(reranker_folder), device="cpu")
+    peer = tiny.peer(reranker_folder, "CrossEncoder")
     pairs = [("what is it", text) for text in TEXTS]
     have, want = model.predict(pairs), peer.predict(pairs)
     assert np.corrcoef(have, want)[0, 1] > 0.98 and np.abs(have - want).max() < 0.01
     assert model.predict(pairs[0]).shape == ()
-    raw = model.predict(pairs, activation_fn=torch.nn.Identity())
+    raw = model.predict(pairs, activation_fn=lambda logits: logits.clone())
     np.testing.assert_allclose(1 / (1 + np.exp(-raw)), have, atol=1e-6)
     best = np.argsort(-have)[:3]
     assert model.rank("what is it", TEXTS, top_k=3, return_documents=True) == [
@@ -127,7 +126,7 @@ def test_every_pooling_skips_the_padding(tmp_path, device, include_prompt):
         tmp_path / "float", pooling(*modes, include_prompt=include_prompt), ("Normalize", {})
     )
     model = TextModel(tmp_path / "float", device=device)
-    want = SentenceTransformer(str(tmp_path / "float"), device="cpu").encode(TEXTS, prompt="ab ")
+    want = tiny.peer(tmp_path / "float").encode(TEXTS, prompt="ab ")
     assert centred_cosine(model.encode(TEXTS, prompt="ab "), want).min() > 0.99
     model.save(tmp_path / "int8")
     report = inspect(tmp_path / "int8/model.onnx", max_shapes="input_ids:8x48", arch="sm_90")
@@ -183,6 +182,7 @@ def test_the_cache_serves_until_the_folder_or_the_samples_change(tmp_path, monke
         (lambda m: m.encode("a", prompt_name="quer"), "Did you mean 'query'"),
         (lambda m: m.encode("a", batch_size=0), "batch_size is 0"),
         (lambda m: m.encode("a", precision="int8"), "does not take precision='int8'"),
+        (lambda _: TextModel("a", "cpu", trust_remote_code=True), "not take trust_remote_code"),
         (lambda m: m.predict([("a", "b")]), "is an embedding model"),
         (lambda m: setattr(m, "max_seq_length", 65), "takes at most 64"),
     ],

@@ -1,11 +1,12 @@
-"""Tiny models with seeded weights, saved as transformers and sentence-transformers save them."""
+"""Tiny models with seeded weights, saved as transformers and sentence-transformers save them.
+
+PyTorch is imported late, as every worker of a GPU run imports the tests that use this file.
+"""
 
 import json
 import string
 
 import numpy as np
-import torch
-import transformers as tf
 
 WIDTH = 64
 PIECES = [*string.ascii_lowercase, *string.digits]
@@ -38,6 +39,9 @@ def write(path, contents):
 
 
 def transformer(folder, kind="BertModel", tokenizer=None, **config):
+    import torch
+    import transformers as tf
+
     torch.manual_seed(0)
     cls = getattr(tf, kind)
     cls(cls.config_class(**SIZES | config)).save_pretrained(folder)
@@ -55,6 +59,8 @@ def older_layout(folder, *modules, part="", overall=None, **settings):
         entries.append((kind, path := f"{number}_{kind}"))
         write(folder / path / "config.json", config)
         if weights:
+            import torch
+
             torch.save(weights[0], folder / path / "pytorch_model.bin")
     listed = [
         {"idx": i, "name": str(i), "path": path, "type": f"sentence_transformers.models.{kind}"}
@@ -72,6 +78,12 @@ def pooling(*modes, **others):
         "word_embedding_dimension": WIDTH,
         "pooling_mode_mean_tokens": False,
     } | flags | others
+
+
+def peer(folder, kind="SentenceTransformer"):
+    import sentence_transformers
+
+    return getattr(sentence_transformers, kind)(str(folder), device="cpu")
 
 
 def centred_cosine(have, want):

@@ -46,7 +46,9 @@ class TextModel:
         max_seq_length: int | None = None,
         truncate_dim: int | None = None,
         records: PathLike | None = None,
+        **others: Any,
     ) -> None:
+        _check_others(others, trust_remote_code=False)
         self._device = "cuda" if device is None else str(device)
         self._on_cpu, self._index = _read_device(self._device)
         if not self._on_cpu:
