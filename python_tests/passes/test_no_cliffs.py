@@ -47,7 +47,7 @@ def dynamic_product(b, left, right):
 
 def test_one_projection_feeds_attention_directly():
     report = tvm_int8cuda.inspect(attention(float_product)[0], arch="sm_90")
-    assert launches(report)[1:] == ["gemm", "attention"]
+    assert launches(report)[1:] == ["projected_attention"]
 
 
 @pytest.mark.parametrize("floats", ["fp16", "fp32"])

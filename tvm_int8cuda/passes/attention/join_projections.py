@@ -7,6 +7,8 @@ from ...graph.kernels import KernelCall, base, upgrade
 from ...problems import Attention, Gemm, ProjectedAttention
 from ...strategy.selection import Strategy
 
+_COLUMNS = "b", "scale", "bias", "offset"
+
 
 def _projection(graph: Graph, kernel: Node, attention: Attention) -> KernelCall | None:
     """The GEMM whose columns are Q, K and V, if nothing else reads them."""
@@ -17,6 +19,9 @@ def _projection(graph: Graph, kernel: Node, attention: Attention) -> KernelCall 
     call = KernelCall.of(tensor.inputs[0])
     gemm = call.problem
     if type(gemm) is not Gemm or list(gemm.outputs) != ["out"] or gemm.epilogue.steps:
+        return None
+    # The kernel reads these before the kernels ahead of it have ended.
+    if not all(call.operands[name].is_constant for name in _COLUMNS if name in gemm.inputs):
         return None
     is_whole = gemm.extents[:3] == (1, attention.batch * attention.keys, 3 * width)
     is_split = sorted(attention.offsets) == [0, width, 2 * width] and attention.group == 1
@@ -31,9 +36,9 @@ def _may_overflow(projection: KernelCall) -> bool:
     e = gemm.epilogue
     if e.out_dtype != "float16":
         return False
-    columns = [operands[name] for name in ("b", "scale", "bias", "offset") if name in gemm.inputs]
-    if e.row_scales or e.a_params or not all(x.is_constant for x in columns):
+    if e.row_scales or e.a_params:
         return True
+    columns = (operands[name] for name in _COLUMNS if name in gemm.inputs)
     weights, scale, bias, *offset = (np.abs(x.value.astype("float32")) for x in columns)
     sums = 255 * weights.reshape(scale.size, -1).sum(1) + sum(x.ravel() for x in offset)
     return not (sums * scale.ravel() + bias.ravel()).max() < np.finfo("float16").max / 2
