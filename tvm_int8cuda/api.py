@@ -18,7 +18,7 @@ from .strategy.selection import Strategy
 from .support.arguments import checked
 from .support.errors import Int8CudaError
 from .support.files import PathLike
-from .support.gpu import choose_gpu
+from .support.gpu import choose_gpu, choose_gpus
 from .support.npz import Samples
 from .support.tvm_version import is_relay_generation
 
@@ -57,7 +57,7 @@ def compile(
     shapes: Shapes = None,
     *,
     max_shapes: Shapes = None,
-    arch: str | None = None,
+    arch: str | Sequence[str] | None = None,
     backends: Backends = None,
     records: PathLike | None = None,
     float: str = "fp16",
@@ -67,7 +67,7 @@ def compile(
 ) -> Model:
     """Compiles an int8 ONNX model for `arch`, or for this machine's GPU."""
     options = Options(shapes, max_shapes, backends, records, float, dump, only_outputs, padding)
-    return compile_plan(make_plan(model, choose_gpu(arch), options))
+    return compile_plan(*(make_plan(model, gpu, options) for gpu in choose_gpus(arch)))
 
 
 @checked
@@ -76,7 +76,7 @@ def inspect(
     shapes: Shapes = None,
     *,
     max_shapes: Shapes = None,
-    arch: str | None = None,
+    arch: str | Sequence[str] | None = None,
     backends: Backends = None,
     records: PathLike | None = None,
     float: str = "fp16",
@@ -86,7 +86,8 @@ def inspect(
 ) -> Report:
     """What `compile` would run where, and why. It builds nothing, and needs no GPU."""
     options = Options(shapes, max_shapes, backends, records, float, dump, only_outputs, padding)
-    return report_on(make_plan(model, choose_gpu(arch, or_default=True), options))
+    gpus = choose_gpus(arch, or_default=True)
+    return report_on(*(make_plan(model, gpu, options) for gpu in gpus))
 
 
 @checked

@@ -6,16 +6,18 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
+import tvm
+from tvm.runtime.vm import VirtualMachine
 
 import tvm_int8cuda
 from python_tests.onnx_builder import Builder, encoder
 from python_tests.passes.test_half_range import feed_forward
 from python_tests.runtime.test_model_on_gpu import LIMITS, only, tokens
+from python_tests.runtime.test_service_on_gpu import loaded_files
 from tvm_int8cuda import InferenceSession, Int8CudaError
 
 pytestmark = pytest.mark.gpu
@@ -95,6 +97,20 @@ def test_a_run_with_bindings_raises_its_own_fault(path, torch):
     side_by_side(lambda: same(run(good), want), run_bad)
 
 
+def test_tvms_vm_gives_nan_too(path, capfd):
+    main = VirtualMachine(tvm.runtime.load_module(path), tvm.cuda())["main"]
+
+    def run(inputs):
+        return main(*(tvm.runtime.tensor(x, tvm.cuda()) for x in inputs.values())).numpy()
+
+    want = run(tokens(2, 9))
+    assert np.isfinite(want).all()
+    for _ in range(2):
+        same(run(tokens(2, 9) | {"input_ids": np.full((2, 9), 50)}), np.nan)
+        same(run(tokens(2, 9)), want)
+        assert "index 50" in capfd.readouterr().err
+
+
 def test_an_overflow_spoils_only_its_own_call(torch):
     source, feeds = feed_forward()
     model, x = tvm_int8cuda.compile(source), torch.from_numpy(feeds["input0"]).cuda()
@@ -142,9 +158,6 @@ def test_integer_outputs_wait_and_in_a_graph_get_their_lowest_value(lookup, torc
 
 
 def test_a_captured_model_stays_loaded_for_as_long_as_the_graph_lives(torch):
-    def executables():
-        return Path("/proc/self/maps").read_text().count(" r-xp ")
-
     session, x = InferenceSession(dense()), torch.randn(8, 64, device="cuda")
     want, graph = session.run(None, {"x": x})[0].clone(), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
@@ -154,9 +167,9 @@ def test_a_captured_model_stays_loaded_for_as_long_as_the_graph_lives(torch):
     time.sleep(0.2)
     graph.replay()
     assert torch.equal(y, want)
-    loaded = executables()
+    loaded = loaded_files()
     del graph
-    assert soon(lambda: executables() < loaded)
+    assert soon(lambda: loaded_files() < loaded)
 
 
 def test_a_loaded_file_may_be_written_over(path, tmp_path):

@@ -8,12 +8,10 @@ import pytest
 import tvm_int8cuda
 from python_tests.onnx_builder import encoder
 from tvm_int8cuda import Int8CudaError
-from tvm_int8cuda.problems import Spec
 from tvm_int8cuda.runtime import container
-from tvm_int8cuda.runtime.layout import Layouts
-from tvm_int8cuda.runtime.signature import Signature
+from tvm_int8cuda.runtime.builds import Build, best_build, builds_of
 from tvm_int8cuda.runtime.warm_up import warm_up_calls
-from tvm_int8cuda.support import dims, gpu
+from tvm_int8cuda.support import gpu
 
 
 @pytest.fixture(scope="module")
@@ -50,21 +48,20 @@ def test_damage_anywhere_is_found(path, tmp_path):
             tvm_int8cuda.load(damaged)
 
 
-@pytest.mark.parametrize("arch", [86, 89])
-def test_a_file_that_needs_more_shared_memory_is_refused(path, tmp_path, monkeypatch, arch):
-    description = container.read_description(path)
-    assert 0 < description["shared_bytes"] <= gpu.Gpu(90).shared_bytes
-    description["report"]["arch"] = "sm_80"
-    monkeypatch.setattr(gpu, "devices", lambda: (gpu.Device("a card", gpu.Gpu(arch)),))
+def test_the_newest_build_that_fits_the_gpu_is_chosen(path):
+    (own,) = builds_of(container.read_description(path))
+    assert own.arch == 90
+    assert 0 < own.shared_bytes <= gpu.Gpu(90).shared_bytes
 
-    def needing(kibibytes):
-        (library := tmp_path / "m.so").write_text("a library")
-        container.append_description(library, description | {"shared_bytes": kibibytes << 10})
-        return tvm_int8cuda.load(library)
+    def chosen(arch, *builds):
+        return best_build(builds, gpu.Device("a card", gpu.Gpu(arch))).arch
 
-    needing(99)._check_gpu(0)
-    with pytest.raises(Int8CudaError, match=f'needs 144 KiB.*has 99 KiB.*arch="sm_{arch}"'):
-        needing(144).warm_up()
+    small, large = Build(80, 99 << 10), Build(80, 144 << 10)
+    assert [chosen(arch, own, small, Build(86, 0)) for arch in (80, 89, 90)] == [80, 86, 90]
+    with pytest.raises(Int8CudaError, match=r'needs 144 KiB.*has 99 KiB.*arch="sm_89"'):
+        chosen(89, large, own)
+    with pytest.raises(Int8CudaError, match=r'for sm_80, sm_90, and this GPU.*arch="sm_120"'):
+        chosen(120, small, own)
 
 
 def test_warming_up_takes_shapes_as_compiling_does(path):
@@ -79,7 +76,7 @@ def test_warming_up_takes_shapes_as_compiling_does(path):
     assert shapes([{"seq": 5}, "attention_mask:1x3"]) == {(4, 5), (1, 3)}
     assert {(4, 64), (1, 64), (1, 8), (1, 1)} < shapes(None)
     for wrong, message in (
-        ({"input_ids": (5, 9)}, "max-shapes"),
+        ({"input_ids": (5, 9)}, "max_shapes"),
         ({"input_ids": (5,)}, "rank"),
         ({"input_id": (2, 9)}, "Did you mean"),
         ({"seq": (2, 9)}, "one size"),
@@ -87,23 +84,3 @@ def test_warming_up_takes_shapes_as_compiling_does(path):
     ):
         with pytest.raises(Int8CudaError, match=message):
             shapes(wrong)
-
-
-def test_the_quick_layout_agrees_with_the_signature():
-    batch, length = (dims.variable(dims.Symbol(i, limit)) for i, limit in enumerate((3, 5)))
-    output = (batch * length, dims.quotient(length - 1, 2), 7)
-    inputs = {"a": Spec((length, 2, batch), "int8"), "b": Spec((batch,), "int8")}
-    signature = Signature(inputs, {"y": Spec(output, "int8")})
-    layouts, rng, taken = Layouts(signature), np.random.default_rng(0), 0
-    for _ in range(3000):
-        shapes = [tuple(rng.integers(0, 5, rank - (rng.random() < 0.1))) for rank in (3, 1)]
-        try:
-            sizes = signature.sizes(dict(zip(inputs, shapes, strict=True)))
-        except Int8CudaError:
-            with pytest.raises(Int8CudaError):
-                layouts.of(*shapes)
-            continue
-        taken += 1
-        wanted = tuple(dims.substitute(dim, sizes) for dim in output)
-        assert layouts.of(*shapes) == ([sizes[s] for s in sorted(sizes)], [wanted])
-    assert taken > 20

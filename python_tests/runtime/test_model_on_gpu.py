@@ -119,7 +119,7 @@ def test_bad_tensors_on_the_gpu_are_explained(model):
     for wrong, message in (
         (ids.float(), "takes int64"),
         (ids[0], "rank"),
-        (ids.repeat(3, 1), "max-shapes"),
+        (ids.repeat(3, 1), "max_shapes"),
         (ids[:1], "same size"),
     ):
         with pytest.raises(Int8CudaError, match=message):

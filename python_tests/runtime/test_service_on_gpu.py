@@ -124,18 +124,25 @@ def test_more_streams_than_workspaces_while_others_wait_for_the_device(path, tor
             same(got, only(model(inputs)))
 
 
+def loaded_files():
+    lines = Path("/proc/self/maps").read_text().splitlines()
+    return {line.split()[4] for line in lines if "memfd:int8cuda" in line}
+
+
 def test_reloading_keeps_nothing_of_the_file(model, tmp_path):
     def call_a_copy(name):
         model.save(tmp_path / name)
         copy = tvm_int8cuda.load(tmp_path / name)
         with ThreadPoolExecutor(1) as pool:
             output = only(pool.submit(copy, tokens(2, 9)).result())
-        assert str(tmp_path / name) in Path("/proc/self/maps").read_text()
+        assert len(loaded_files() - before) == 1
         return output
 
+    gc.collect()
+    before = loaded_files()
     outputs = [call_a_copy(f"{i}.so") for i in range(3)]
     gc.collect()
-    assert str(tmp_path) not in Path("/proc/self/maps").read_text()
+    assert loaded_files() <= before
     same(outputs, [only(model(tokens(2, 9)))] * 3)
 
 
@@ -196,7 +203,7 @@ def test_a_bad_call_fails_alone(model, torch):
                     continue
                 with pytest.raises(Int8CudaError, match="index"):
                     model(tokens(2, 9) | {"input_ids": np.full((2, 9), 50)})
-                with pytest.raises(Int8CudaError, match="max-shapes"):
+                with pytest.raises(Int8CudaError, match="max_shapes"):
                     model(on_gpu(torch, tokens(5, 9)))
 
     list(ThreadPoolExecutor(4).map(work, range(4)))

@@ -25,6 +25,7 @@ _COMMANDS = (
     "verify",
     "bench",
     "tune",
+    "bundle",
     "tvmc",
     "env",
 )

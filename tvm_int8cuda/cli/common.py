@@ -40,7 +40,10 @@ def add_model(parser: argparse.ArgumentParser, or_compiled: bool = False) -> Non
         action="extend",
         help="likewise: the model then takes every shape up to these",
     )
-    add("--arch", help="such as sm_90 (default: this machine's GPU)")
+    add(
+        "--arch",
+        help="such as sm_90, or several to compile for (default: this machine's GPU)",
+    )
     add("--backends", help=f"those allowed, in order of preference: {','.join(BACKENDS)}")
     add("--records", metavar="FILE", help="tuning records")
     add(

@@ -4,7 +4,7 @@ import argparse
 
 from ..driver.compile import compile_plan
 from ..driver.report_text import summary
-from ..support.gpu import choose_gpu
+from ..support.gpu import choose_gpus
 from . import common
 
 
@@ -16,9 +16,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> None:
     common.check_output(args.output, args)
     # What is wrong with the model comes before the lack of a GPU.
-    plan = common.plan_of(args, choose_gpu(args.arch, or_default=True))
-    choose_gpu(args.arch)
-    model = compile_plan(plan)
+    plans = [common.plan_of(args, gpu) for gpu in choose_gpus(args.arch, or_default=True)]
+    choose_gpus(args.arch)
+    model = compile_plan(*plans)
     model.save(args.output)
-    text = summary(model.inspect(), args.verbose)
+    text = "\n".join(summary(report, args.verbose) for report in model._reports)
     print(text, f"wrote {args.output}", sep="\n", file=common.message_stream(args.output))

@@ -6,7 +6,7 @@ import json
 from ..driver.compile import report_on
 from ..driver.report_text import launch_table, summary
 from ..runtime.model import load
-from ..support.gpu import choose_gpu
+from ..support.gpu import choose_gpus
 from . import common
 
 
@@ -19,8 +19,11 @@ def main(args: argparse.Namespace) -> None:
     if common.is_compiled(args):
         report = load(args.model).inspect()
     else:
-        report = report_on(common.plan_of(args, choose_gpu(args.arch, or_default=True)))
+        gpus = choose_gpus(args.arch, or_default=True)
+        report = report_on(*(common.plan_of(args, gpu) for gpu in gpus))
     if args.json:
         print(json.dumps(report, indent=2))
     else:
-        print(summary(report, args.verbose), launch_table(report, args.verbose), sep="\n\n")
+        reports = report, *report.get("other_arches", ())
+        parts = (show(each, args.verbose) for each in reports for show in (summary, launch_table))
+        print(*parts, sep="\n\n")

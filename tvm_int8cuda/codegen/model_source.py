@@ -18,6 +18,7 @@ from .dispatch import QUOTIENT
 from .faults import fault_check_unit, has_nan, spoiling_pattern
 
 ALIGNMENT = 512
+_LAST_MEMBERS = ("names", "infos", "input_symbols", "symbol_rules", "output_sizes")
 
 
 @dataclass(eq=False)
@@ -71,7 +72,7 @@ def tensor_argument(dtype: Any, shape: Iterable[object]) -> str:
 
 
 def executor_units(arch: int) -> list[Unit]:
-    executor = Unit('#include "runtime/executor/executor.cuh"\n', arch, host_only=True)
+    executor = Unit('#include "runtime/executor/exports.cuh"\n', arch, host_only=True)
     return [executor, fault_check_unit(arch)]
 
 
@@ -79,20 +80,21 @@ class ModelSource:
     def __init__(self, signature: Signature, can_fault: bool) -> None:
         self._signature, self._can_fault = signature, can_fault
         self._specs = [*signature.inputs.values(), *signature.outputs.values()]
-        self._symbols = dims.symbols(dim for x in signature.inputs.values() for dim in x.shape)
+        self._symbols = signature.symbols
         tensors = [Memory(0, f"f.tensors[{i}]", outer=True) for i in range(len(self._specs))]
         self.inputs, self._outputs = (
             tensors[: len(signature.inputs)],
             tensors[len(signature.inputs) :],
         )
         self._commands: list[_Command] = []
-        self._weight_offsets, self._weight_sizes, self._weight_bytes = list[int](), list[int](), 0
+        self._weight_offsets, self._weight_bytes = list[int](), 0
+        self.weights: list[np.ndarray] = []
 
-    def weight(self, size: int) -> Memory:
+    def weight(self, value: np.ndarray) -> Memory:
         """The next of those that the executor is opened with."""
         self._weight_offsets.append(self._weight_bytes)
-        self._weight_sizes.append(size)
-        self._weight_bytes += _aligned(size)
+        self.weights.append(value)
+        self._weight_bytes += _aligned(value.nbytes)
         return Memory(0, f"f.weights + {self._weight_offsets[-1]}")
 
     def add(self, name: str, text: str, buffers: Sequence[Buffer], recordable: bool) -> None:
@@ -116,6 +118,31 @@ class ModelSource:
     def _spelled(self, dim: dims.Dim) -> str:
         return dims.spell(dim, lambda s: f"f.symbols[{self._symbols.index(s)}]", QUOTIENT) or "0"
 
+    def _signature_tables(self) -> list[str]:
+        """What a caller can ask of the inputs and outputs, and what their shapes must be."""
+        names, lines, infos = [*self._signature.inputs, *self._signature.outputs], [], []
+        for i, (name, spec) in enumerate(zip(names, self._specs, strict=True)):
+            shape = [dim if isinstance(dim, int) else -1 for dim in spec.shape]
+            lines.append(
+                f"static const int64_t shape{i}[] = {braced([*shape, *spec.largest_shape, 0])};"
+            )
+            escaped = "".join(f"\\{byte:03o}" for byte in name.encode())
+            facts = f'"{escaped}"', f'"{spec.dtype}"', np.dtype(spec.dtype).itemsize, len(shape)
+            infos.append(braced([*facts, f"shape{i}", f"shape{i} + {len(shape)}"]))
+        axes = (dims.symbols([dim]) for x in self._signature.inputs.values() for dim in x.shape)
+        symbols = [self._symbols.index(found[0]) if found else -1 for found in axes]
+        rules = [braced([symbol.least, symbol.multiple]) for symbol in self._symbols]
+        sizes = [self._spelled(dim) for x in self._signature.outputs.values() for dim in x.shape]
+        return [
+            *lines,
+            f"static const Int8CudaInfo infos[] = {braced(infos)};",
+            f"static const int input_symbols[] = {braced([*symbols, 0])};",
+            f"static const SymbolRule symbol_rules[] = {braced([*rules, '{}'])};",
+            "static void output_sizes(const Frame& f, int64_t* sizes) {",
+            *(f"  sizes[{i}] = {size};" for i, size in enumerate(sizes)),
+            "}",
+        ]
+
     def text(self) -> str:
         """To follow the declarations of all that the commands call."""
         workspace_bytes = 0
@@ -125,7 +152,7 @@ class ModelSource:
                 workspace_bytes += _aligned(memory.bytes)
         tables = {
             "weight_offsets": self._weight_offsets,
-            "weight_sizes": self._weight_sizes,
+            "weight_sizes": [value.nbytes for value in self.weights],
             "largest_bytes": [spec.largest_bytes for spec in self._specs],
         }
         kinds = "".join(command.kind for command in self._commands)
@@ -135,7 +162,7 @@ class ModelSource:
         must_wait = int(self._can_fault and not has_nans)
         numbers = (
             len(self.inputs),
-            len(self._weight_sizes),
+            len(self.weights),
             must_wait,
             self._weight_bytes,
             workspace_bytes,
@@ -151,7 +178,8 @@ class ModelSource:
             # C++ has no empty arrays, so each ends with a zero.
             *(f"static const size_t {name}[] = {braced([*x, 0])};" for name, x in tables.items()),
             f"static const char* const names[] = {braced([*names, 0])};",
-            f"const Model kModel = {braced([commands, *numbers, *tables, 'names'])};",
+            *self._signature_tables(),
+            f"const Model kModel = {braced([commands, *numbers, *tables, *_LAST_MEMBERS])};",
             "}",
         ]
         return "\n".join(lines) + "\n"

@@ -8,6 +8,7 @@ from ..graph.kernels import KernelCall
 from ..runtime.report import Launch, Report
 from ..strategy.choice import Choice
 from ..support import dims
+from ..support.gpu import Gpu
 from .plan import Plan
 
 
@@ -71,6 +72,15 @@ def _float_layers(graph: Graph) -> list[str]:
     )
 
 
+def _notes_on(gpu: Gpu) -> list[str]:
+    if gpu.arch not in (100, 103):
+        return []
+    return [
+        f"on {gpu.name} our kernels use mma.sync, which is far from this card's speed. "
+        "The model may be faster in fp16."
+    ]
+
+
 def make_report(plan: Plan, calls: Iterable[Call]) -> Report:
     return {
         "arch": plan.strategy.gpu.name,
@@ -82,5 +92,5 @@ def make_report(plan: Plan, calls: Iterable[Call]) -> Report:
         "libraries": sorted(
             {name for c in plan.choices for k in c.kernels for name in k.libraries}
         ),
-        "notes": _float_layers(plan.graph) + plan.graph.notes,
+        "notes": _float_layers(plan.graph) + plan.graph.notes + _notes_on(plan.strategy.gpu),
     }

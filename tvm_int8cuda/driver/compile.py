@@ -1,12 +1,17 @@
 """Compiling a plan with whichever TVM is in use."""
 
+import contextlib
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Protocol
 
+import numpy as np
+
 from ..codegen.plan import Plan
 from ..codegen.registration import register
+from ..runtime.builds import Build, BuildWriter
 from ..runtime.container import append_description
 from ..runtime.model import Model
 from ..runtime.report import Report
@@ -19,13 +24,15 @@ from ..toolchain.tvm_loader import import_tvm, require_cuda_compiler
 
 class _Compiler(Protocol):
     runtime: str
+    needs_relay: bool
 
     @property
     def shared_bytes(self) -> int: ...
 
     def report(self) -> Report: ...
 
-    def export(self, library: Path) -> None: ...
+    def export(self, library: Path) -> list[np.ndarray]:
+        """Gives the weights of our executor."""
 
 
 def registered_tvm() -> ModuleType:
@@ -46,28 +53,44 @@ def _compiler(plan: Plan) -> _Compiler:
     return Compiler(plan)
 
 
-def report_on(plan: Plan) -> Report:
-    return _compiler(plan).report()
+def _joined(reports: list[Report]) -> Report:
+    first, *others = reports
+    return {**first, "other_arches": others} if others else first
 
 
-def compile_plan(plan: Plan, device: int = 0) -> Model:
+def report_on(*plans: Plan) -> Report:
+    return _joined([_compiler(plan).report() for plan in plans])
+
+
+def _write(plans: Sequence[Plan], path: Path) -> None:
+    reports: list[Report] = []
+    with contextlib.ExitStack() as stack:
+        for plan in plans:
+            compiler, library = _compiler(plan), path.with_name("next.so") if reports else path
+            reports.append(compiler.report())
+            with phase(f"build for {plan.strategy.gpu.name}"):
+                weights = compiler.export(library)
+            if library is path:
+                writer = BuildWriter(file := stack.enter_context(path.open("r+b")))
+            build = Build(plan.strategy.gpu.arch, compiler.shared_bytes, int(compiler.needs_relay))
+            writer.add(build, library, weights)
+        description = {
+            "made_by": __version__,
+            "tvm": import_tvm().__version__,
+            "runtime": compiler.runtime,
+            "signature": plans[0].signature.to_json(),
+            "report": _joined(reports),
+        }
+        append_description(file, writer.builds, description)
+
+
+def compile_plan(*plans: Plan, device: int = 0) -> Model:
+    """Several plans are those of one model for different GPUs, and give one file."""
     require_cuda_compiler()
-    compiler = _compiler(plan)
-    description = {
-        "made_by": __version__,
-        "tvm": import_tvm().__version__,
-        "runtime": compiler.runtime,
-        "signature": plan.signature.to_json(),
-        "report": compiler.report(),
-        "shared_bytes": compiler.shared_bytes,
-    }
     try:
         with tempfile.TemporaryDirectory() as folder:
-            library = Path(folder, "model.so")
-            with phase("build"):
-                compiler.export(library)
-            append_description(library, description)
-            return Model(library, device)
+            _write(plans, path := Path(folder, "model.so"))
+            return Model(path, device)
     except OSError as error:
         raise Int8CudaError(
             f"cannot write to {tempfile.gettempdir()}: {error.strerror}. Free some space, or set TMPDIR."

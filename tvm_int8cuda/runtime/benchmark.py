@@ -30,7 +30,9 @@ def latency(model: Model, inputs: Arrays, seconds: float = 0.5) -> float:
 
 def profile(model: Model, inputs: Arrays) -> list[dict[str, Any]]:
     """Each distinct kernel, timed by itself on the data that it gets in the model."""
-    entries = {entry["call"]: entry for entry in model.inspect()["kernels"] if "call" in entry}
+    entries = {
+        entry["call"]: entry for entry in model._build_for_gpu()[1]["kernels"] if "call" in entry
+    }
     entries |= {name: {"op": name, "backend": "cuda"} for name in ("copy", "check_faults")}
     rows: dict[str, dict[str, Any]] = {}
     for name, seconds in model._start().time_commands(inputs):

@@ -1,7 +1,8 @@
 """The compiled file: a shared library that TVM loads as it is, followed by a description in JSON.
 
-    library | JSON | its length, 8 bytes little-endian | MAGIC
+    builds (see builds.py) | checksum, 8 bytes | JSON | its length, 8 bytes little-endian | MAGIC
 
+The checksum is the CRC-32 of the builds and the JSON; format 1 has one inside the JSON instead.
 So the description can be read, and the version and checksum checked, before any of the file's code runs.
 """
 
@@ -10,11 +11,13 @@ import os
 import shutil
 import tempfile
 import zlib
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from ..support.errors import Int8CudaError
 from ..support.files import PathLike
+from .builds import Build
 
 FORMAT = 2  # 1 has no executor/interface.h: see stored/
 MAGIC = b"tvm-int8cuda"
@@ -58,25 +61,34 @@ def private_copy(path: PathLike) -> BinaryIO:
     return copy
 
 
-def _checksum(file: BinaryIO, library_bytes: int, description: dict[str, Any]) -> int:
-    """Of the library and of the rest of the description."""
-    rest = {key: value for key, value in description.items() if key != "crc32"}
-    total = zlib.crc32(json.dumps(rest).encode())
+def _checksum(file: BinaryIO, size: int, so_far: int = 0) -> int:
     file.seek(0)
-    while chunk := file.read(min(1 << 20, library_bytes - file.tell())):
-        total = zlib.crc32(chunk, total)
-    return total
+    while chunk := file.read(min(1 << 20, size - file.tell())):
+        so_far = zlib.crc32(chunk, so_far)
+    return so_far
 
 
-def append_description(library: Path, description: dict[str, Any]) -> None:
-    with library.open("r+b") as file:
-        size, whole = file.seek(0, os.SEEK_END), {"format": FORMAT, **description}
-        text = json.dumps(whole | {"crc32": _checksum(file, size, whole)}).encode()
-        file.write(text + len(text).to_bytes(8, "little") + MAGIC)
+def _is_intact(file: BinaryIO, start: int, text: bytes, description: dict[str, Any]) -> bool:
+    """`text` is the description, which begins at `start`."""
+    if "builds" in description or description["format"] == FORMAT:
+        total = zlib.crc32(text, _checksum(file, start - 8))
+        return total == int.from_bytes(file.read(8), "little")
+    rest = {key: value for key, value in description.items() if key != "crc32"}
+    stored = description.get("crc32")  # the first files have none
+    return stored is None or stored == _checksum(file, start, zlib.crc32(json.dumps(rest).encode()))
+
+
+def append_description(
+    file: BinaryIO, builds: Sequence[Build], description: dict[str, Any]
+) -> None:
+    numbers = [len(builds), *(build.to_json() for build in builds)]
+    text = json.dumps({"format": FORMAT, "builds": numbers, **description}).encode()
+    total = zlib.crc32(text, _checksum(file, file.seek(0, os.SEEK_END)))
+    file.write(total.to_bytes(8, "little") + text + len(text).to_bytes(8, "little") + MAGIC)
 
 
 def read_description(path: PathLike, name: PathLike | None = None) -> dict[str, Any]:
-    """Also checks the whole file, unless it is from before there were checksums. Errors use `name`."""
+    """Also checks the whole file. Errors use `name`."""
     name = name or path
     truncated = Int8CudaError(
         f"{name} is truncated or stripped, or is not a compiled model. Make one with `tvm-int8cuda compile`."
@@ -89,14 +101,13 @@ def read_description(path: PathLike, name: PathLike | None = None) -> dict[str, 
             if file.read() != MAGIC or length > size - ending:
                 raise truncated
             library_bytes = file.seek(size - ending - length)
-            description = json.loads(file.read(length))
+            description = json.loads(text := file.read(length))
             if description["format"] > FORMAT:
                 raise Int8CudaError(
                     f"{name} has file format {description['format']}; this release reads up to "
                     f"{FORMAT}. Upgrade tvm-int8cuda, or compile the model again."
                 )
-            stored = description.get("crc32")
-            if stored is not None and stored != _checksum(file, library_bytes, description):
+            if not _is_intact(file, library_bytes, text, description):
                 raise Int8CudaError(
                     f"{name} is damaged: its checksum does not match. Copy or compile it again."
                 )

@@ -4,18 +4,19 @@ import ctypes
 import shutil
 import tempfile
 import threading
-import uuid
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ..support.arguments import checked
 from ..support.errors import Int8CudaError
 from ..support.files import PathLike, atomic_path
-from ..support.gpu import Gpu, devices, require_device
+from ..support.gpu import devices, require_device
 from ..support.shape_text import Shapes
 from ..support.tvm_version import is_relay_generation
 from ..toolchain.libraries import load_library
 from ..toolchain.tvm_loader import import_tvm
+from .builds import Build, best_build, builds_of
 from .container import FORMAT, private_copy, read_description
 from .context import current_device, on_gpu
 from .failures import explained
@@ -75,8 +76,12 @@ class Model:
             shutil.copyfile(self._contents, temporary)
 
     def inspect(self) -> Report:
-        """What runs where, and why."""
+        """What runs where, and why. A file's further architectures are under "other_arches"."""
         return self._description["report"]
+
+    @property
+    def _reports(self) -> list[Report]:
+        return [self.inspect(), *self.inspect().get("other_arches", ())]
 
     @property
     def _contents(self) -> str:
@@ -91,54 +96,40 @@ class Model:
             self._session = self._session or self._open()
         return self._session
 
-    def _check_gpu(self, index: int) -> None:
-        built = Gpu.named(self.inspect()["arch"])
-        device = require_device("Without one, run the ONNX file with --device cpu.", index)
-        here, cure = (
-            f"{device.name} ({device.gpu.name})",
-            f"Compile it with --arch {device.gpu.name}.",
-        )
-        if not device.gpu.runs_code_for(built):
-            raise Int8CudaError(
-                f"the model was compiled for {built.name}, and this GPU is {here}. {cure}"
-            )
-        if (needed := self._description.get("shared_bytes", 0)) > device.gpu.shared_bytes:
-            raise Int8CudaError(
-                f"the model was compiled for {built.name} and needs {-(-needed // 1024)} KiB of shared "
-                f"memory, but {here} has {device.gpu.shared_bytes // 1024} KiB. {cure}"
-            )
-
-    def _open(self) -> "Session":
+    def _build_for_gpu(self) -> tuple[Build, Report]:
         if self._device is None:
             self._device = current_device() if devices() else 0
-        self._check_gpu(self._device)
+        device = require_device("Without one, run the ONNX file with --device cpu.", self._device)
+        builds = builds_of(self._description)
+        return (best := best_build(builds, device)), self._reports[builds.index(best)]
+
+    def _open(self) -> "Session":
+        build, report = self._build_for_gpu()
         if self._description["runtime"] != ("relay" if is_relay_generation() else "relax"):
             raise Int8CudaError(
                 f"the model was compiled with TVM {self._description['tvm']}, which is of the other "
                 "generation. Run it with that TVM, or compile it again."
             )
-        for name in self.inspect()["libraries"]:
+        for name in report["libraries"]:
             load_library(name)
         import_tvm(compiler=False)
-        with tempfile.TemporaryDirectory() as folder, explained(), on_gpu(self._device):
-            # A new name each time, or the loader would hand back a file that it saw under the old.
-            link = Path(folder, f"{uuid.uuid4().hex}.so")
-            link.symlink_to(self._contents)
-            session = self._session_of(link, self._device)
+        with explained(), on_gpu(device := self._device or 0):
+            session = self._session_of(build, device)
         # Otherwise glibc keeps much of the host memory that loading the weights took.
         getattr(ctypes.CDLL(None), "malloc_trim", lambda _: None)(0)
         return session
 
-    def _session_of(self, library: Path, device: int) -> "Session":
-        from .executor.loading import open_executor
+    def _session_of(self, build: Build, device: int) -> "Session":
+        from .executor.loading import named, open_executor
         from .session import Session
 
         if self._description["format"] < FORMAT:
             from .stored import open_stored
 
-            executor = open_stored(library, self._signature, device, self._workspaces)
+            with named(self._file.fileno()) as library:
+                executor = open_stored(library, self._signature, device, self._workspaces)
         else:
-            executor = open_executor(library, device, self._workspaces)
+            executor = open_executor(self._file, build, self._signature, device, self._workspaces)
         return Session(executor, self._signature, device)
 
 
@@ -149,6 +140,7 @@ def model_of_bytes(contents: bytes, device: int | None, workspaces: int = WORKSP
         return Model(file.name, device, workspaces=workspaces)
 
 
+@checked
 def load(path: PathLike, device: int | None = 0, *, workspaces: int = WORKSPACES) -> Model:
     """Opens a compiled file. Its weights go to the GPU with this index at the first call.
 

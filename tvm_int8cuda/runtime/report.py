@@ -32,3 +32,4 @@ class _EveryReport(TypedDict):
 class Report(_EveryReport, total=False):
     padding: str  # the first release's files do not have these
     padding_reason: str
+    other_arches: list["Report"]  # only if there are several

@@ -12,7 +12,6 @@ from .context import on_gpu
 from .executor import interface
 from .executor.interface import Executor, Request, fault_error
 from .failures import explained, explanation
-from .layout import Layouts
 from .signature import Signature
 from .tensors import libraries
 from .tensors.dlpack import Dlpack, address_of
@@ -23,7 +22,10 @@ from .tensors.pinned import POOL
 class Session:
     def __init__(self, executor: Executor, signature: Signature, device: int) -> None:
         self.signature, self._executor, self._index = signature, executor, device
-        self._names, self._layout = tuple(signature.inputs), Layouts(signature).of
+        self._names, self._layout = (
+            tuple(signature.inputs),
+            functools.lru_cache(256)(executor.sizes),
+        )
         self._outputs = [(name, spec.dtype) for name, spec in signature.outputs.items()]
         self._torch: Torch | None = None
         self._torch_types: list[Any] = []
@@ -137,7 +139,10 @@ class Session:
             if isinstance(library, Cupy):
                 self._executor.captured_tensors += (workspace,)
             request[interface.WORKSPACE] = library.address(workspace)
-            self._submit(request, None)
+            try:
+                self._submit(request, None)
+            finally:  # the graph refers to the executor even if the call fails
+                watcher.watch(self._executor, captured=True)
         elif outcome == interface.CAPTURED:
             watcher.watch(self._executor, captured=True)
         elif outcome == interface.DONE_AFTER_FAULT:

@@ -13,6 +13,8 @@ from ..support import dims
 from ..support.dims import Symbol
 from ..support.errors import Int8CudaError, unknown_name
 
+Extents = tuple[int, ...]
+
 
 @dataclass(frozen=True)
 class Signature:
@@ -25,6 +27,10 @@ class Signature:
     narrows: bool = False  # fp16 stands in for wider floats, so an overflow in it is an error
     dimensions: dict[str, int] = field(default_factory=dict)  # the model's names for the symbols
     metadata: dict[str, Any] = field(default_factory=dict)  # as onnxruntime's ModelMetadata has it
+
+    @property
+    def symbols(self) -> list[Symbol]:
+        return dims.symbols(dim for spec in self.inputs.values() for dim in spec.shape)
 
     def to_json(self) -> dict[str, Any]:
         def specs(given: dict[str, Spec]) -> list[Any]:

@@ -17,8 +17,7 @@ Sizes = dict[Symbol, int]
 
 
 def _limits(signature: Signature) -> Sizes:
-    free = dims.symbols(dim for spec in signature.inputs.values() for dim in spec.shape)
-    return {symbol: symbol.limit for symbol in free}
+    return {symbol: symbol.limit for symbol in signature.symbols}
 
 
 def _shapes_at(signature: Signature, sizes: Sizes) -> dict[str, tuple[int, ...]]:

@@ -16,9 +16,8 @@ from ..driver.compile import compile_plan
 from ..importer.outputs import keep_only
 from ..importer.shapes import declared_dimensions, sizes_by_dimension
 from ..runtime.context import current_device
-from ..runtime.layout import Extents
 from ..runtime.model import Model
-from ..runtime.signature import Signature
+from ..runtime.signature import Extents, Signature
 from ..support.child import in_child
 from ..support.errors import Int8CudaError, unknown_name
 from ..support.gpu import Gpu, choose_gpu, devices, require_device, would_start_cuda

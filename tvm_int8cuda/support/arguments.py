@@ -24,8 +24,8 @@ def _instance(*types: type) -> Callable[[Any], bool]:
 _KINDS = (
     ("path records dump text pairs tokenizer", _instance(str, os.PathLike), "a path"),
     ("shapes max_shapes", _instance(str, Mapping), 'a dict, or text such as "batch=8,seq=128"'),
-    ("backends only_outputs", _is_names, "a name, or a list of names"),
-    ("arch float padding scales rpc rpc_key exclude", _instance(str), "a string"),
+    ("arch backends only_outputs", _is_names, "a name, or a list of names"),
+    ("float padding scales rpc rpc_key exclude", _instance(str), "a string"),
     ("min_cosine budget", _instance(Real), "a number"),
     ("m n k batch", _instance(Integral), "a whole number"),
 )

@@ -2,6 +2,7 @@
 
 import functools
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
@@ -142,3 +143,11 @@ def choose_gpu(arch: str | None, or_default: bool = False) -> Gpu:
     if arch is None:
         arch = require_device("To compile without one, name the GPU: --arch sm_90.").gpu.name
     return Gpu.named(arch)
+
+
+def choose_gpus(arch: str | Sequence[str] | None, or_default: bool = False) -> list[Gpu]:
+    """For a list, or for names with commas between them."""
+    if arch is None:
+        return [choose_gpu(None, or_default)]
+    text = ",".join(map(str, arch)) if isinstance(arch, list | tuple) else str(arch)
+    return list(dict.fromkeys(map(choose_gpu, re.split(r"[,;\s]+", text.strip(",; ")))))

@@ -75,7 +75,7 @@ def outputs_are_the_callers_own(case):
     """Whether a generated graph, built for free sizes, returns only what each call allocates."""
     target = make_target(Gpu(90))
     plan = make_plan(case.model, Gpu(90), Options(**case.options))
-    module = pipeline.build(
+    module, _ = pipeline.build(
         *pipeline.schedule(to_module(plan.graph, plan.strategy), target), target
     )
     origins = [call.script() for call in workarounds.returned_calls(module["main"]).values()]

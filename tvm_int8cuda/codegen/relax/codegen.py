@@ -10,9 +10,15 @@ from ...strategy.choice import Choice
 from ...support.tracing import NO_DUMP, Dump
 from ...toolchain.build import Unit, compile_units, link_object
 from .. import dispatch
+from ..faults import fault_check_unit
 from .emit import CHOICE
 
-_SUPPORT = ("int8cuda_run_graph", "int8cuda_new_graph_cache")
+_SUPPORT = (
+    "int8cuda_run_graph",
+    "int8cuda_new_graph_cache",
+    "int8cuda_new_faults",
+    "int8cuda_watch_faults",
+)
 
 
 def choices_of(functions: Sequence[Any]) -> dict[str, Choice]:
@@ -20,8 +26,9 @@ def choices_of(functions: Sequence[Any]) -> dict[str, Choice]:
     return {str(f.attrs["global_symbol"]): Choice.loads(str(f.attrs[CHOICE])) for f in functions}
 
 
-def support_unit(arch: int) -> Unit:
-    return Unit('#include "codegen/relax/vm_support.cuh"\n', arch, ("tvm_ffi",), host_only=True)
+def support_units(arch: int) -> list[Unit]:
+    support = Unit('#include "codegen/relax/vm_support.cuh"\n', arch, ("tvm_ffi",), host_only=True)
+    return [support, fault_check_unit(arch)]
 
 
 def kernel_units(choices: dict[str, Choice], arch: int, model: str = "") -> list[Unit]:
@@ -57,4 +64,4 @@ def generate(functions: Sequence[Any]) -> list[Any]:
     """For a pipeline other than ours, which builds these with everything else in one go."""
     choices = choices_of(functions)
     arch = next(iter(choices.values())).gpu.arch
-    return external_modules([*kernel_units(choices, arch), support_unit(arch)], list(choices))
+    return external_modules([*kernel_units(choices, arch), *support_units(arch)], list(choices))

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
 import tvm
 from tvm import relax
 
-from ...runtime.executor.loading import WEIGHTS
 from ...runtime.signature import Signature
 from ...strategy.choice import Choice
 from .. import dispatch
@@ -70,7 +70,7 @@ class Commands:
 
     def _weight(self, constant: Any) -> Buffer:
         if constant not in self._weights:
-            self._weights[constant] = Buffer(self._model.weight(self._largest_bytes(constant.ty)))
+            self._weights[constant] = Buffer(self._model.weight(constant.value.numpy()))
         return self._weights[constant]
 
     def _evaluate(self, value: Any) -> Any:
@@ -116,11 +116,9 @@ class Commands:
         text = f"call_tvm(__tvm_ffi_{name}, f, {braced(parts)})"
         self._model.add(name, text, buffers, recordable=True)
 
-    def weights_function(self) -> Any:
-        builder = relax.BlockBuilder()
-        with builder.function(WEIGHTS, []):
-            builder.emit_func_output(builder.emit(relax.Tuple(list(self._weights))))
-        return builder.get()[WEIGHTS]
+    @property
+    def weights(self) -> list[np.ndarray]:
+        return self._model.weights
 
     def source(self) -> str:
         """To follow the dispatchers in their unit."""

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import numpy as np
 import tvm
 
 from ...runtime.report import Report
@@ -17,7 +18,7 @@ from .schedules import SHARED_BYTES, WHY_PLAIN
 
 
 class Compiler:
-    runtime = "relax"
+    runtime, needs_relay = "relax", False
 
     def __init__(self, plan: Plan) -> None:
         self._plan, self._target = plan, make_target(plan.strategy.gpu)
@@ -60,11 +61,18 @@ class Compiler:
         report["notes"] = [*report["notes"], *notes]
         return report
 
-    def export(self, library: Path) -> None:
-        built = pipeline.build(
-            self._module, self._choices, self._target, self._plan.dump, self._plan.signature
+    def export(self, library: Path) -> list[np.ndarray]:
+        plan = self._plan
+        built, weights = pipeline.build(
+            self._module,
+            self._choices,
+            self._target,
+            plan.dump,
+            plan.signature,
+            plan.signature.narrows,
         )
         executable = tvm.relax.build(built, self._target, relax_pipeline=None)
         executable.export_library(
             str(library), fcompile=link_model, workspace_dir=str(library.parent)
         )
+        return weights

@@ -3,12 +3,12 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import tvm
 from tvm import relax
 from tvm.relax.backend import gpu_generic
 from tvm.relax.backend.cuda import pipeline as stock
 
-from ...runtime.executor.loading import WEIGHTS
 from ...runtime.signature import Signature
 from ...strategy.choice import Choice
 from ...strategy.selection import Strategy
@@ -19,6 +19,7 @@ from ...support.names import NAME
 from ...support.tracing import NO_DUMP, Dump
 from ...toolchain.build import Unit
 from ...toolchain.tvm_source import cuda_source_with_host
+from ..faults import can_fault
 from ..model_source import executor_units
 from ..targets import backends_of, gpu_of
 from . import codegen
@@ -29,6 +30,7 @@ from .overwrite_residuals import overwrite_residuals
 from .partition import partition
 from .provenance import fuse_ops_keeping_names
 from .schedules import apply_schedules
+from .watch_faults import watch_faults
 from .workarounds import fold_constants, rewrite_cuda_graph
 
 T = relax.transform
@@ -118,10 +120,11 @@ def build(
     target: Any,
     dump: Dump = NO_DUMP,
     signature: Signature | None = None,
-) -> Any:
+    narrows: bool = False,
+) -> tuple[Any, list[np.ndarray]]:
     """Compiles all the CUDA of a scheduled module, and leaves TVM only the VM's bytecode to make.
 
-    With a `signature`, the module also gets our executor.
+    With a `signature`, the module also gets our executor, whose weights are the second result.
     """
     arch = gpu_of(target).arch
     kernels = {
@@ -132,7 +135,7 @@ def build(
     module = plan_memory(module, target, choices)
     commands = Commands(module["main"], choices, names, signature) if signature else None
     units = codegen.kernel_units(choices, arch, commands.source() if commands else "")
-    units.append(codegen.support_unit(arch))
+    units += codegen.support_units(arch)
     if signature:
         units += executor_units(arch)
     if kernels:
@@ -145,10 +148,11 @@ def build(
     with target, tvm.transform.PassContext(config={"relax.backend.use_cuda_graph": True}):
         module = rewrite_cuda_graph(module)
         module = link_externally(module, names)
-        if commands:
-            module[WEIGHTS] = commands.weights_function()
+        if can_fault((choice.problem for choice in choices.values()), narrows):
+            module = watch_faults(module, narrows)
         module = tvm.transform.Sequential(stock.finalize_passes(target)[2:])(module)
-    return module.with_attr("external_mods", [*module.attrs.get("external_mods", []), *external])
+    module = module.with_attr("external_mods", [*module.attrs.get("external_mods", []), *external])
+    return module, commands.weights if commands else []
 
 
 def pipeline(
@@ -168,6 +172,6 @@ def pipeline(
         )
         if gpu_of(target) == Gpu(0):
             return gpu_generic.get_default_pipeline(target)(module)
-        return build(*schedule(module, target), target)
+        return build(*schedule(module, target), target, narrows=float == "fp16")[0]
 
     return run

@@ -1,4 +1,5 @@
-// What TVM's VM needs to run our modules: its CUDA device API, and a cache of CUDA graphs.
+// What TVM's VM needs to run our modules: its CUDA device API, a cache of CUDA graphs, and a check
+// for faults.
 #pragma once
 #include <tvm/ffi/container/array.h>
 #include <tvm/ffi/container/shape.h>
@@ -7,10 +8,11 @@
 #include <tvm/ffi/function.h>
 
 #include <algorithm>
+#include <cstdio>
 #include <list>
 #include <vector>
 
-#include "../../runtime/executor/capture.cuh"
+#include "../../runtime/executor/fault_check.cuh"
 #include "../../toolchain/cuda/device_scope.cuh"
 #include "../../toolchain/cuda/library.cuh"
 
@@ -116,7 +118,78 @@ inline ffi::Function new_graph_cache() {
       });
 }
 
+inline void find_tensors(const ffi::Any& value, std::vector<ffi::Tensor>* found) {
+  if (const auto tensor = value.as<ffi::Tensor>()) found->push_back(*tensor);
+  if (const auto tuple = value.as<ffi::Array<ffi::Any>>())
+    for (const ffi::Any& each : *tuple) find_tensors(each, found);
+}
+
+// The faults of one function in one VM. It is called with the parameters before the kernels, and
+// after them with the result, the part of that which no kernel wrote, and whether fp16 can
+// overflow.
+class VmFaults {
+ public:
+  void operator()(ffi::PackedArgs args) {
+    std::vector<ffi::Tensor> tensors, unwritten;
+    find_tensors(args[0], &tensors);
+    if (args.size() == 1) return begin(tensors);
+    fault_of_this_call = nullptr;
+    find_tensors(args[1], &unwritten);
+    std::vector<Spoiled> outputs;
+    bool waits = false;
+    for (const ffi::Tensor& x : tensors) {
+      const auto is_x = [&](const ffi::Tensor& each) { return each.data_ptr() == x.data_ptr(); };
+      if (std::any_of(unwritten.begin(), unwritten.end(), is_x)) continue;
+      const DLDataType type = x.dtype();
+      const bool has_nan = type.code == kDLFloat || type.code == kDLBfloat;
+      uint64_t pattern = has_nan ? ~0ul : 0;
+      for (int end = type.bits; type.code == kDLInt && end <= 64; end += type.bits)
+        pattern |= 1ul << (end - 1);
+      outputs.push_back({x.data_ptr(), x.numel() * ceil_div<int>(type.bits, 8), pattern});
+      waits |= !has_nan;
+    }
+    if (outputs.empty()) outputs.emplace_back();  // the check also clears the flag
+    DeviceScope scope(device_);
+    const auto stream = static_cast<cudaStream_t>(TVMFFIEnvGetStream(kDLCUDA, device_));
+    check(enqueue_fault_check(state_, args[2].cast<int>(), outputs.data(), outputs.size(), stream));
+    cudaStreamCaptureStatus capturing;
+    check(cudaStreamIsCapturing(stream, &capturing));
+    if (!waits || capturing) return;
+    check(cudaStreamSynchronize(stream));
+    if (Fault fault; state_.take(&fault)) check(composed(describe(fault)));
+  }
+
+ private:
+  void begin(const std::vector<ffi::Tensor>& parameters) {
+    if (!state_.on_gpu) {
+      check(cudaGetDevice(&device_));
+      for (const ffi::Tensor& each : parameters)
+        if (each.device().device_type == kDLCUDA) device_ = each.device().device_id;
+      const DeviceScope scope(device_);
+      const RelaxedCapture relaxed;
+      check(state_.create());
+    }
+    if (Fault fault; state_.take(&fault))
+      fprintf(stderr, "int8cuda: an earlier call gave NaN, as %s\n", describe(fault).c_str());
+    fault_of_this_call = state_.on_gpu;
+  }
+
+  FaultState state_;
+  int device_;
+};
+
+inline ffi::Function new_faults() {
+  return ffi::Function::FromPacked([faults = std::make_shared<VmFaults>()](
+                                       ffi::PackedArgs args, ffi::Any*) { (*faults)(args); });
+}
+
 }  // namespace int8cuda
+
+// Calls its first argument, which is from new_faults, with the rest.
+INT8CUDA_EXPORT int __tvm_ffi_int8cuda_watch_faults(void*, const TVMFFIAny* values, int count,
+                                                    TVMFFIAny* result) {
+  return TVMFFIFunctionCall(values[0].v_obj, const_cast<TVMFFIAny*>(values + 1), count - 1, result);
+}
 
 // Called by the VM as (vm, cache, closure, arguments[, shape]).
 INT8CUDA_EXPORT int __tvm_ffi_int8cuda_run_graph(void*, const TVMFFIAny* values, int count,
@@ -127,3 +200,4 @@ INT8CUDA_EXPORT int __tvm_ffi_int8cuda_run_graph(void*, const TVMFFIAny* values,
 }
 
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(int8cuda_new_graph_cache, int8cuda::new_graph_cache);
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(int8cuda_new_faults, int8cuda::new_faults);

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import tvm
 from tvm import autotvm, relay
 
@@ -20,11 +21,12 @@ from .codegen import command_list_of, functions_in
 from .emit import to_module
 from .hook import PASS
 from .launching.commands import CommandList
-from .launching.model import model_source
+from .launching.model import called_functions, model_source
 
 
 class Compiler:
     runtime = "relay"
+    needs_relay = False  # known after `export`
 
     def __init__(self, plan: Plan) -> None:
         for name, spec in plan.signature.inputs.items():
@@ -75,19 +77,22 @@ class Compiler:
         choices = (choice for each in self._functions().values() for choice in each.choices)
         return max((choice.kernels[0].shared_bytes for choice in choices), default=0)
 
-    def export(self, library: Path) -> None:
+    def export(self, library: Path) -> list[np.ndarray]:
         functions, arch = self._functions(), self._plan.strategy.gpu.arch
         units = [unit for each in functions.values() for unit in each.units()]
         compile_units([*units, *executor_units(arch)], self._plan.dump)
         # Any context but the fallback keeps relay.build from downloading tuning logs.
         with autotvm.apply_history_best([]), tvm.transform.PassContext(3, disabled_pass=[PASS]):
             built = relay.build(self._module, target=self._target)
-        model = Unit(model_source(built, self._plan.signature, functions), arch, host_only=True)
+        source, weights = model_source(built, self._plan.signature, functions)
+        self.needs_relay = bool(called_functions(built) - functions.keys())
+        model = Unit(source, arch, host_only=True)
         kernels = [unit for each in functions.values() for unit in each.kernel_units()]
         linked = link_object(
             compile_units([*kernels, model, *executor_units(arch)], self._plan.dump)
         )
         built.export_library(str(library), link_model, [str(linked)])
+        return weights
 
     def _functions(self) -> dict[str, CommandList]:
         """Ours by name, with the configs of any log that is being applied."""

@@ -5,6 +5,7 @@
 #include <initializer_list>
 
 #include "../../toolchain/cuda/library.cuh"
+#include "../c/int8cuda.h"
 #include "fault_check.cuh"
 
 namespace int8cuda {
@@ -41,6 +42,10 @@ struct CommandList {
   }
 };
 
+struct SymbolRule {
+  int64_t least, multiple;
+};
+
 // A whole model over planned memory. codegen/model_source.py writes one into each compiled file.
 struct Model : CommandList {
   int inputs, weights;
@@ -49,6 +54,10 @@ struct Model : CommandList {
   const size_t *weight_offsets, *weight_sizes;
   const size_t* largest_bytes;  // of each input and output
   const char* const* names;     // of each command
+  const Int8CudaInfo* infos;    // of each input and output
+  const int* input_symbols;     // for each axis of each input; -1 if it is fixed
+  const SymbolRule* symbol_rules;
+  void (*output_sizes)(const Frame&, int64_t* sizes);
 };
 
 extern const Model kModel;

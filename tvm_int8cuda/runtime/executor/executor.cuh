@@ -64,7 +64,8 @@ class Executor {
     if (request.stream != INT8CUDA_NO_STREAM) {
       cudaStreamCaptureStatus capturing;
       INT8CUDA_TRY(cudaStreamIsCapturing(frame.stream, &capturing));
-      if (capturing != cudaStreamCaptureStatusNone) return call_captured(frame, tensors, outcome);
+      if (capturing != cudaStreamCaptureStatusNone)
+        return call_captured(frame, tensors, request.flags, outcome);
       INT8CUDA_TRY(cudaStreamGetId(frame.stream, &id));  // a handle may be reused, an id never
     }
     const bool waits = id == ExecutionContext::kOwnStream || request.flags & INT8CUDA_WAIT ||
@@ -144,6 +145,7 @@ class Executor {
   // A call in a caller's CUDA graph. CUDA clears the flag when the last copy of that graph is gone.
   struct Capture {
     FaultState faults;
+    DeviceBytes workspace;  // if the caller gives none
     std::atomic<bool> in_a_graph = false;
   };
 
@@ -160,9 +162,10 @@ class Executor {
   }
 
   // The caller may replay its graph at any time, so that graph needs a workspace of its own.
-  Status call_captured(Frame frame, Tensors tensors, Int8CudaOutcome* outcome) {
+  Status call_captured(Frame frame, Tensors tensors, int64_t flags, Int8CudaOutcome* outcome) {
     if (tensors.host_bytes) return "a call that is captured needs all its inputs on the GPU";
-    if (!frame.workspace) return *outcome = INT8CUDA_NEEDS_WORKSPACE, nullptr;
+    if (!frame.workspace && !(flags & INT8CUDA_OWN_WORKSPACE))
+      return *outcome = INT8CUDA_NEEDS_WORKSPACE, nullptr;
     std::lock_guard lock(mutex_);
     collect_faults();
     auto capture = std::find_if(captures_.begin(), captures_.end(),
@@ -172,6 +175,9 @@ class Executor {
       INT8CUDA_TRY(made.front().faults.create());
       capture = made.begin(), captures_.splice(captures_.end(), made);
     }
+    if (!frame.workspace && !capture->workspace)
+      INT8CUDA_TRY(cudaMalloc(&capture->workspace.value, model.workspace_bytes));
+    if (!frame.workspace) frame.workspace = capture->workspace;
     INT8CUDA_TRY(flag_while_graph_lives(frame.stream, &capture->in_a_graph));
     frame.faults = &capture->faults, fault_of_this_call = capture->faults.on_gpu;
     *outcome = INT8CUDA_CAPTURED;
@@ -197,7 +203,8 @@ class Executor {
       const auto found = std::find_if(contexts_.begin(), contexts_.end(), suits);
       return *context = found == contexts_.end() ? nullptr : &*found;
     };
-    for (*busy = false;; released_.wait(lock)) {
+    // With a timeout, as plain wait() would need the libstdc++ of GCC 12.
+    for (*busy = false;; released_.wait_for(lock, std::chrono::hours(1))) {
       if (id != ExecutionContext::kOwnStream &&
           find([&](ExecutionContext& each) { return each.stream_id == id; })) {
         if ((*context)->held) continue;
@@ -241,74 +248,4 @@ class Executor {
   std::condition_variable released_;
 };
 
-inline thread_local Status last_error = "";
-
-// Runs `work` on a GPU, and gives INT8CUDA_FAILED if it fails or throws.
-template <class Work>
-Int8CudaOutcome guarded(CUcontext gpu, Work&& work) {
-  const Scope scope(gpu);
-  Int8CudaOutcome outcome = INT8CUDA_DONE;
-  const Status status = attempt([&] { return work(&outcome); });
-  return status ? (last_error = status, INT8CUDA_FAILED) : outcome;
-}
-
-inline void report(const Fault& fault, Int8CudaRequest* request) {
-  request->fault_table_rows = fault.table_rows ? fault.table_rows : -1;
-  request->fault_index = fault.index;
-}
-
 }  // namespace int8cuda
-
-struct Int8CudaExecutor : int8cuda::Executor {
-  using Executor::Executor;
-};
-
-Int8CudaOutcome int8cuda_executor_open(void* context, int device, int workspaces,
-                                       const void* const* weights, Int8CudaExecutor** opened) {
-  const auto gpu = static_cast<CUcontext>(context);
-  return int8cuda::guarded(gpu, [&](Int8CudaOutcome*) -> Status {
-    auto executor = std::make_unique<Int8CudaExecutor>(int8cuda::kModel, gpu, device, workspaces);
-    INT8CUDA_TRY(executor->upload(weights));
-    *opened = executor.release();
-    return nullptr;
-  });
-}
-
-void int8cuda_executor_close(Int8CudaExecutor* executor) {
-  const int8cuda::Scope scope(executor->gpu);
-  delete executor;  // cudaFree waits for the kernels that are under way
-}
-
-Int8CudaOutcome int8cuda_executor_run(Int8CudaRequest* request) {
-  return int8cuda::guarded(request->executor->gpu, [&](Int8CudaOutcome* outcome) {
-    int8cuda::Fault fault = {};
-    const Status status = request->executor->call(*request, outcome, &fault);
-    if (*outcome == INT8CUDA_FAULT) report(fault, request);
-    return status;
-  });
-}
-
-Int8CudaOutcome int8cuda_executor_take_fault(Int8CudaRequest* request) {
-  int8cuda::Fault fault;
-  std::optional<int8cuda::Scope> scope;
-  if (request->flags & INT8CUDA_WAIT) scope.emplace(request->executor->gpu);
-  if (!request->executor->take_fault(scope.has_value(), &fault)) return INT8CUDA_DONE;
-  return report(fault, request), INT8CUDA_FAULT;
-}
-
-int int8cuda_executor_is_in_a_graph(const Int8CudaExecutor* executor) {
-  return executor->is_in_a_graph();
-}
-
-Int8CudaOutcome int8cuda_executor_profile(Int8CudaRequest* request,
-                                          void (*report)(const char*, double)) {
-  return int8cuda::guarded(request->executor->gpu, [&](Int8CudaOutcome*) {
-    return request->executor->profile(*request, report);
-  });
-}
-
-int64_t int8cuda_executor_workspace_bytes(const Int8CudaExecutor* executor) {
-  return executor->model.workspace_bytes;
-}
-
-const char* int8cuda_executor_error() { return int8cuda::last_error; }

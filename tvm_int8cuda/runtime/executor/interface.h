@@ -1,9 +1,10 @@
-/* The executor's C interface, which every compiled file exports. interface.py is its other side.
+/* The executor's C interface, which every compiled file exports. Its callers are interface.py and
+ * c/library.cuh.
  *
  * Threads may share an executor. No exception leaves these functions, and each leaves the thread's
  * current GPU as it was. Compiled files hold this layout, so a change needs a new file format. */
 #pragma once
-#include <stdint.h>
+#include "../c/int8cuda.h"
 
 #ifdef __cplusplus
 extern "C" {
@@ -24,7 +25,7 @@ typedef enum {
 #define INT8CUDA_NO_STREAM (-1) /* run on a stream of the executor's, and wait for the end */
 
 /* A call also waits if an output is on the host, or if it can fault and an output has no NaN. */
-enum { INT8CUDA_ANY_ON_HOST = 1, INT8CUDA_WAIT = 2 };
+enum { INT8CUDA_ANY_ON_HOST = 1, INT8CUDA_WAIT = 2, INT8CUDA_OWN_WORKSPACE = 4 };
 
 typedef struct {
   /* Set for a fault: an index and its table's rows, or -1 rows for an overflow of fp16. */
@@ -44,6 +45,11 @@ Int8CudaOutcome int8cuda_executor_open(void* context, int device, int workspaces
                                        const void* const* weights, Int8CudaExecutor** opened);
 void int8cuda_executor_close(Int8CudaExecutor* executor);
 
+/* `shapes` holds each input's rank and then its sizes. `sizes` gets the symbols' values, and then
+ * the sizes of all the outputs. */
+Int8CudaStatus int8cuda_executor_sizes(const Int8CudaExecutor* executor, const int64_t* shapes,
+                                       int64_t* sizes);
+
 Int8CudaOutcome int8cuda_executor_run(Int8CudaRequest* request);
 
 /* Gives INT8CUDA_FAULT once for each fault of a call that did not wait. With INT8CUDA_WAIT, it
@@ -57,6 +63,15 @@ Int8CudaOutcome int8cuda_executor_profile(Int8CudaRequest* request,
 int int8cuda_executor_is_in_a_graph(const Int8CudaExecutor* executor);
 
 int64_t int8cuda_executor_workspace_bytes(const Int8CudaExecutor* executor);
+
+/* For the functions of int8cuda.h. The first gives the inputs and then the outputs. */
+const Int8CudaInfo* int8cuda_executor_tensors(const Int8CudaExecutor* executor, int* inputs,
+                                              int* outputs);
+Int8CudaStatus int8cuda_executor_output_shapes(const Int8CudaExecutor* executor,
+                                               const Int8CudaTensor* inputs,
+                                               Int8CudaTensor* outputs);
+Int8CudaStatus int8cuda_executor_call(Int8CudaExecutor* executor, const Int8CudaTensor* inputs,
+                                      const Int8CudaTensor* outputs, void* stream, int wait);
 
 /* The cause of this thread's latest failure. */
 const char* int8cuda_executor_error(void);

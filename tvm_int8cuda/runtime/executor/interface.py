@@ -3,6 +3,7 @@
 import _ctypes
 import array
 import ctypes
+import itertools
 import os
 import weakref
 from abc import ABC, abstractmethod
@@ -14,6 +15,7 @@ from ...problems.kinds.norm import index_error
 from ...support.errors import Int8CudaError, overflow_error
 from ...support.tracing import log
 from ..context import primary_context
+from ..signature import Extents, Signature
 
 Request: TypeAlias = "array.array[int]"  # an Int8CudaRequest
 STREAM, WORKSPACE, FLAGS, REST = 3, 4, 5, 6  # places in one
@@ -51,6 +53,10 @@ class Executor(ABC):
         return array.array("q", [*head, *sizes, *addresses, *host_bytes])
 
     @abstractmethod
+    def sizes(self, *shapes: Sequence[int]) -> tuple[list[int], list[Extents]]:
+        """For the shapes of the inputs: the symbols' values, and the shapes of the outputs."""
+
+    @abstractmethod
     def run(self, request: Request) -> int:
         """Gives the outcome, and raises RuntimeError for a failure."""
 
@@ -73,7 +79,9 @@ class Executor(ABC):
 
 
 class NativeExecutor(Executor):
-    def __init__(self, library: Path, weights: list[int], device: int, workspaces: int) -> None:
+    def __init__(
+        self, library: Path, signature: Signature, weights: list[int], device: int, workspaces: int
+    ) -> None:
         """`weights` are addresses on the host, in the order of the file's model."""
         loaded = ctypes.CDLL(str(library), os.RTLD_LAZY)
         self._run, self._take_fault, self._profile, self._error, start, close, workspace_bytes = (
@@ -89,6 +97,10 @@ class NativeExecutor(Executor):
             )
         )
         self._is_in_a_graph = loaded.int8cuda_executor_is_in_a_graph
+        self._sizes = loaded.int8cuda_executor_sizes
+        self._sizes.argtypes = [ctypes.c_void_p] * 3
+        ranks = (len(spec.shape) for spec in signature.outputs.values())
+        self._ends = list(itertools.accumulate(ranks, initial=len(signature.symbols)))
         take_fault = self._take_fault
         self._run.argtypes = take_fault.argtypes = self._is_in_a_graph.argtypes = [ctypes.c_void_p]
         self._error.restype, workspace_bytes.restype = ctypes.c_char_p, ctypes.c_int64
@@ -108,6 +120,14 @@ class NativeExecutor(Executor):
         if start(context, device, workspaces, addresses, ctypes.byref(handle)):
             raise self._failure()
         self.handle, self.workspace_bytes = handle.value or 0, workspace_bytes(handle)
+
+    def sizes(self, *shapes: Sequence[int]) -> tuple[list[int], list[Extents]]:
+        given = array.array("q", [n for shape in shapes for n in (len(shape), *shape)])
+        found = array.array("q", bytes(8 * self._ends[-1]))
+        if self._sizes(self.handle, given.buffer_info()[0], found.buffer_info()[0]):
+            raise Int8CudaError(str(self._failure()))
+        outputs = [tuple(found[start:end]) for start, end in itertools.pairwise(self._ends)]
+        return found[: self._ends[0]].tolist(), outputs
 
     def run(self, request: Request) -> int:
         if (outcome := self._run(request.buffer_info()[0])) == FAILED:

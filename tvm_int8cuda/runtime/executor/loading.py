@@ -1,15 +1,30 @@
-"""Opening a compiled file. TVM reads its weights, which are stored once for both executors."""
+"""Loading a build's code, and opening its executor."""
 
+import contextlib
+import mmap
+import os
+import tempfile
+import uuid
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
+import numpy as np
 import tvm
 
 from ...support.tvm_version import is_relay_generation
-from ..tensors.dlpack import address_of
+from ..builds import Build
+from ..signature import Signature
 from .interface import Executor, NativeExecutor
 
-WEIGHTS = "int8cuda_weights"  # the Relax function that gives them
+
+@contextlib.contextmanager
+def named(descriptor: int) -> Iterator[Path]:
+    """A new name each time, or the loader would hand back a file that it saw under the old."""
+    with tempfile.TemporaryDirectory() as folder:
+        link = Path(folder, f"{uuid.uuid4().hex}.so")
+        link.symlink_to(f"/proc/self/fd/{descriptor}")
+        yield link
 
 
 def load_module(library: Path) -> Any:
@@ -21,20 +36,18 @@ def load_module(library: Path) -> Any:
     return tvm_ffi.load_module(str(library), keep_module_alive=False)
 
 
-def weights_of(module: Any) -> list[Any]:
-    """On the host. Relay's are in the order of their names."""
-    if is_relay_generation():
-        named = {str(name): x for name, x in module["get_graph_params"]().items()}
-        return [named[name] for name in sorted(named)]
-    from tvm.runtime.vm import VirtualMachine
-
-    return list(VirtualMachine(module, tvm.cpu())[WEIGHTS]())
-
-
-def open_executor(library: Path, device: int, workspaces: int) -> Executor:
-    module = load_module(library)  # it holds the host's copy of the weights, so it is not kept
-    weights = weights_of(module)
-    executor = NativeExecutor(library, [*map(address_of, weights)], device, workspaces)
-    if is_relay_generation():
-        executor.module = module.imported_modules[0]  # TVM's functions find their kernels there
+def open_executor(
+    file: BinaryIO, build: Build, signature: Signature, device: int, workspaces: int
+) -> Executor:
+    with (
+        mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as contents,
+        os.fdopen(os.memfd_create("int8cuda"), "r+b") as copy,
+        named(copy.fileno()) as library,
+    ):
+        build.write_library(contents, copy.fileno())
+        start = np.frombuffer(contents, "uint8").ctypes.data
+        weights = [start + offset for offset in build.weights]
+        executor = NativeExecutor(library, signature, weights, device, workspaces)
+        if build.needs_relay:  # its functions find their kernels in this module
+            executor.module = load_module(library).imported_modules[0]
     return executor

@@ -16,5 +16,5 @@ def open_stored(library: Path, signature: Signature, device: int, workspaces: in
     if is_relay_generation():
         return GraphExecutor(module, library, signature, device)
     if module.implements_function("int8cuda_open", query_imports=True):
-        return PackedExecutor(module, device, workspaces, signature.narrows)
+        return PackedExecutor(module, signature, device, workspaces)
     return VmExecutor(module, signature, device)

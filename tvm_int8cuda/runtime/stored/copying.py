@@ -19,9 +19,8 @@ class CopyingExecutor(WaitingExecutor):
     inputs: list[Any]  # TVM's tensors, of the largest shapes; None for one that it has dropped
 
     def __init__(self, signature: Signature, device: int) -> None:
-        super().__init__(device)
+        super().__init__(signature, device)
         self._specs = list(signature.inputs.values())
-        self._symbols = dims.symbols(dim for spec in self._specs for dim in spec.shape)
 
     @abstractmethod
     def launch(self, shapes: list[tuple[int, ...]], stream: int, capturing: bool) -> list[Any]:
@@ -29,7 +28,7 @@ class CopyingExecutor(WaitingExecutor):
 
     def enqueue(self, request: Request, stream: int, capturing: bool) -> int:
         rest = iter(request[interface.REST :])
-        sizes = {symbol: next(rest) for symbol in self._symbols}
+        sizes = {symbol: next(rest) for symbol in self.signature.symbols}
         shapes = [tuple(dims.substitute(dim, sizes) for dim in spec.shape) for spec in self._specs]
 
         def copy(target: int, source: int, shape: Any, dtype: Any) -> None:

@@ -2,18 +2,29 @@
 
 import threading
 from abc import abstractmethod
+from collections.abc import Sequence
 
+from ...support import dims
 from ...support.gpu import call_driver
 from ..context import on_gpu
 from ..executor import interface
 from ..executor.interface import Executor, Request
+from ..signature import Extents, Signature
 
 _LOCK = threading.Lock()  # for all models, as they may share TVM's memory pool
 
 
 class WaitingExecutor(Executor):
-    def __init__(self, device: int) -> None:
-        self.device, self._was_captured = device, False
+    def __init__(self, signature: Signature, device: int) -> None:
+        self.signature, self.device, self._was_captured = signature, device, False
+
+    def sizes(self, *shapes: Sequence[int]) -> tuple[list[int], list[Extents]]:
+        found = self.signature.sizes(
+            dict(zip(self.signature.inputs, map(tuple, shapes), strict=True))
+        )
+        specs = self.signature.outputs.values()
+        outputs = [tuple(dims.substitute(dim, found) for dim in spec.shape) for spec in specs]
+        return [found[symbol] for symbol in sorted(found)], outputs
 
     @abstractmethod
     def enqueue(self, request: Request, stream: int, capturing: bool) -> int: ...

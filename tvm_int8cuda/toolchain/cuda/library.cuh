@@ -2,6 +2,7 @@
 #pragma once
 #include <dlfcn.h>
 
+#include <cstdio>
 #include <cstdlib>
 #include <string>
 
@@ -40,9 +41,9 @@ inline void* open_library(const std::string& soname, const std::string& wheel) {
   }())
 
 // A status with a text that is put together at run time.
-inline Status composed(std::string message) {
-  thread_local std::string held;
-  return (held = std::move(message)).c_str();
+inline Status composed(const std::string& message) {
+  thread_local char held[4096];  // a std::string's destructor would keep the library from unloading
+  return snprintf(held, sizeof held, "%s", message.c_str()), held;
 }
 
 }  // namespace int8cuda

@@ -20,6 +20,11 @@ def _bytes(shape: Any, dtype: str) -> int:
     return math.prod(shape) * np.dtype(dtype).itemsize
 
 
+def called_functions(built: Any) -> set[str]:
+    nodes = json.loads(built.get_graph_json())["nodes"]
+    return {node["attrs"]["func_name"] for node in nodes if node["op"] != "null"} - {_RESHAPE}
+
+
 def _add_ours(model: ModelSource, name: str, ours: CommandList, given: list[Buffer]) -> None:
     for command in ours.commands:
         kernel, slots = command.choice.kernels[0], [*command.choice.problem.slots, "workspace"]
@@ -32,8 +37,10 @@ def _add_ours(model: ModelSource, name: str, ours: CommandList, given: list[Buff
         model.add(name, text, buffers, kernel.recordable)
 
 
-def model_source(built: Any, signature: Signature, ours: Mapping[str, CommandList]) -> str:
-    """`ours` has the commands of each of our functions. The inputs are named input0, input1..."""
+def model_source(
+    built: Any, signature: Signature, ours: Mapping[str, CommandList]
+) -> tuple[str, list[np.ndarray]]:
+    """Also gives the weights. `ours` has our functions' commands. The inputs are input0, input1..."""
     problems = (choice.problem for each in ours.values() for choice in each.choices)
     model = ModelSource(signature, can_fault(problems, signature.narrows))
     graph = json.loads(built.get_graph_json())
@@ -42,7 +49,7 @@ def model_source(built: Any, signature: Signature, ours: Mapping[str, CommandLis
     sizes = list(map(_bytes, shapes, dtypes))
     named = {f"input{i}": memory for i, memory in enumerate(model.inputs)}
     for name, weight in sorted((str(name), x) for name, x in built.get_params().items()):
-        named[name] = model.weight(_bytes(weight.shape, weight.dtype))
+        named[name] = model.weight(weight.numpy())
 
     # Tensors are numbered as in the graph's JSON.
     planned = {key: Memory(0) for key in storage}
@@ -76,4 +83,4 @@ def model_source(built: Any, signature: Signature, ours: Mapping[str, CommandLis
         buffer.memory.bytes = max(buffer.memory.bytes, size, 1)
     declarations = "".join(f'extern "C" {kind} {name};\n' for name, kind in declared.items())
     header = '#include "codegen/relay/launching/call_tvm.cuh"\n'
-    return header + declarations + model.text()
+    return header + declarations + model.text(), model.weights
