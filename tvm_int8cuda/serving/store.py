@@ -48,7 +48,7 @@ def _contents(model: onnx.ModelProto) -> list[str]:
 
 
 def _bytes(part: object) -> bytes:
-    return getattr(part, "SerializeToString", str(part).encode)()
+    return part.SerializeToString() if hasattr(part, "SerializeToString") else str(part).encode()
 
 
 class Store:
