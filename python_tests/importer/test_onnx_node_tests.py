@@ -56,9 +56,9 @@ def feeds(case):
 
 
 def is_plain(case):
-    """Of 8- or 16-bit integers, without blocking."""
+    """Of 8- or 16-bit integers."""
     kinds = {array.dtype.name for values in case.data_sets[0] for array in arrays(values)}
-    return "block" not in case.name and kinds <= {
+    return kinds <= {
         "int8",
         "uint8",
         "int16",
@@ -125,17 +125,16 @@ def test_quantization_of_integers_passes_side_by_side(part, run):
     "case", [c for c in QUANTIZATION if not is_plain(c)], ids=lambda case: case.name
 )
 def test_other_quantization_is_refused_by_name(case):
-    with pytest.raises(
-        Int8CudaError, match=r"(type \w+|blocked quantization): (De)?[qQ]uantizeLinear"
-    ):
+    with pytest.raises(Int8CudaError, match=r"type \w+: (De)?[qQ]uantizeLinear"):
         make_plan(case.model, Gpu(90), Options())
 
 
 # The cases that we refuse, as patterns of their names, and what each refusal must say.
 REFUSED = {
     r"_uint(32|64)$": r"type uint(32|64)",
+    r"_bitwise_.*_ui64": "type uint64",
+    r"_bitshift_.*_int64": "shifts of int64",
     r"_equal_string": "type string",
-    r"_argmax_.*select_last_index": "select_last_index=1",
     r"_attention_.*(with_past|padded_kv|nonpad|ext_cache)": "key-value cache",
     r"_(averagepool|maxpool|convtranspose)_3d": "three-dimensional",
     r"_batchnorm_.*training_mode": "training_mode=1",

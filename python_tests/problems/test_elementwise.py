@@ -13,7 +13,10 @@ BINARY = (
 ARITY = {"where": 3} | dict.fromkeys(BINARY, 2)
 
 
-@pytest.mark.parametrize("op", sorted(set(ELEMENTWISE) - {"quantize", "dequantize"}))
+NOT_OF_FLOATS = {"quantize", "dequantize", "bitwise_and", "bitwise_or", "bitwise_xor"}
+
+
+@pytest.mark.parametrize("op", sorted(set(ELEMENTWISE) - NOT_OF_FLOATS))
 def test_results_lie_within_the_bounds(op):
     entry, rng = ELEMENTWISE[op], np.random.default_rng(0)
     for size in (0.1, 1, 3, 100) * 10:

@@ -21,6 +21,7 @@ from . import (  # noqa: F401 - they fill CONVERTERS
     resize,
 )
 from .caches import refuse_caches
+from .derived import activations, einsum, reductions  # noqa: F401 - likewise
 from .operator import CONVERTERS, TYPES, Operator, array_of, describe, key_of
 from .shapes import Shapes, equated, input_nodes
 
@@ -37,8 +38,6 @@ def _refusal(node: onnx.NodeProto, types: dict[str, int]) -> str | None:
         return f"operator {'.'.join(filter(None, key_of(node)))}"
     used = [types[name] for name in (*node.input, *node.output) if name in types]
     for attribute in node.attribute:
-        if attribute.name == "block_size" and attribute.i:
-            return f"{node.op_type} with blocked quantization"
         if attribute.name in ("to", "output_dtype") and attribute.i:
             used.append(attribute.i)
         if attribute.type == onnx.AttributeProto.TENSOR:

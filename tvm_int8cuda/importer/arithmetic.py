@@ -126,27 +126,16 @@ def swish(op: Operator, default_alpha: float = 1.0) -> Node:
 
 
 @converts("Gelu")
-def _gelu(op: Operator) -> Node:
+def gelu(op: Operator) -> Node:
     return ops.elementwise("gelu_tanh" if op.attribute("approximate") == "tanh" else "gelu", op[0])
 
 
-@converts("ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin", "ReduceL2")
+@converts("ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin")
 def _reduce(op: Operator) -> Node:
     x, axes, keep = op[0], op.numbers(1, "axes"), bool(op.attribute("keepdims", 1))
     if not axes and not op.attribute("noop_with_empty_axes"):
         axes = range(x.rank)
-    if op.proto.op_type == "ReduceL2":
-        return ops.elementwise("sqrt", ops.reduce("sum", ops.multiply(x, x), axes or (), keep))
     return ops.reduce(op.proto.op_type[6:].lower(), x, axes, keep) if axes else x
-
-
-@converts("ArgMax")
-def _argmax(op: Operator) -> Node:
-    op.refuse(select_last_index=0)
-    axis = ops.axis_of(op[0], op.attribute("axis", 0))
-    found = ops.make("argmax", [op[0]], ops.resized(op[0].shape, axis, 1), "int64", axis=axis)
-    keeps = op.attribute("keepdims", 1)
-    return found if keeps else ops.reshape(found, ops.resized(found.shape, axis))
 
 
 @converts("CumSum")

@@ -98,7 +98,8 @@ def _operators(graph: onnx.GraphProto) -> Iterator[str]:
 
 def is_quantized(model: onnx.ModelProto) -> bool:
     kinds = set(_operators(model.graph)) - {"QuickGelu"}
-    return any(k.startswith(("Q", "Dequantize", "DynamicQ")) or "Integer" in k for k in kinds)
+    starts = "Q", "Dequantize", "DynamicQ", "MatMulNBits"
+    return any(kind.startswith(starts) or "Integer" in kind for kind in kinds)
 
 
 def opset_of(model: onnx.ModelProto) -> int:

@@ -1,8 +1,11 @@
 """Converters for ONNX's own quantized operators."""
 
+import numpy as np
+
 from ..graph import ops
 from ..graph.ir import Node
 from ..problems.base import BYTES
+from ..support.dims import Dim
 from .layers import convolve
 from .operator import MICROSOFT, TYPES, Operator, converts
 
@@ -11,8 +14,18 @@ def zero_or_default(op: Operator, index: int, dtype: str) -> Node:
     return ops.squeeze_lone(op.optional(index) or ops.const(0, dtype))
 
 
+def _for_each_element(blocks: Node, axis: int, size: int, length: Dim) -> Node:
+    """Scales or zero points that each serve `size` neighbours along the axis."""
+    if blocks.size == 1 or blocks.shape[axis] == 1:
+        return blocks
+    return ops.take(blocks, ops.divide(ops.arange(length), size), axis)
+
+
 def _along_axis(op: Operator, dtype: str) -> list[Node]:
     params = op[1], zero_or_default(op, 2, dtype)
+    if size := op.attribute("block_size"):
+        axis = ops.axis_of(op[0], op.attribute("axis", 1))
+        return [_for_each_element(x, axis, size, op[0].shape[axis]) for x in params]
     return [ops.along(x, op.attribute("axis", 1), op[0]) for x in params]
 
 
@@ -30,6 +43,23 @@ def _dequantize(op: Operator) -> Node:
     scale, zero = _along_axis(op, op[0].dtype)
     dtype = TYPES.get(op.attribute("output_dtype"), scale.dtype)
     return ops.cast(ops.dequantize(op[0], scale, zero), dtype)
+
+
+@converts("MatMulNBits", domain=MICROSOFT)
+def _matmul_in_blocks(op: Operator) -> Node:
+    ops.require(op.attribute("bits", 4) == 8, "only weights of 8 bits are supported")
+    ops.require(not op.optional(4), "weights in another order (g_idx) are not supported")
+    k, n, size = (op.attribute(name, 0) for name in ("K", "N", "block_size"))
+    ops.require(min(k, n, size) > 0, "it needs K, N and block_size")
+    values = ops.slice_(ops.reshape(op[1], (n, -1)), 1, 0, k)
+    zero = op.optional(3) or ops.const(np.full(n, 128, "uint8"))
+    scale, zero = (_for_each_element(ops.reshape(x, (n, -1)), 1, size, k) for x in (op[2], zero))
+    if zero.dtype == "uint8":
+        weights = ops.dequantize(values, scale, zero)
+    else:
+        weights = ops.multiply(ops.subtract(ops.cast(values, zero.dtype), zero), scale)
+    y = ops.matmul(op[0], ops.swap_last(weights))
+    return ops.add(y, op[5]) if op.optional(5) else y
 
 
 @converts("DynamicQuantizeLinear")

@@ -22,6 +22,7 @@ class Elementwise:
     limits: Interval = (-np.inf, np.inf)  # of any result
     turns: tuple[float, ...] | None = None  # if known: it is monotonic between these operand values
     lacking_in: tuple[str, ...] = ()  # "relax", "relay": there `write_out` stands in for it
+    formula: Callable[..., Any] | None = None  # for `write_out`, if TVM lacks what `numpy` calls
     uses: int = 1  # how often TVM's expression for it may hold each operand
     commutes: bool = False
     neutral: float | None = None  # the operand that leaves the other one as it is
@@ -52,7 +53,7 @@ class Elementwise:
                 values = (x.value if isinstance(x, Traced) else constant(x) for x in args)
                 return Traced(function(*values))
 
-        return self.numpy(*map(Traced, operands)).value
+        return (self.formula or self.numpy)(*map(Traced, operands)).value
 
 
 def _divide(a: np.ndarray, b: np.ndarray) -> np.ndarray:
@@ -79,6 +80,7 @@ def _monotonic(*spellings: Any, **traits: Any) -> Elementwise:
 
 
 _UNIT, _POSITIVE = (-1, 1), (0, np.inf)
+_BOTH = "relax", "relay"
 ELEMENTWISE = {
     "equal": _predicate(np.equal, "x == y", "Equal", commutes=True, jumps=True),
     "less": _predicate(np.less, "x < y", "Less", fuses=True),
@@ -126,6 +128,31 @@ ELEMENTWISE = {
         gelu_tanh, "0.5f * x * (1.0f + tanhf(x * fmaf(0.035677408f, x * x, 0.79788456f)))",
         limits=(-0.171, np.inf), turns=(-0.75246142,), lacking_in=("relay",), uses=5, costly=True,
     ),
+    "tan": Elementwise(np.tan, "tanf(x)", "Tan", costly=True),
+    "asin": _monotonic(np.arcsin, "asinf(x)", "Asin", costly=True),
+    "acos": _monotonic(np.arccos, "acosf(x)", "Acos", costly=True),
+    "atan": _monotonic(np.arctan, "atanf(x)", "Atan", costly=True),
+    "sinh": _monotonic(np.sinh, "sinhf(x)", "Sinh", costly=True),
+    "cosh": Elementwise(np.cosh, "coshf(x)", "Cosh", limits=(1, np.inf), turns=(0,), costly=True),
+    "asinh": _monotonic(np.arcsinh, "asinhf(x)", "Asinh", costly=True),
+    "acosh": _monotonic(np.arccosh, "acoshf(x)", "Acosh", limits=_POSITIVE, costly=True),
+    "atanh": _monotonic(np.arctanh, "atanhf(x)", "Atanh", costly=True),
+    "expm1": _monotonic(
+        np.expm1, "expm1f(x)", "Expm1", limits=(-1, np.inf), lacking_in=_BOTH, uses=2, costly=True,
+        formula=lambda x: np.tanh(x * 0.5) * (np.exp(x) + 1.0),
+    ),
+    "log1p": _monotonic(
+        np.log1p, "log1pf(x)", "Log1p", lacking_in=_BOTH, costly=True,
+        formula=lambda x: np.log(x + 1.0),
+    ),
+    "softplus": _monotonic(
+        lambda x: np.logaddexp(x, 0), "fmaxf(x, 0.0f) + log1pf(__expf(-fabsf(x)))", "Softplus",
+        limits=_POSITIVE, lacking_in=_BOTH, uses=4, costly=True,
+        formula=lambda x: np.maximum(x, 0.0) + np.log(np.exp(-np.abs(x)) + 1.0),
+    ),
+    "bitwise_and": Elementwise(np.bitwise_and, "x & y", "BitwiseAnd", commutes=True),
+    "bitwise_or": Elementwise(np.bitwise_or, "x | y", "BitwiseOr", commutes=True),
+    "bitwise_xor": Elementwise(np.bitwise_xor, "x ^ y", "BitwiseXor", commutes=True),
     "cast": Elementwise(lambda x: x, "x", fuses=True, exact=True),
     # A Program has these two as several lines: see passes/fallback/lowering/lower.py.
     "quantize": Elementwise(_quantize, costly=True),

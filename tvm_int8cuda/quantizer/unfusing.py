@@ -1,10 +1,12 @@
 """Taking the products out of fused operators, so that each is a plain MatMul or Conv."""
 
+import math
 from functools import partial
 
 import numpy as np
 import onnx_ir as ir
 
+from ..importer.derived.einsum import Pairing, order, parse
 from .network import Network, array_of, bias_of, is_constant, label_of
 
 MICROSOFT = "com.microsoft"
@@ -122,9 +124,58 @@ def _split_attention(net: Network, node: ir.Node) -> None:
         del node.attributes[name]
 
 
+def _transposed(net: Network, x: ir.Value, labels: str, wanted: str, stem: str) -> ir.Value:
+    return x if labels == wanted else net.add("Transpose", [x], stem, perm=order(labels, wanted))
+
+
+def _split_einsum(net: Network, node: ir.Node) -> None:
+    """Where it is a layer with weights, or one of attention's products. Others stay as they are."""
+    equation, stem = node.attributes.get_string("equation", "").replace(" ", ""), label_of(node)
+    operands, terms = list(node.inputs), equation.partition("->")[0].split(",")
+    if len(operands) != 2 or len(terms) != 2:
+        return
+    # An ellipsis of unknown length stands for one axis. That is right if nothing is to move.
+    is_unknown = any("..." in t and x.shape is None for x, t in zip(operands, terms, strict=True))
+    ranks = [
+        len(t.replace("...", ".") if x.shape is None else x.shape)
+        for x, t in zip(operands, terms, strict=True)
+    ]
+    terms, result = parse(equation, ranks)
+    step = -1 if is_constant(operands[0]) else 1
+    (a, b), (left, right) = operands[::step], terms[::step]
+    batch, rows, columns, summed = Pairing.of(left, right, result)
+    is_plain = all(len(set(x)) == len(x) for x in terms) and set(rows + columns) <= set(result)
+    is_layer = is_constant(b) and b.const_value.dtype == ir.DataType.FLOAT and not batch
+    are_matrices = len(columns) == len(summed) == 1 and (is_layer or len(rows) == 1)
+    stays = (left, result) == (batch + rows + summed, batch + rows + columns)
+    if not (is_plain and summed and (is_layer or are_matrices)):
+        return
+    if is_unknown and not (stays and are_matrices and is_layer):
+        return
+    a, kept = _transposed(net, a, left, batch + rows + summed, stem), [0] * len(rows)
+    if is_layer:
+        extents = dict(zip(right, b.const_value.shape, strict=True))
+        sides = [math.prod(extents[label] for label in side) for side in (summed, columns)]
+        axes = order(right, summed + columns)
+        b = net.derived(b, lambda array: array.transpose(axes).reshape(sides), "matrix", sides)
+    else:
+        b = _transposed(net, b, right, batch + summed + columns, stem)
+    if len(summed) > 1:
+        a = net.add("Reshape", [a, np.array([*kept, sides[0]])], stem)
+    y = net.add("MatMul", [a, b], stem)
+    if len(columns) != 1:
+        y = net.add(
+            "Reshape", [y, np.array([*kept, *(extents[c] for c in columns)], "int64")], stem
+        )
+    net.replace(node.outputs[0], _transposed(net, y, batch + rows + columns, result, stem))
+
+
 def unfuse(net: Network) -> None:
     for node in list(net.nodes()):
         op, weights = (node.domain, node.op_type), _optional(node, 1)
+        if op == ("", "Einsum"):
+            _split_einsum(net, node)
+            continue
         if not is_constant(weights) or node.inputs[1].const_value.dtype != ir.DataType.FLOAT:
             continue
         if op in ((MICROSOFT, "FusedConv"), (MICROSOFT, "FusedGemm")):

@@ -143,6 +143,8 @@ class Emitter:
         self.builder, self.strategy, self.symbols = builder, strategy, symbols
         self.functions = functions  # those made so far for this module
         self.values: dict[Node, Any] = {}
+        # TVM simplifies a size that has a quotient, and would then copy to reshape it to ours.
+        self._declared: dict[Any, dims.Shape] = {}
 
     def shape(self, shape: dims.Shape, symbols: dict[Symbol, Any] | None = None) -> list[Any]:
         return [dims.substitute(dim, symbols or self.symbols, tirx.max) for dim in shape]
@@ -163,6 +165,8 @@ class Emitter:
                 value = self._operator(node)
                 value = self._apart(value) if node in cuts else value
                 self.values[node] = self.builder.emit(value, names[node])
+                if node.op == "reshape":
+                    self._declared[self.values[node]] = node.shape
 
     def value(self, node: Node) -> Any:
         value = self.values[node]
@@ -183,7 +187,9 @@ class Emitter:
     def _shaped(self, value: Any, shape: dims.Shape) -> Any:
         """A kernel's output may have been declared with the shape that a later reshape gives it."""
         wanted = relax.ShapeExpr(self.shape(shape))
-        has_shape = tvm_ffi.structural_equal(value.ty.shape, wanted)
+        has_shape = self._declared.get(value) == shape or tvm_ffi.structural_equal(
+            value.ty.shape, wanted
+        )
         return value if has_shape else R.reshape(value, wanted)
 
     def _operator(self, node: Node) -> Any:
@@ -287,9 +293,12 @@ class Emitter:
             self.functions[key] = self._function(choice, values, list(results.values()))
         arguments = [relax.ShapeExpr(sizes), *values] if sizes else values
         call = self.builder.emit(self.functions[key](*arguments), variable)
-        if len(results) == 1:
-            return dict.fromkeys(results, call)
-        return {name: self.builder.emit(call[i]) for i, name in enumerate(results)}
+        outputs = {
+            name: call if len(results) == 1 else self.builder.emit(call[i])
+            for i, name in enumerate(results)
+        }
+        self._declared |= {outputs[name]: shape for name, (shape, _) in results.items()}
+        return outputs
 
     def _function(self, choice: Choice, values: list[Any], results: list[Any]) -> Any:
         """The two levels that TVM's BYOC expects: a composite function inside one for the codegen."""

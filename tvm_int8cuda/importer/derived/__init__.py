@@ -1,0 +1,1 @@
+"""Converters for operators that are written out in terms of simpler ones."""
