@@ -29,6 +29,7 @@ class Recording final : public Recorder {
     void* kernel;
     unsigned cluster[3];
     int overlaps;  // it may start before the launch ahead of it has ended
+    int cooperative;
 
     bool operator==(const NodeKey& other) const { return !memcmp(this, &other, sizeof other); }
   };
@@ -49,6 +50,7 @@ class Recording final : public Recorder {
     for (const auto* each = config.attrs; each < config.attrs + config.numAttrs; ++each) {
       if (each->id == cudaLaunchAttributeProgrammaticStreamSerialization)
         key.overlaps = each->val.programmaticStreamSerializationAllowed;
+      if (each->id == cudaLaunchAttributeCooperative) key.cooperative = each->val.cooperative;
       if (each->id == cudaLaunchAttributeClusterDimension)
         memcpy(key.cluster, &each->val.clusterDim, sizeof key.cluster);
     }
@@ -105,6 +107,12 @@ class LaunchGraph {
         value.clusterDim = {cluster[0], cluster[1], cluster[2]};
         INT8CUDA_TRY(cudaGraphKernelNodeSetAttribute(nodes_[i], cudaLaunchAttributeClusterDimension,
                                                      &value));
+      }
+      if (keys_[i].cooperative) {
+        cudaKernelNodeAttrValue value = {};
+        value.cooperative = 1;
+        INT8CUDA_TRY(
+            cudaGraphKernelNodeSetAttribute(nodes_[i], cudaLaunchAttributeCooperative, &value));
       }
       cudaGraphEdgeData edge = {};
       if (keys_[i].overlaps) {

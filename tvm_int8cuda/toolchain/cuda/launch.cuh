@@ -114,17 +114,28 @@ struct Launch {
     INT8CUDA_TRY(cudaDeviceGetAttribute(&sms, cudaDevAttrMultiProcessorCount, device));
     INT8CUDA_TRY(
         cudaOccupancyMaxActiveBlocksPerMultiprocessor(&per_sm, Kernel, kThreads, kSharedBytes));
-    if (per_sm == 0) return "the kernel does not fit on this GPU";
-    known[device % kMaxDevices] = *resident = sms * per_sm;
+    *resident = sms * per_sm;
+    if constexpr (kCluster > 1) {  // a cluster lies in one GPC, which can leave SMs over
+      cudaLaunchAttribute shape = {cudaLaunchAttributeClusterDimension};
+      shape.val.clusterDim = {kCluster, 1, 1};
+      const cudaLaunchConfig_t config = {dim3(kCluster), dim3(kThreads), kSharedBytes,
+                                         nullptr,        &shape,         1};
+      int clusters;
+      INT8CUDA_TRY(cudaOccupancyMaxActiveClusters(&clusters, Kernel, &config));
+      *resident = clusters * kCluster;
+    }
+    if (*resident == 0) return "the kernel does not fit on this GPU";
+    known[device % kMaxDevices] = *resident;
     return nullptr;
   }
 
-  template <class... Parameters>
+  // The blocks of a cooperative grid are resident together, so they may wait for one another.
+  template <bool kCooperative = false, class... Parameters>
   static Status run(int64_t blocks, Stream stream, const Parameters&... arguments) {
     int resident;
     INT8CUDA_TRY(prepare(&resident));
     if (!current_fault()) return "out of pinned host memory";
-    cudaLaunchAttribute attributes[2] = {};
+    cudaLaunchAttribute attributes[3] = {};
     cudaLaunchConfig_t config = {dim3(blocks), dim3(kThreads), kSharedBytes,
                                  stream.raw,   attributes,     0};
 #if INT8CUDA_ARCH >= 90
@@ -134,6 +145,10 @@ struct Launch {
     attributes[1].val.clusterDim = {kCluster, 1, 1};
     config.numAttrs = kCluster > 1 ? 2 : 1;
 #endif
+    if constexpr (kCooperative) {
+      attributes[config.numAttrs].id = cudaLaunchAttributeCooperative;
+      attributes[config.numAttrs++].val.cooperative = 1;
+    }
     return to_status(enqueue(&config, Kernel, arguments...));
   }
 };
