@@ -38,13 +38,14 @@ SHAPES = "batch=8,seq=12"
 def test_a_transformer_stays_close_and_fuses(scales, samples, pre_norm):
     floats = transformer(pre_norm=pre_norm, opset=18 if pre_norm else 17)
     int8, report = quantize_model(floats, samples, scales=scales)
-    assert report["layers"] == {scales or "token": 6 + pre_norm}
+    default = {"rotated": 6} | ({"token": 1} if pre_norm else {})
+    assert report["layers"] == ({scales: 6 + pre_norm} if scales else default)
     assert 0.999 < kept(int8, floats, UNSEEN) < 1 - 1e-6
     assert report["made_up"] == (samples is None) == ("made up" in int8.doc_string)
 
     plan = tvm_int8cuda.inspect(int8, SHAPES)
     assert plan["int8_ops_offloaded"] == plan["int8_ops"] == 6 + pre_norm
-    assert [k["op"] for k in plan["kernels"]].count("gemm") == 4
+    assert sum("int8*int8" in k.get("problem", "") for k in plan["kernels"]) == 4
     (ours,) = make_plan(int8, Gpu(90), Options(SHAPES)).run_reference(UNSEEN).values()
     assert cosine(ours[UNSEEN["attention_mask"] > 0], output_of(int8, UNSEEN)) > 0.9995
 
@@ -114,7 +115,7 @@ def _compiled(int8, device):
     return lambda feeds: next(iter(run(feeds).values()))[feeds["attention_mask"] > 0]
 
 
-@pytest.mark.parametrize("scales", ["token", "static"])
+@pytest.mark.parametrize("scales", [None, "token", "static"])
 @pytest.mark.parametrize(
     "device", ["onnxruntime", "reference", pytest.param("cuda", marks=pytest.mark.gpu)]
 )

@@ -9,6 +9,11 @@ from ..runtime.model import load
 from ..support.gpu import choose_gpus
 from . import common
 
+REWRITE = (
+    "This file finds one scale for each tensor at run time. Rewritten, it is usually faster and\n"
+    "more accurate. Run: tvm-int8cuda quantize THIS.onnx -o REWRITTEN.onnx"
+)
+
 
 def configure(parser: argparse.ArgumentParser) -> None:
     common.add_model(parser, or_compiled=True)
@@ -27,3 +32,6 @@ def main(args: argparse.Namespace) -> None:
         reports = report, *report.get("other_arches", ())
         parts = (show(each, args.verbose) for each in reports for show in (summary, launch_table))
         print(*parts, sep="\n\n")
+        launches = " ".join(f"{k['op']} {k.get('problem', '')}" for k in report["kernels"])
+        if "attention" in launches and "+range" in launches:
+            print(f"\n{REWRITE}")

@@ -24,9 +24,10 @@ from .network import Network, is_constant, label_of
 from .original import Original
 from .prepare import read_float_model
 from .progress import progress
-from .recipe import SCALES, Builder, Precision, more_precise, transformer_precisions
+from .recipe import SCALES, Builder, Precision, more_precise
 from .refusals import refused_at_shapes, refused_operators
 from .report import OutputReport, Report, describe
+from .rotation.dynamic_files import is_dynamic
 from .running import Runner
 from .samples import Feeder
 from .samples.layout import Sample
@@ -88,7 +89,8 @@ def _first_precisions(
     if not has_samples and (scales == "static" or (scales is None and needs_samples)):
         raise Int8CudaError(
             "static scales need samples. "
-            "Give --samples IN.npz, or --text LINES.txt --tokenizer tokenizer.json."
+            "Give --samples IN.npz, --images DIR for a model by its name, "
+            "or --text LINES.txt --tokenizer tokenizer.json."
         )
     if scales == "token" and not products:
         raise Int8CudaError("convolutions cannot have a scale for each token. Use --scales static.")
@@ -98,8 +100,18 @@ def _first_precisions(
     elif scales == "token":
         found |= dict.fromkeys(products, "token")
     else:
-        found |= transformer_precisions(net, products)
+        found |= dict.fromkeys(products, "rotated")
     return {site: found[site] for site in sites}
+
+
+def _calibrate_on_made_up(builder: Builder, feeder: Feeder, sites: list[Site]) -> str | None:
+    """Returns what the report should say of it."""
+    try:
+        builder.calibrate(progress(feeder.varied(), "calibrating", "made-up input"), sites, True)
+    except Int8CudaError as error:
+        return f"no scales could be fixed on made-up inputs ({error})"
+    is_used = any(map(builder.is_rotated, sites))
+    return "the fixed scales come from the weights and from made-up inputs" if is_used else None
 
 
 def _pattern(exclude: str | None) -> re.Pattern[str] | None:
@@ -139,6 +151,10 @@ def quantize_model(
         raise Int8CudaError(f"unknown scales {scales!r}. Choose {' or '.join(SCALES)}.")
     target, excluded, original = bar_for(min_cosine), _pattern(exclude), Original(source)
     net = read_float_model(original)
+    notes: list[str | None] = []
+    if is_dynamic(original.load()[0]):  # its own outputs are too rough to measure against
+        original = Original(net.to_proto())
+        notes.append("the file was int8 already. Its own weights, as floats, are the float model")
     if not (sites := find_sites(net, excluded)):
         raise Int8CudaError(
             "the model has nothing to quantize: no MatMul, Gemm or Conv with constant float weights"
@@ -152,12 +168,17 @@ def quantize_model(
     start = _first_precisions(net, sites, scales, feeds is not None)
     builder = Builder(net, [site for site in sites if start[site] != "float"])
     floats = left_in_float(net, sites, excluded)
+    to_rotate = [site for site in sites if start[site] == "rotated"]
     if feeds is None:
         split.held_out = feeder.made_up()
+        if split.held_out and to_rotate and _attends(net):
+            notes.append(_calibrate_on_made_up(builder, feeder, to_rotate))
     else:
-        builder.calibrate(split(feeds))
+        builder.calibrate(split(feeds), to_rotate)
     feeder.layout.release()
     for site in sites:
+        if start[site] == "rotated" and not builder.is_rotated(site):
+            start[site] = "token"
         if start[site] == "static" and not builder.has_seen(site):
             start[site] = more_precise(site, "static")
         if start[site] == "float":
@@ -206,7 +227,7 @@ def quantize_model(
         cosine=cosine.cosine if cosine else None,
         least_cosine=cosine.least if cosine else None,
         outputs=_output_reports(found),
-        caveats=[*caveats, refusal] if refusal else caveats,
+        caveats=list(filter(None, [*notes, *caveats, refusal])),
     )
     model.producer_name, model.producer_version = "tvm-int8cuda", __version__
     model.doc_string = describe(report)

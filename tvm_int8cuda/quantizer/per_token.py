@@ -9,8 +9,8 @@ from .network import Network, array_of, is_constant
 GROUP = 128
 LEAST_MAXIMUM = np.float32(1e-12)  # so that a row of zeros has a scale
 _ONE, _ZERO = np.float32(1), np.int8(0)
-_ACTIVATIONS = {"Relu", "LeakyRelu", "Erf", "Tanh", "Sigmoid", "HardSigmoid", "HardSwish", "Swish"}
-_ACTIVATIONS |= {"Gelu", "FastGelu", "BiasGelu", "QuickGelu"}
+ACTIVATIONS = {"Relu", "LeakyRelu", "Erf", "Tanh", "Sigmoid", "HardSigmoid", "HardSwish", "Swish"}
+ACTIVATIONS |= {"Gelu", "FastGelu", "BiasGelu", "QuickGelu"}
 
 
 def _follows_activation(x: ir.Value) -> bool:
@@ -20,7 +20,7 @@ def _follows_activation(x: ir.Value) -> bool:
         if (node := stack.pop().producer()) is None or node in seen:
             continue
         seen.add(node)
-        if (op := node.op_type) in _ACTIVATIONS:
+        if (op := node.op_type) in ACTIVATIONS:
             return True
         if op in ("Cast", "Identity", "Dropout", "Reshape", "Div", "Pow"):
             stack.append(node.inputs[0])
@@ -35,7 +35,7 @@ def _columns(net: Network, site: Site) -> int:
 
 def has_groups(net: Network, site: Site) -> bool:
     """Whether each GROUP columns get a scale: an activation function's kernel sees no whole row."""
-    return _columns(net, site) % GROUP == 0 and _follows_activation(net.values[site.activation])
+    return _columns(net, site) % GROUP == 0 and _follows_activation(site.nodes(net)[0].inputs[0])
 
 
 def _quantize_rows(net: Network, x: ir.Value, stem: str) -> tuple[ir.Value, ir.Value]:

@@ -14,9 +14,12 @@ from ..importer.loading import Source, is_quantized, opset_of
 from ..support.errors import Int8CudaError
 from .network import Network, array_of, branches_of, is_constant
 from .original import Original
+from .rotation.dynamic_files import is_dynamic, make_float
 
 PER_CHANNEL_OPSET = 13
 _FLOAT, _HALF_TYPES = ir.DataType.FLOAT, (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
+_ALWAYS_FLOAT = ("LayerNormalization", "RMSNormalization", "Softmax", "Sqrt")
+_KEEP_TYPE = ("Add", "Sub", "Mul", "Div", "MatMul", "Reshape", "Transpose", "Gather", "Identity")
 
 
 def _fp32_tensor(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
@@ -107,6 +110,22 @@ def _fold_constants(net: Network) -> None:
             output.replace_all_uses_with(constant)
 
 
+def _drop_idle_nodes(net: Network) -> None:
+    """Exporters leave casts from fp32 to fp32, which would hide a transformer's parts."""
+    floats = {
+        x for x in net.graph.initializers.values() if x.const_value.dtype == ir.DataType.FLOAT
+    }
+    for node in net.graph:
+        op, output = node.op_type, node.outputs[0]
+        to_float = op == "Cast" and node.attributes.get_int("to") == ir.DataType.FLOAT
+        is_idle = op == "Identity" or (to_float and node.inputs[0] in floats)
+        if is_idle and not output.is_graph_output():
+            output.replace_all_uses_with(node.inputs[0])
+        elif to_float or op in _ALWAYS_FLOAT or (op in _KEEP_TYPE and floats & {*node.inputs}):
+            floats.add(output)
+    net.clean_up()
+
+
 def _dense(sparse: onnx.SparseTensorProto, name: str) -> onnx.TensorProto:
     values, indices = map(onnx.numpy_helper.to_array, (sparse.values, sparse.indices))
     array = np.zeros(tuple(sparse.dims), values.dtype)
@@ -155,10 +174,15 @@ def _upgraded(model: onnx.ModelProto) -> onnx.ModelProto:
 
 
 def read_float_model(source: Source | Original) -> Network:
+    """A dynamically quantized one counts too: its weights are made floats again."""
     model, mapped = (source if isinstance(source, Original) else Original(source)).load()
-    if is_quantized(model):
+    if is_quantized(model) and not is_dynamic(model):
         raise Int8CudaError("the model is quantized already. Give the original float model.")
-    return read_as_fp32(model, mapped)
+    net = read_as_fp32(model, mapped)
+    if is_dynamic(model):
+        make_float(net)
+    _drop_idle_nodes(net)
+    return net
 
 
 def read_as_fp32(

@@ -1,5 +1,7 @@
 """Building the int8 network, with a precision for each site."""
 
+import itertools
+from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Literal
 
@@ -9,13 +11,15 @@ from ..problems import Arrays
 from .layers import Site
 from .network import Network
 from .per_token import has_groups, write_per_token
+from .rotation import Rotation
 from .smoothing import divisors_for, scale_weights, smooth
 from .static import image_groups, write_static_images, write_static_product
 from .statistics import Statistics, gather
 
-Precision = Literal["static", "token", "float"]
+Precision = Literal["rotated", "static", "token", "float"]
 SCALES = ("token", "static")  # what users can ask for
 WORDS: dict[str, str] = {
+    "rotated": "rotated, with fixed scales",
     "token": "with a scale for each token",
     "static": "with static scales",
     "float": "in float",
@@ -24,13 +28,8 @@ WORDS: dict[str, str] = {
 MIN_RUN_TIME_DIVISOR = 1.5
 
 
-def transformer_precisions(net: Network, sites: Sequence[Site]) -> dict[Site, Precision]:
-    """The default recipe for a transformer's products."""
-    return dict.fromkeys(sites, "token")
-
-
 def more_precise(site: Site, precision: Precision) -> Precision:
-    return "token" if precision == "static" and not site.is_image else "float"
+    return "token" if precision in ("rotated", "static") and not site.is_image else "float"
 
 
 class Builder:
@@ -38,14 +37,28 @@ class Builder:
         self._net, self._sites = net.copy(), sites
         self._statistics: Mapping[tuple[str, bool], Statistics] = {}
         self._changed: set[str] = set()
+        self._rotation: Rotation | None = None
 
-    def calibrate(self, feeds: Iterable[Arrays]) -> None:
-        tensors = dict.fromkeys(site.key for site in self._sites)
-        tensors |= {(name, True): None for g in image_groups(self._net, self._sites) for name in g}
-        self._statistics = gather(self._net, tensors, feeds)
-        self._changed = smooth(
-            self._net, list(filter(self.has_seen, self._sites)), self._statistics
-        )
+    def calibrate(
+        self, feeds: Iterable[Arrays], to_rotate: Sequence[Site] = (), is_made_up: bool = False
+    ) -> None:
+        """Made-up feeds serve only the rotation, which does not take their ranges for granted."""
+        feeds, rotation, others = iter(feeds), None, self._sites
+        if to_rotate and (first := next(feeds, None)) is not None:
+            rotation = Rotation(self._net, to_rotate, first, is_made_up)
+            feeds = rotation.observe(itertools.chain([first], feeds))
+            others = [site for site in others if site not in rotation.sites]
+        if others and not is_made_up:
+            tensors = dict.fromkeys(site.key for site in others)
+            tensors |= {(name, True): None for g in image_groups(self._net, others) for name in g}
+            self._statistics = gather(self._net, tensors, feeds)
+        deque(feeds, 0)
+        if rotation and rotation.observe.has_seen_all:
+            self._rotation, self._changed = rotation, rotation.rewrite()
+        self._changed |= smooth(self._net, list(filter(self.has_seen, others)), self._statistics)
+
+    def is_rotated(self, site: Site) -> bool:
+        return self._rotation is not None and site in self._rotation.sites
 
     def has_seen(self, site: Site) -> bool:
         """Whether a sample has reached it."""
@@ -54,6 +67,8 @@ class Builder:
     def build(self, precisions: Mapping[Site, Precision]) -> Network:
         """Sites that are not named stay in float."""
         net = self._net.copy()
+        if self._rotation:
+            self._rotation.write(net, [site for site, p in precisions.items() if p == "rotated"])
         static = [site for site, precision in precisions.items() if precision == "static"]
         write_static_images(net, static, self._statistics)
         for site, precision in precisions.items():

@@ -194,7 +194,8 @@ def fuse_products(graph: Graph, strategy: Strategy) -> None:
     # Last first: of two products that meet in a sum, the later one takes the other as its residual.
     # One that mixes a residual waits, as the other may take it in whole.
     mixes = {found[1] for x in graph.find("reshape") if (found := block_product(x))}
-    for node in sorted(products[::-1], key=mixes.__contains__):
+    products.sort(key=lambda node: node not in mixes)
+    for node in reversed(products):
         if not graph.users(node) or _fuse_gate(graph, strategy, pairs.get(node)):
             continue
         if reason := _fuse(graph, strategy, node, longest_fusion(graph, node)):

@@ -12,6 +12,10 @@ from .layout import Layout
 
 _SIZES = (24, 224, 16000)  # tried for the free axes: tokens, pixels, and sound
 _MOST_VALUES, _LARGE_FEED = 2**23, 2**16
+_HUGE_FEED, _LEAST_SIGNAL = 200_000, 1000  # values
+_TOKENS = 2000  # to calibrate on
+_LENGTHS = {8: 12, 24: 20, 64: 8, 128: 4, 400: 1}  # how many texts of each
+_MARKS = (101, 102), (0, 2), (101, 102), (0, 2), (1, 2), (0, 2), (101, 102), (-2, -1), (2, 1)
 _MOVES = ("Cast", "Reshape", "Identity", "Squeeze", "Unsqueeze", "Transpose", "Flatten", "Slice")
 
 
@@ -89,18 +93,84 @@ def _is_batch(net: Network, layout: Layout, size: int) -> bool:
     return bool(axes and layout.as_batch(drawn(net, layout, two, 1)[0], axes))
 
 
-def made_up(net: Network, layout: Layout, count: int = 16, seed: int = 0) -> list[Arrays]:
-    """Half as many if they are large, and none if the model takes none of the shapes tried."""
+def _taken_size(net: Network, layout: Layout) -> tuple[int, int] | None:
+    """A size that the model takes on its free axes, and which of those gets 1 as the batch."""
     is_image = any(len(shape or ()) > 3 for shape in layout.shapes.values())
     for size in _SIZES[is_image:] + _SIZES[:is_image]:
-        first, second = (_shapes(layout, 1, size, axis) for axis in (0, 1))
-        if min(map(_largest, (first, second))) > _MOST_VALUES:
+        shapes = [_shapes(layout, 1, size, axis) for axis in (0, 1)]
+        if min(map(_largest, shapes)) > _MOST_VALUES:
             continue
-        for shapes in (first, second) if _is_batch(net, layout, size) else (second, first):
-            if _largest(shapes) <= _MOST_VALUES and layout.outputs(
-                drawn(net, layout, shapes, 1)[0]
+        for axis in (0, 1) if _is_batch(net, layout, size) else (1, 0):
+            if _largest(shapes[axis]) <= _MOST_VALUES and layout.outputs(
+                drawn(net, layout, shapes[axis], 1)[0]
             ):
-                return drawn(
-                    net, layout, shapes, count // (1 + (_largest(shapes) > _LARGE_FEED)), seed
-                )
-    return []
+                return size, axis
+    return None
+
+
+def made_up(net: Network, layout: Layout, count: int = 16, seed: int = 0) -> list[Arrays]:
+    """Half as many if they are large, and none if the model takes none of the shapes tried."""
+    if not (found := _taken_size(net, layout)):
+        return []
+    shapes = _shapes(layout, 1, *found)
+    return drawn(net, layout, shapes, count // (1 + (_largest(shapes) > _LARGE_FEED)), seed)
+
+
+def _like_text(rng: np.random.Generator, ids: np.ndarray, rows: int, nth: int) -> None:
+    """Vocabularies list the most frequent tokens first: BERT's from 996 on, and others' from 0.
+
+    A model's largest values are on the tokens that mark a text's ends, so each usual pair has a turn.
+    """
+    first = 996 if nth % 2 == 0 and rows > 2000 else 0
+    frequent = first + np.exp(rng.uniform(0, np.log(rows - first), ids.shape)).astype("int64") - 1
+    np.copyto(ids, frequent, "unsafe", where=rng.random(ids.shape) < 0.75)
+    start, end = (mark % rows for mark in _MARKS[nth % len(_MARKS)])
+    ids[..., 0], ids[..., -1] = start, end
+    if nth % 3 == 0:
+        ids[..., ids.shape[-1] // 2 - 1] = end
+
+
+def _like_signal(rng: np.random.Generator, x: np.ndarray, nth: int) -> None:
+    """Pictures and sounds are smooth in places, and have blank stretches."""
+    spectrum = np.fft.fftn(rng.standard_normal(x.shape))
+    frequencies = np.meshgrid(*map(np.fft.fftfreq, x.shape), indexing="ij", sparse=True)
+    falloff = sum(size > 1 for size in x.shape) * (0.5, 0.75, 0.6, 0.9)[nth % 4]
+    field = np.fft.ifftn(
+        spectrum / (np.sqrt(sum(f**2 for f in frequencies)) + 0.004) ** falloff
+    ).real
+    field = (field - field.mean()) / field.std()
+    x[...] = np.round(1.5 * field) / 1.5 if nth % 2 else field
+    if nth % 4 in (1, 2):
+        x /= 2
+    if nth % 4 >= 2:
+        np.maximum(x, -0.5, out=x)
+        x[..., x.shape[-1] * 3 // 5 :] = -0.5
+
+
+def varied(net: Network, layout: Layout) -> list[Arrays]:
+    """Inputs that try to reach all that real ones do. They are not those of `made_up`."""
+    if not (found := _taken_size(net, layout)):
+        return []
+    usual, tables = _shapes(layout, 1, *found), {x.name: _table_rows(x) for x in net.graph.inputs}
+    if not any(tables.values()):
+        feeds = drawn(net, layout, usual, 4 if _largest(usual) > _HUGE_FEED else 8, seed=1)
+    elif usual == _shapes(layout, 1, found[0] + 1, found[1]):
+        feeds = drawn(net, layout, usual, int(np.clip(_TOKENS // _largest(usual), 8, 64)), seed=1)
+    else:
+        feeds = drawn(net, layout, usual, _LENGTHS[_SIZES[0]], seed=1)
+        for length in sorted(set(_LENGTHS) - {found[0]}):
+            more = drawn(
+                net, layout, _shapes(layout, 1, length, found[1]), _LENGTHS[length], length
+            )
+            feeds += more if layout.outputs(more[0]) else []
+    rng = np.random.default_rng(1)
+    for nth, feed in enumerate(feeds):
+        for name, x in feed.items():
+            rows = tables[name] or 0
+            if rows > 2 and x.ndim and x.size > 2:
+                _like_text(rng, x if x.shape[-1] > 1 else x.T, rows, nth)
+            elif rows == 2 and x.ndim and nth % 3 == 0:  # the second text of a pair
+                x[..., x.shape[-1] // 2 :] = 1
+            elif x.dtype.kind == "f" and x.size > _LEAST_SIGNAL and np.ptp(x) > 0:
+                _like_signal(rng, x, nth)
+    return feeds

@@ -1,0 +1,105 @@
+"""The default recipe for transformers: rotations and factors in the weights, and fixed scales."""
+
+from collections.abc import Collection, Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from ...problems import Arrays
+from ..layers import Site
+from ..network import Network, readers
+from ..static import rounded, write_weights
+from .activation import FixedActivation, activated_layer
+from .attention import EvenedAttention
+from .heads import find_attentions
+from .parts import find_linears, find_norms, find_residuals
+from .ranges import STEP, Observer
+from .stream import FoldedNorm, Stream
+
+# The noise that fixed scales after activation functions may add to the stream, for each layer. A
+# post-norm model can afford more, as it gains so much more at its norms than it would with row scales.
+NOISE_POST_NORM, NOISE_PRE_NORM = 7e-4, 1e-4
+
+
+class Rotation:
+    """Finds a float network's parts, observes them, and rewrites them with the same results.
+
+    `write` then rounds a copy of the network. Any of its sites may be given another precision instead.
+    """
+
+    def __init__(self, net: Network, sites: Sequence[Site], feed: Arrays, is_made_up: bool) -> None:
+        own = [s for s in sites if not (s.is_image or s.shares_weights or s.in_branch)]
+        self._net, self._linears = net, find_linears(net, own)
+        norms = list(find_norms(net))
+        residuals = find_residuals(list(self._linears.values()), norms)
+        self._stream = Stream(norms, self._linears, residuals)
+        found = find_attentions(net, self._linears, feed) if self._stream.norms else []
+        self._attentions = [EvenedAttention(x) for x in found if len(x.out.site.layers) == 1]
+        outputs = {each.output: each for each in self._linears.values()}
+        after_norms = {norm.output for norm in norms}
+        # A pre-norm model keeps its loudest values to the end, and made-up inputs miss some of them.
+        self._activations = {
+            each.writer.site: FixedActivation(up, each, each.carried in after_norms)
+            for each in residuals.values()
+            if (up := activated_layer(each.writer.input, outputs))
+            if each.carried in after_norms or not is_made_up
+        }
+        self._norms: dict[str, set[Site]] = {}  # by the names of their outputs
+        parts: list[FoldedNorm | EvenedAttention | FixedActivation] = [*self._stream.norms]
+        parts += [*self._attentions, *self._activations.values()]
+        self.observe = Observer(net, [x for part in parts for x in part.watched])
+
+    @property
+    def sites(self) -> set[Site]:
+        """Those that it can give fixed scales. After `rewrite`, without those that they would harm."""
+        normed = (linear.site for norm in self._stream.norms for linear in norm.linears)
+        return {*normed, *self._activations, *(each.site for each in self._attentions)}
+
+    def rewrite(self) -> set[str]:
+        """Returns the names of the tensors whose values are no longer the float model's."""
+        net, activations = self._net, [x for x in self._activations.values() if x.is_like_relu()]
+        for activation in activations:
+            activation.find_ranges()
+        for attention in self._attentions:
+            attention.rewrite(net)
+        named, unchanged = self._stream.rewrite(net)
+        self._norms = {name: {x.site for x in each.linears} for name, each in named.items()}
+        net.clean_up()
+
+        allowed = sum(NOISE_POST_NORM if x.is_post_norm else NOISE_PRE_NORM for x in activations)
+        self._activations = {}
+        for activation in sorted(activations, key=lambda each: each.rounding.noise):
+            if (allowed := allowed - activation.rounding.noise) >= 0:
+                self._activations[activation.site] = activation
+        starts = [net.values[name] for name in named]
+        starts += [each.output for each in self._linears.values() if each.changes_output]
+        starts += [each.widened for each in self._activations.values() if each.widened]
+        return _changed_after(starts, {*self._linears, *unchanged})
+
+    def write(self, net: Network, sites: Collection[Site]) -> None:
+        zeros = {s: self._activations[s].scale(net) for s in sites if s in self._activations}
+        rounded_already: set[Site] = set()
+        for name, group in self._norms.items():
+            if group <= set(sites):  # then the residual sum reads the same bytes
+                x, nodes = net.values[name], readers(net.values[name])
+                stored = rounded(net, x, STEP, np.int8(0))
+                for node in nodes:
+                    node.replace_input_with(node.inputs.index(x), stored)
+                rounded_already |= group
+        for site in sites:
+            if site not in rounded_already:
+                nodes = site.nodes(net)
+                stored = rounded(net, nodes[0].inputs[0], STEP, zeros.get(site, np.int8(0)))
+                for node in nodes:
+                    node.replace_input_with(0, stored)
+            write_weights(net, site, STEP)
+
+
+def _changed_after(starts: list[ir.Value], restoring: set[ir.Node]) -> set[str]:
+    found, queue = set(starts), list(starts)
+    for x in queue:
+        for node in readers(x):
+            if node not in restoring and node.op_type != "Softmax":
+                queue += [each for each in node.outputs if each not in found]
+                found.update(node.outputs)
+    return {x.name for x in found if not x.is_graph_output()}
