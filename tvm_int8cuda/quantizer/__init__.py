@@ -31,6 +31,7 @@ from .rotation.dynamic_files import is_dynamic
 from .running import Runner
 from .samples import Feeder
 from .samples.layout import Sample
+from .samples.made_up import varied
 from .search import Search, finished
 from .storage import tables_of
 
@@ -104,10 +105,13 @@ def _first_precisions(
     return {site: found[site] for site in sites}
 
 
-def _calibrate_on_made_up(builder: Builder, feeder: Feeder, sites: list[Site]) -> str | None:
+def _calibrate_on_made_up(
+    net: Network, builder: Builder, feeder: Feeder, sites: list[Site]
+) -> str | None:
     """Returns what the report should say of it."""
     try:
-        builder.calibrate(progress(feeder.varied(), "calibrating", "made-up input"), sites, True)
+        feeds = feeder.read(varied(net, feeder.layout)) or ()
+        builder.calibrate(progress(feeds, "calibrating", "made-up input"), sites, True)
     except Int8CudaError as error:
         return f"no scales could be fixed on made-up inputs ({error})"
     is_used = any(map(builder.is_rotated, sites))
@@ -172,7 +176,7 @@ def quantize_model(
     if feeds is None:
         split.held_out = feeder.made_up()
         if split.held_out and to_rotate and _attends(net):
-            notes.append(_calibrate_on_made_up(builder, feeder, to_rotate))
+            notes.append(_calibrate_on_made_up(net, builder, feeder, to_rotate))
     else:
         builder.calibrate(split(feeds), to_rotate)
     feeder.layout.release()

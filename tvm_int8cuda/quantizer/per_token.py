@@ -1,11 +1,14 @@
 """Writing products whose activations get their scales at run time, from each row alone."""
 
+from collections.abc import Callable
+
 import numpy as np
 import onnx_ir as ir
 
 from .layers import Site, label_of, quantized_weights
 from .network import Network, array_of, is_constant
 
+Rounder = Callable[[np.ndarray], np.ndarray]
 GROUP = 128
 LEAST_MAXIMUM = np.float32(1e-12)  # so that a row of zeros has a scale
 _ONE, _ZERO = np.float32(1), np.int8(0)
@@ -59,7 +62,13 @@ def _rounded_in_groups(net: Network, x: ir.Value, columns: int) -> ir.Value:
     return net.add("Reshape", [net.add("Mul", [floats, scale], stem), shape], stem)
 
 
-def write_per_token(net: Network, site: Site) -> None:
+def int8_weights(node: ir.Node, rounding: Rounder | None) -> tuple[np.ndarray, np.ndarray]:
+    """A product's weights in int8, and a scale for each column."""
+    values, scales = quantized_weights(weights := array_of(node.inputs[1]), 1)
+    return rounding(weights / scales) if rounding else values, scales
+
+
+def write_per_token(net: Network, site: Site, rounding: Rounder | None = None) -> None:
     nodes = site.nodes(net)
     x, columns = nodes[0].inputs[0], _columns(net, site)
     if has_groups(net, site) and columns > GROUP:
@@ -68,7 +77,7 @@ def write_per_token(net: Network, site: Site) -> None:
         operand, scale = _quantize_rows(net, x, x.name)
     for node in nodes:
         stem, output = label_of(node), node.outputs[0]
-        values, scales = quantized_weights(array_of(node.inputs[1]), 1)
+        values, scales = int8_weights(node, rounding)
         weights = net.constant(values, f"{node.inputs[1].name}/int8")
         if scale is None:
             zeros = np.zeros(len(scales), "int8")

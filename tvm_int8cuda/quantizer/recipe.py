@@ -10,7 +10,7 @@ import numpy as np
 from ..problems import Arrays
 from .layers import Site
 from .network import Network
-from .per_token import has_groups, write_per_token
+from .per_token import Rounder, has_groups, write_per_token
 from .rotation import Rotation
 from .smoothing import divisors_for, scale_weights, smooth
 from .static import image_groups, write_static_images, write_static_product
@@ -76,7 +76,7 @@ class Builder:
                 # The kernel that quantizes groups of columns cannot also scale each column.
                 if self.has_seen(site) and not has_groups(net, site):
                     self._smooth_at_run_time(net, site)
-                write_per_token(net, site)
+                write_per_token(net, site, self._rounding(site))
             elif precision == "static" and not site.is_image:
                 write_static_product(net, site, *self._smooth_at_run_time(net, site))
         # Smoothed tensors are renamed, so that a name means the same values as in the float model.
@@ -84,6 +84,11 @@ class Builder:
             net.values[name].name = net.unique_name(f"{name}/smoothed")
         net.clean_up()
         return net
+
+    def _rounding(self, site: Site) -> Rounder | None:
+        """The rotation's, unless smoothing has changed the inputs that it saw."""
+        is_smoothed = self.has_seen(site) and self._statistics[site.key].is_smoothed
+        return self._rotation.roundings.get(site) if self._rotation and not is_smoothed else None
 
     def _smooth_at_run_time(self, net: Network, site: Site) -> tuple[float, float]:
         """Returns the range of what the site's layers then read."""

@@ -7,13 +7,15 @@ import onnx_ir as ir
 
 from ...problems import Arrays
 from ..layers import Site
-from ..network import Network, readers
-from ..static import rounded, write_weights
+from ..network import Network, label_of, readers
+from ..per_token import has_groups, int8_weights
+from ..static import rounded
 from .activation import FixedActivation, activated_layer
 from .attention import EvenedAttention
 from .heads import find_attentions
 from .parts import find_linears, find_norms, find_residuals
-from .ranges import STEP, Observer
+from .ranges import STEP, Columns, Observer
+from .rounding import Compensation
 from .stream import FoldedNorm, Stream
 
 # The noise that fixed scales after activation functions may add to the stream, for each layer. A
@@ -47,7 +49,16 @@ class Rotation:
         self._norms: dict[str, set[Site]] = {}  # by the names of their outputs
         parts: list[FoldedNorm | EvenedAttention | FixedActivation] = [*self._stream.norms]
         parts += [*self._attentions, *self._activations.values()]
-        self.observe = Observer(net, [x for part in parts for x in part.watched])
+        # Layers whose inputs get a scale for each group of columns still gain by careful rounding.
+        self._grouped = {
+            each.writer.site: Columns(each.writer.input, keeps_rows=True)
+            for each in residuals.values()
+            if has_groups(net, each.writer.site)
+        }
+        watched = [x for part in parts for x in part.watched]
+        self.observe = Observer(net, [*watched, *self._grouped.values()])
+        self._fixed: dict[Site, Compensation] = {}
+        self.roundings: dict[Site, Compensation] = {}  # for the sites that get row scales
 
     @property
     def sites(self) -> set[Site]:
@@ -60,17 +71,20 @@ class Rotation:
         net, activations = self._net, [x for x in self._activations.values() if x.is_like_relu()]
         for activation in activations:
             activation.find_ranges()
-        for attention in self._attentions:
-            attention.rewrite(net)
+        self._fixed = {each.site: Compensation(each.rewrite(net)) for each in self._attentions}
         named, unchanged = self._stream.rewrite(net)
         self._norms = {name: {x.site for x in each.linears} for name, each in named.items()}
+        for name, group in self._norms.items():
+            self._fixed |= dict.fromkeys(group, Compensation(named[name].rows()))
+        self.roundings = self._fixed | {s: Compensation(x.rows()) for s, x in self._grouped.items()}
         net.clean_up()
 
         allowed = sum(NOISE_POST_NORM if x.is_post_norm else NOISE_PRE_NORM for x in activations)
         self._activations = {}
-        for activation in sorted(activations, key=lambda each: each.rounding.noise):
-            if (allowed := allowed - activation.rounding.noise) >= 0:
+        for activation in sorted(activations, key=lambda each: each.scaling.noise):
+            if (allowed := allowed - activation.scaling.noise) >= 0:
                 self._activations[activation.site] = activation
+                self._fixed[activation.site] = Compensation(activation.rows())
         starts = [net.values[name] for name in named]
         starts += [each.output for each in self._linears.values() if each.changes_output]
         starts += [each.widened for each in self._activations.values() if each.widened]
@@ -92,7 +106,13 @@ class Rotation:
                 stored = rounded(net, nodes[0].inputs[0], STEP, zeros.get(site, np.int8(0)))
                 for node in nodes:
                     node.replace_input_with(0, stored)
-            write_weights(net, site, STEP)
+            for node in site.nodes(net):
+                values, scales = int8_weights(node, self._fixed[site])
+                weights = net.constant(values, f"{node.inputs[1].name}/int8")
+                operands = weights, scales, np.zeros_like(scales, "int8")
+                node.replace_input_with(
+                    1, net.add("DequantizeLinear", operands, label_of(node), axis=1)
+                )
 
 
 def _changed_after(starts: list[ir.Value], restoring: set[ir.Node]) -> set[str]:

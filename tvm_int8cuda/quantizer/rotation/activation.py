@@ -26,6 +26,7 @@ MORE_NEURONS = 128  # that a layer gets if any is split: the kernels' tiles are 
 _LEAST_STRETCH = 2.5  # from there on, the function is close to the identity
 _SHARPNESS = 8  # f(8x) / 8 is close to ReLU, so a copy adds nothing before its stretch
 _LARGEST_DIP = 0.3  # below ReLU: 0.17 for GELU, and 0.28 for SiLU
+_FINEST_STEP = 1 / 500  # up to which the kernels can compute GELU in fp16
 _ARITHMETIC = ("Add", "Sub", "Mul", "Div", "Pow")
 
 
@@ -49,12 +50,30 @@ def activated_layer(x: ir.Value, outputs: Mapping[ir.Value, Linear]) -> Linear |
 
 
 @dataclass(frozen=True)
-class Rounding:
+class Scaling:
     copies: np.ndarray  # of each neuron, itself included
     steps: np.ndarray
     zero: int
     noise: float  # its variance in the residual sum, as a share of that sum's
-    bias: np.ndarray  # the mean of what it takes from the next layer's output
+    bias: np.ndarray  # the mean of what rounding takes from the next layer's output
+
+    @cached_property
+    def neurons(self) -> np.ndarray:
+        """The one that each column is a copy of."""
+        own = np.arange(len(self.copies))
+        return np.concatenate([own, np.repeat(own, self.copies - 1)])
+
+    @cached_property
+    def starts(self) -> np.ndarray:
+        """Of each column's stretch."""
+        split = self.neurons[len(self.copies) :]
+        nth = np.arange(1, len(split) + 1) - np.searchsorted(split, split)
+        return np.pad(nth * self.steps[split] * (255 - self.zero), (len(self.copies), 0))
+
+    def in_steps(self, rows: np.ndarray) -> np.ndarray:
+        lowest = np.where(self.starts, 0, -self.zero)
+        steps = (rows[:, self.neurons] - self.starts) / self.steps[self.neurons]
+        return steps.clip(lowest, 255 - self.zero)
 
 
 class FixedActivation:
@@ -81,16 +100,17 @@ class FixedActivation:
         )
         self._ranges = np.maximum(ranges, max(np.median(ranges) / 2, _LARGEST_DIP))
 
-    def _rounding(self, copies: np.ndarray, weights: np.ndarray) -> Rounding:
+    def _scaling(self, copies: np.ndarray, weights: np.ndarray) -> Scaling:
         stretches, dip = self._ranges / copies, max(-self._after.low.min(), 0)
         zero = int(np.ceil(255 * dip / (stretches.min() + dip)))
-        steps = (stretches / (255 - zero)).astype("float32")
+        steps = np.maximum(stretches / (255 - zero), _FINEST_STEP).astype("float32")
         values, scales = quantized_weights(weights * steps[:, None], 1)
         rows = self._after.rows()
-        errors = rows @ weights - np.rint(rows / steps) @ (values * scales)
-        return Rounding(
-            copies, steps, zero, errors.var(0).mean() * self._weight.mean.item(), errors.mean(0)
-        )
+        stored = np.rint(rows / steps)
+        noise = (rows @ weights - stored @ (values * scales)).var(
+            0
+        ).mean() * self._weight.mean.item()
+        return Scaling(copies, steps, zero, noise, (rows - stored * steps).mean(0) @ weights)
 
     def _split(self, weights: np.ndarray) -> np.ndarray | None:
         """The copies that most even out the rows of the next layer's weights."""
@@ -106,12 +126,12 @@ class FixedActivation:
         return copies
 
     @cached_property
-    def rounding(self) -> Rounding:
+    def scaling(self) -> Scaling:
         """Read it once the next layer has its final weights."""
         weights = self._down.weights
-        whole = self._rounding(np.ones(len(weights), "int64"), weights)
+        whole = self._scaling(np.ones(len(weights), "int64"), weights)
         if (copies := self._split(weights)) is not None:
-            split = self._rounding(copies, weights)
+            split = self._scaling(copies, weights)
             if whole.noise - split.noise > max(_WORTH_SPLITTING, whole.noise / 4):
                 return split
         return whole
@@ -119,24 +139,20 @@ class FixedActivation:
     @property
     def widened(self) -> ir.Value | None:
         """The tensor that gets more columns."""
-        return self._up.output if self.rounding.copies.max() > 1 else None
+        return self._up.output if self.scaling.copies.max() > 1 else None
+
+    def rows(self) -> np.ndarray:
+        """Some of the next layer's new inputs, up to a factor."""
+        return self.scaling.in_steps(self._after.rows())
 
     def scale(self, net: Network) -> np.uint8:
         """Scales the neurons in a copy of the network, so that STEP suits all. Returns the zero point."""
-        up, down, rounding = self._up.in_copy(net), self._down.in_copy(net), self.rounding
-        split = np.repeat(np.arange(up.columns), rounding.copies - 1)
-        nth = np.arange(1, len(split) + 1) - np.searchsorted(split, split)
-        neurons = np.concatenate([np.arange(up.columns), split])
-        slopes = np.repeat(np.array([1, _SHARPNESS], "float32"), [up.columns, len(split)])
-        if len(split):
-            starts = np.concatenate(
-                [np.zeros(up.columns), nth * rounding.steps[split] * (255 - rounding.zero)]
-            )
-            up.write_through(net, lambda rows: rows[:, neurons] * slopes, -starts * slopes)
-        units = rounding.steps[neurons] / STEP
+        up, down, scaling = self._up.in_copy(net), self._down.in_copy(net), self.scaling
+        neurons, slopes = scaling.neurons, np.where(scaling.starts, _SHARPNESS, 1).astype("float32")
+        if self.widened:
+            up.write_through(net, lambda rows: rows[:, neurons] * slopes, -scaling.starts * slopes)
+        units = scaling.steps[neurons] / STEP
         scaled = net.add("Mul", [down.input, 1 / (units * slopes)], down.input.name)
         down.node.replace_input_with(0, scaled)
-        down.rewrite(
-            net, lambda weights: weights[neurons] * units[:, None], rounding.bias, len(neurons)
-        )
-        return np.uint8(rounding.zero)
+        down.rewrite(net, lambda w: w[neurons] * units[:, None], scaling.bias, len(neurons))
+        return np.uint8(scaling.zero)

@@ -19,7 +19,9 @@ class EvenedAttention:
     def __init__(self, attention: Attention) -> None:
         self._attention, self.site = attention, attention.out.site
         self._rotation = rotation = signed_hadamard(attention.heads.shape[1])
-        self.seen = Columns(attention.out.input, lambda rows: in_blocks(rows, rotation))
+        self.seen = Columns(
+            attention.out.input, lambda rows: in_blocks(rows, rotation), keeps_rows=True
+        )
         self._values = Projection(
             attention.v, lambda rows: in_blocks(rows[:, attention.heads.ravel()], rotation)
         )
@@ -38,7 +40,8 @@ class EvenedAttention:
         ranges = np.maximum(ranges, _SPREADS * self._values.spreads())
         return centres, np.maximum(ranges, max(1e-2 * ranges.max(), 1e-12))
 
-    def rewrite(self, net: Network) -> None:
+    def rewrite(self, net: Network) -> np.ndarray:
+        """Returns some of attention's new results."""
         attention, rotation = self._attention, self._rotation
         columns, sources = attention.heads.ravel(), attention.sources
         centres, ranges = self._centres_and_ranges()
@@ -57,3 +60,4 @@ class EvenedAttention:
         offset[columns] = -centres / units
         attention.v.write_through(net, evened, offset)
         attention.out.read_through(net, undone, in_blocks(centres[sources], rotation.T))
+        return (self.seen.rows() - centres[sources]) / units[sources]

@@ -38,7 +38,9 @@ class FoldedNorm:
     def __post_init__(self) -> None:
         norm = self.norm
         self.seen = Columns(
-            norm.input, lambda rows: in_blocks(norm.normalized(rows), self.rotation)
+            norm.input,
+            lambda rows: in_blocks(norm.normalized(rows), self.rotation),
+            keeps_rows=True,
         )
         self.watched = [self.seen]
 
@@ -49,6 +51,10 @@ class FoldedNorm:
         peaks = seen.reach(seen.mean).reshape(-1, BLOCK).max(1)
         ranges = np.maximum(_MARGIN * peaks, _DEVIATIONS * spread)
         return np.repeat(np.maximum(ranges, _LEAST_RANGE), BLOCK)
+
+    def rows(self) -> np.ndarray:
+        """Some of its new outputs, up to a factor."""
+        return (self.seen.rows() - self.seen.mean) / self._ranges()
 
     def rewrite(self, net: Network) -> tuple[ir.Value, np.ndarray, np.ndarray]:
         """Returns its new output z, and blocks A and b such that the old one is z @ A + b."""

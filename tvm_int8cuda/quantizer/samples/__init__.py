@@ -17,7 +17,7 @@ from ...support.files import PathLike
 from ..network import Network
 from .layout import Declared, Layout, Sample, is_additive_mask, taken
 from .lines import read_texts
-from .made_up import made_up, varied
+from .made_up import made_up
 from .text import TextFeeder
 
 _LOOKED_AT = 8  # rows of a file, to tell whether its first axis is the batch
@@ -77,11 +77,6 @@ class Feeder:
 
     def made_up(self, count: int = 16, seed: int = 0) -> list[Sample]:
         feeds = made_up(self._net, self.layout, count, seed)
-        return list(self._checked(feeds, False)) if feeds else []
-
-    def varied(self) -> list[Sample]:
-        """Made-up inputs to calibrate on."""
-        feeds = varied(self._net, self.layout)
         return list(self._checked(feeds, False)) if feeds else []
 
     def texts_cut(self) -> tuple[int, int | None]:
