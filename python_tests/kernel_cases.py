@@ -27,6 +27,7 @@ from tvm_int8cuda.problems import (
     PlaceTokens,
     Problem,
     QuantizeRows,
+    Recurrence,
     Term,
     Window,
 )
@@ -248,6 +249,20 @@ def _pools():
     yield case(None, MaxPool(1, 5, 1, 8, "int8", Window((1, 1), padding=(1, 1, 0, 0))), 75)
 
 
+def _recurrences():
+    both, flags = (False, True), {"has_lengths": True, "has_first_h": True}
+    yield case(None, Recurrence("lstm", 9, 6, 256, both, **flags, has_first_c=True))
+    yield case(
+        None, Recurrence("lstm", 5, 3, 390, (True,))
+    )  # more weights than shared memory holds
+    yield case(None, Recurrence("lstm", 5, 5, 300, both, **flags), 75)
+    yield case(None, Recurrence("gru", 9, 9, 100, both, **flags), cluster=4)
+    yield case(None, Recurrence("gru_reset_first", 9, 5, 65, both, **flags))
+    yield case(None, Recurrence("gru_reset_first", 4, 1, 3, (False,)))
+    yield case(None, Recurrence("tanh", 6, 4, 16, (True,), has_lengths=True))
+    yield case(None, Recurrence("relu", 6, 2, 128, both))
+
+
 def _attention():
     def problem(batch, length, size, dtype, out, mask=None, queries=None, **more):
         width = 3 * size
@@ -379,6 +394,7 @@ CASES = [
     *convolution_cases(case),
     *_few_channels(),
     *_pools(),
+    *_recurrences(),
     *_attention(),
     *(case(None, problem, arch, **wanted) for problem, arch, wanted in ATTENTION_VARIANTS),
     *_norms_and_quantizers(),

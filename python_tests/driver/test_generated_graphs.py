@@ -131,6 +131,7 @@ def test_single_layers_reach_the_int8_kernels_and_the_generated_ones():
     plans = list(map(plan_of, LAYER_CASES[:200]))
     # The cases in kernel_cases.py run these, but single layers need not.
     exempt = {"gemm_norm", "gemm_heads", "heads", "relative", "place_tokens", "move_rows"}
+    exempt |= {"recurrence"}
     reached = {c.problem.op for plan in plans for c in plan.choices}
     assert {kind.op for kind in PROBLEM_KINDS} - reached <= exempt
     described = " ".join(str(c.problem) for plan in plans for c in plan.choices)

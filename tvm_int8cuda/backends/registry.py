@@ -28,6 +28,7 @@ ALL_BACKENDS: list[Backend] = [
         "conv.pool:FusedPool",
         "rows.quantize:FusedQuantize",
         "attention.relative:FusedRelative",
+        "rows.recurrence:FusedRecurrence",
         "rows.row_moves:RowMoves",
         "generated:Generated",
     )

@@ -21,7 +21,7 @@ from . import (  # noqa: F401 - they fill CONVERTERS
     resize,
 )
 from .caches import refuse_caches
-from .derived import activations, einsum, reductions  # noqa: F401 - likewise
+from .derived import activations, einsum, recurrent, reductions  # noqa: F401 - likewise
 from .operator import CONVERTERS, TYPES, Operator, array_of, describe, key_of
 from .shapes import Shapes, equated, input_nodes
 

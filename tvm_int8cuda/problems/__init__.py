@@ -12,6 +12,7 @@ from .kinds.product import Conv2d, Gemm, Product
 from .kinds.program import Affine, Line, Operand, Program, Result
 from .kinds.projected_attention import ProjectedAttention
 from .kinds.quantize import DynamicQuantize, FindRange
+from .kinds.recurrence import Recurrence
 from .kinds.relative import RelativeScores
 from .kinds.row_moves import MoveRows, PlaceTokens, QuantizeRows
 from .kinds.tailed_gemms import HeadedGemm, NormedGemm
@@ -47,6 +48,7 @@ __all__ = [
     "ProjectedAttention",
     "QuantizePixels",
     "QuantizeRows",
+    "Recurrence",
     "RelativeScores",
     "Result",
     "Spec",

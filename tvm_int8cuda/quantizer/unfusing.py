@@ -170,6 +170,22 @@ def _split_einsum(net: Network, node: ir.Node) -> None:
     net.replace(node.outputs[0], _transposed(net, y, batch + rows + columns, result, stem))
 
 
+def _split_recurrent(net: Network, node: ir.Node) -> None:
+    """The product with the inputs goes before the layer, whose own weights become the identity."""
+    x, weights, stem = node.inputs[0], node.inputs[1], label_of(node)
+    ways, gates, width = weights.const_value.shape
+    matrix = net.derived(
+        weights, lambda array: array.reshape(-1, width).T, "matrix", (width, ways * gates)
+    )
+    # The file computes it, as it would be larger than the weights.
+    add, places = partial(net.add, stem=f"{stem}/identity"), np.arange(ways * gates)
+    identity = add(
+        "Cast", [add("Equal", [places.reshape(ways, gates, 1), places])], to=ir.DataType.FLOAT
+    )
+    node.replace_input_with(0, net.add("MatMul", [x, matrix], stem))
+    node.replace_input_with(1, identity)
+
+
 def unfuse(net: Network) -> None:
     for node in list(net.nodes()):
         op, weights = (node.domain, node.op_type), _optional(node, 1)
@@ -178,6 +194,8 @@ def unfuse(net: Network) -> None:
             continue
         if not is_constant(weights) or node.inputs[1].const_value.dtype != ir.DataType.FLOAT:
             continue
+        if op in (("", "LSTM"), ("", "GRU"), ("", "RNN")):
+            _split_recurrent(net, node)
         if op in ((MICROSOFT, "FusedConv"), (MICROSOFT, "FusedGemm")):
             _split_activation(net, node)
             op = node.domain, node.op_type

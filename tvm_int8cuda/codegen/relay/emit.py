@@ -73,7 +73,11 @@ class Emitter:
         """Without `merge` each kernel has a function of its own, which a profile can time."""
         self._places = {node: place for place, node in enumerate(graph.nodes())}
         for kernels in runs_of_kernels(graph) if merge else ([k] for k in graph.find("kernel")):
-            assert self.strategy
+            if not self.strategy:
+                raise Int8CudaError(
+                    f"Relay has no operator for the {kernels[0].attrs['problem'].op} of "
+                    f"{kernels[0].name!r}. Use tvm_int8cuda.compile, which has."
+                )
             region = Region(graph, kernels, self.strategy, tasks.workspace_of)
             self._emit_nodes(region.inputs)
             self._emit_region(region)

@@ -1,0 +1,83 @@
+"""Configs and guards for recurrence.cuh."""
+
+from dataclasses import dataclass
+
+from ...problems import Recurrence
+from ...problems.kinds.recurrence import GATES
+from ...support.gpu import Gpu
+from ..base import Backend, Config, Kernel, ceil_div
+from ..source import config_struct
+
+THREADS = 256
+MOST_HIDDEN = 2048
+_FLOAT4 = 16  # bytes of a unit's four gates, or of its state in a block's four sequences
+
+
+@dataclass(frozen=True)
+class Recurrent(Config):
+    kind = "recurrence"
+
+    cluster: int  # blocks that share the hidden units of four sequences
+
+
+@dataclass(frozen=True)
+class _Layout:
+    hidden: int
+    units: int  # of each block
+    slices: int  # of a unit's sum, each for one thread
+
+    @staticmethod
+    def of(problem: Recurrence, config: Recurrent) -> "_Layout":
+        units = ceil_div(problem.hidden, config.cluster)
+        return _Layout(problem.hidden, units, min(max(THREADS // units, 1), 8))
+
+    @property
+    def state_bytes(self) -> int:
+        """Two copies of the state and one after the reset gate, and the partial sums."""
+        return _FLOAT4 * (3 * self.hidden + 4 * self.slices * self.units)
+
+    def held_rows(self, gpu: Gpu) -> int:
+        """Of the weights, in shared memory. The rest are read through the cache at each step."""
+        return min((gpu.shared_bytes - self.state_bytes) // (_FLOAT4 * self.units), self.hidden)
+
+
+class FusedRecurrence(Backend[Recurrence, Recurrent]):
+    name = "cuda"
+    takes = (Recurrence,)
+    config_kinds = (Recurrent,)
+
+    def refusal(self, problem: Recurrence, gpu: Gpu) -> str | None:
+        if reason := super().refusal(problem, gpu):
+            return reason
+        if problem.hidden > MOST_HIDDEN or not self.configs(problem, gpu, problem):
+            return f"a state of {problem.hidden} does not fit in the shared memory of {gpu.name}"
+        return None
+
+    def configs(self, problem: Recurrence, gpu: Gpu, typical: Recurrence) -> list[Recurrent]:
+        # A cluster's barrier costs more than a small state's whole product.
+        sizes = (1,) if gpu.arch < 90 or problem.hidden <= 64 else (8, 4, 1)
+        every = map(Recurrent, sizes)
+        return [c for c in every if _Layout.of(problem, c).state_bytes <= gpu.shared_bytes]
+
+    def kernel(self, problem: Recurrence, config: Recurrent, gpu: Gpu) -> Kernel:
+        layout = _Layout.of(problem, config)
+        held = layout.held_rows(gpu)
+        values = {
+            "Cell": list(GATES).index(problem.cell),
+            "Gates": GATES[problem.cell],
+            "Hidden": problem.hidden,
+            "Directions": len(problem.reverse),
+            "FirstIsReverse": problem.reverse[0],
+            "Cluster": config.cluster,
+            "Threads": THREADS,
+            "Units": layout.units,
+            "Slices": layout.slices,
+            "HeldRows": held,
+        }
+        return Kernel(
+            problem,
+            "rows/recurrence.cuh",
+            "recurrence<Config, kSharedBytes>",
+            config_struct({}, values),
+            shared_bytes=layout.state_bytes + _FLOAT4 * held * layout.units,
+        )
