@@ -9,6 +9,7 @@ import numpy as np
 
 from python_tests.attention_cases import VARIANTS as ATTENTION_VARIANTS
 from python_tests.convolution_cases import convolution_cases
+from python_tests.indexing_cases import indexing_cases
 from python_tests.product_cases import product_cases
 from python_tests.tail_cases import tail_cases
 from tvm_int8cuda.backends.harness import harness_unit
@@ -402,4 +403,5 @@ CASES = [
     *product_cases(case),
     *_rows(),
     *tail_cases(case),
+    *indexing_cases(case),
 ]

@@ -10,6 +10,7 @@ import transformers as tf
 from torch import Tensor, nn
 from transformers import PreTrainedModel  # its lazy import would fail while a model is traced
 
+from models.zoo.detectors import RtDetr, YoloWithSuppression
 from models.zoo.networks import Nomic, UNet, Yolo, mobilenetv3
 
 WORDS = 8000  # a smaller vocabulary makes smaller files, and is no faster
@@ -110,6 +111,8 @@ MODELS = {
         "ResNet", (2, 2, 2, 2), layer_type="basic", hidden_sizes=[64, 128, 256, 512]
     ),
     "yolo": Entry(lambda _: Yolo(), shape=(3, 640, 640)),
+    "yolo-nms": Entry(lambda _: YoloWithSuppression(), shape=(3, 640, 640)),
+    "rtdetr": Entry(RtDetr, shape=(3, 640, 640)),
     "unet": Entry(lambda _: UNet(bilinear=False), shape=(3, 256, 256)),
     "unet-bilinear": Entry(lambda _: UNet(bilinear=True), shape=(3, 256, 256)),
 }  # fmt: skip

@@ -16,7 +16,6 @@ from tvm_int8cuda.codegen.plan import Options, Plan, make_plan
 from tvm_int8cuda.codegen.relax.emit import to_module
 from tvm_int8cuda.codegen.signature import signature_of
 from tvm_int8cuda.driver.compile import compile_plan
-from tvm_int8cuda.graph.interpreter import interpret
 from tvm_int8cuda.graph.ir import Graph
 from tvm_int8cuda.graph.ops import GraphError
 from tvm_int8cuda.importer import import_onnx
@@ -138,6 +137,7 @@ REFUSED = {
     r"_attention_.*(with_past|padded_kv|nonpad|ext_cache)": "key-value cache",
     r"_(averagepool|maxpool|convtranspose)_3d": "three-dimensional",
     r"_batchnorm_.*training_mode": "training_mode=1",
+    r"_scatter.*_mean_integer": "cannot average int64",
     r"_training_dropout": "training mode",
     r"_maxpool_with_argmax": "optional outputs",
 }
@@ -220,7 +220,7 @@ def test_a_case_in_neither_list_is_right_or_is_refused():
                 raise  # the converter crashed, where it should have refused
             warnings.warn(f"add {case.name} to REFUSED, or support it: {error}", stacklevel=1)
         else:
-            check_loosely(case, interpret(plan_of(graph).graph, given, {}).values())
+            check_loosely(case, plan_of(graph).run_reference(given).values())
             warnings.warn(f"add {case.name} to accepted_node_cases.txt", stacklevel=1)
 
 
@@ -228,17 +228,22 @@ def test_a_case_in_neither_list_is_right_or_is_refused():
 def test_every_other_operator_is_right(op):
     cases = [(case, plan_of(graph), given) for case, graph, given in taken_cases(op)]
     for case, plan, given in cases:
-        check_loosely(case, interpret(plan.graph, given, {}).values())
+        check_loosely(case, plan.run_reference(given).values())
     # Building takes time, so only the first is built, and those on bools, which TVM handles apart.
     for case, plan, given in (cases[0], *(c for c in cases[1:] if "bool" in c[0].name)):
         if given:
-            check_loosely(case, run_on_llvm(to_module(plan.graph, plan.strategy), *given.values()))
+            found = run_on_llvm(to_module(plan.graph, plan.strategy), *given.values())
+            named = dict(zip(plan.graph.outputs, found, strict=True))
+            check_loosely(case, plan.signature.trimmed(named).values())
 
 
 @pytest.mark.parametrize("run", RUNS)
 @pytest.mark.parametrize("part", range(4))
 def test_every_other_operator_side_by_side(part, run):
-    for case, outputs in run_together([next(taken_cases(op)) for op in OPERATORS[part::4]], run):
+    """test_indexing.py runs those whose sizes depend on values."""
+    firsts = (next(taken_cases(op)) for op in OPERATORS[part::4])
+    taken = [each for each in firsts if not each[1].counted]
+    for case, outputs in run_together(taken, run):
         check_loosely(case, outputs)
 
 

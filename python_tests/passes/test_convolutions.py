@@ -226,10 +226,6 @@ def test_small_images_get_configs_of_their_own():
             lambda b, x: b.LSTM(b.Squeeze(x, [0]), *b.normal(2, 1, 16, 4), hidden_size=4),
             "operator LSTM",
         ),
-        (
-            lambda b, x: b.NonMaxSuppression(b.Squeeze(x, [0]), b.normal(4, 1, 4)),
-            "before NonMaxSuppression, add --only-outputs 'Squeeze",
-        ),
     ],
 )
 def test_what_is_refused_is_named(layer, message):

@@ -30,6 +30,7 @@ ALL_BACKENDS: list[Backend] = [
         "attention.relative:FusedRelative",
         "rows.recurrence:FusedRecurrence",
         "rows.row_moves:RowMoves",
+        "indexing:Indexing",
         "generated:Generated",
     )
 ]

@@ -53,9 +53,8 @@ class Plan:
     def run_reference(self, inputs: Mapping[str, ArrayLike]) -> Arrays:
         """On the CPU, with NumPy in place of each kernel."""
         arrays = self.signature.host_arrays(inputs)
-        return interpret(
-            self.graph, arrays, self.signature.sizes({n: a.shape for n, a in arrays.items()})
-        )
+        sizes = self.signature.sizes({name: array.shape for name, array in arrays.items()})
+        return self.signature.trimmed(interpret(self.graph, arrays, sizes))
 
 
 def require_quantized(model: onnx.ModelProto) -> None:

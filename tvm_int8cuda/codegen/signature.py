@@ -10,6 +10,7 @@ from ..graph.kernels import KernelCall, base
 from ..problems import Norm, Program, Spec
 from ..runtime.signature import Signature
 from ..support import dims
+from ..support.names import COUNTS
 
 
 def _table_limits(graph: Graph) -> dict[str, int]:
@@ -36,7 +37,8 @@ def signature_of(graph: Graph) -> Signature:
         {name: Spec(node.shape, node.dtype) for name, node in nodes.items()}
         for nodes in (graph.inputs, graph.outputs)
     )
-    return Signature(inputs, outputs, _table_limits(graph), narrows=graph.narrows)
+    counted = graph.counted if COUNTS in outputs else ()
+    return Signature(inputs, outputs, _table_limits(graph), narrows=graph.narrows, counted=counted)
 
 
 def metadata_of(model: onnx.ModelProto) -> dict[str, Any]:

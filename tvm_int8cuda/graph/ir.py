@@ -135,6 +135,7 @@ class Graph:
         self.padding_reason = ""  # why it is kept or skipped
         self.largest_score = np.inf  # in any masked attention: see passes/padding/score_limit.py
         self.narrows = False  # fp16 stands in for wider floats, so an overflow in it is an error
+        self.counted: tuple[tuple[str, int], ...] = ()  # as in Signature
         self._names = tuple(outputs)
         self._result = Node("result", tuple(outputs.values()), (), "")
         self._users: dict[Node, Counter[Node]] = {}

@@ -11,6 +11,7 @@ from ..problems.kinds.norm import index_error
 from ..problems.kinds.product import exact_product
 from ..problems.kinds.quantize import dynamic_params
 from ..support.dims import Dim, largest
+from .indexing import INDEXING, compute_indexing
 from .ir import Node
 
 
@@ -87,6 +88,8 @@ def compute(
             result = np.zeros(shape)
         elif node.op in REDUCTIONS:
             result = REDUCTIONS[node.op](arrays[0], attrs["axes"], keepdims=True)
+        elif node.op in INDEXING:
+            result = compute_indexing(node, arrays, shape)
         elif node.op == "reshape":
             result = arrays[0].reshape(shape)
         elif node.op == "broadcast":

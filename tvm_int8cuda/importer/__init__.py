@@ -22,6 +22,9 @@ from . import (  # noqa: F401 - they fill CONVERTERS
 )
 from .caches import refuse_caches
 from .derived import activations, einsum, recurrent, reductions  # noqa: F401 - likewise
+from .indexing import sampling, scatter, selection  # noqa: F401 - likewise
+from .indexing.counts import Counts
+from .indexing.padding import padded_graph
 from .operator import CONVERTERS, TYPES, Operator, array_of, describe, key_of
 from .shapes import Shapes, equated, input_nodes
 
@@ -60,12 +63,6 @@ def _check_supported(graph: onnx.GraphProto, nodes: list[onnx.NodeProto]) -> Non
             more = f" and {len(names) - 5} more" if len(names) > 5 else ""
             lines.append(f"  {reason}: {', '.join(names[:5])}{more}")
         cure = "Export the model without them; docs/operators.md lists what is supported."
-        if "operator NonMaxSuppression" in refused:
-            last = next(node for node in nodes if node.op_type == "NonMaxSuppression")
-            cure = (
-                f"To stop before NonMaxSuppression, add --only-outputs '{','.join(last.input[:2])}'; "
-                "then suppress those boxes and scores in your own code."
-            )
         raise Int8CudaError("\n".join(["the model uses what is not supported:", *lines, cure]))
 
 
@@ -115,7 +112,7 @@ def _taken_branch(operator: Operator, values: Values) -> list[Node]:
         )
     branch = operator.attribute("then_branch" if condition.item() else "else_branch")
     inner = ChainMap(_constants(branch), values)
-    _convert(branch, inner, operator.opset, is_branch=True)
+    _convert(branch, inner, operator.opset, operator.counts, is_branch=True)
     return [inner[value.name] for value in branch.output]
 
 
@@ -145,7 +142,9 @@ def _failure(proto: onnx.NodeProto, opset: int, error: Exception) -> Int8CudaErr
     )
 
 
-def _convert(graph: onnx.GraphProto, values: Values, opset: int, is_branch: bool = False) -> None:
+def _convert(
+    graph: onnx.GraphProto, values: Values, opset: int, counts: Counts, is_branch: bool = False
+) -> None:
     """Adds to `values` all that the graph's outputs need."""
     given = {value.name for value in (*graph.input, *graph.initializer)}
     nodes = _in_dependency_order(graph, given | set(values))
@@ -156,7 +155,7 @@ def _convert(graph: onnx.GraphProto, values: Values, opset: int, is_branch: bool
         proto = _without_unread_outputs(original, read)
         try:
             operands = [values[name] if name else None for name in proto.input]
-            operator = Operator(proto, operands, opset)
+            operator = Operator(proto, operands, opset, counts)
             if key_of(proto) == _IF:
                 results = _taken_branch(operator, values)
             else:
@@ -165,6 +164,8 @@ def _convert(graph: onnx.GraphProto, values: Values, opset: int, is_branch: bool
             missing = proto.output[len(results) :]
             ops.require(not any(missing), "its optional outputs are not supported")
         except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError) as error:
+            if counts.among(getattr(error, "unequal", ())):
+                error = ops.GraphError(f"{error}, where a size depends on values")
             raise _failure(original, opset, error) from error
         for name, node in zip(proto.output, results, strict=False):
             values[name] = node
@@ -198,10 +199,11 @@ def import_onnx(model: onnx.ModelProto, shapes: Shapes = None, max_shapes: Shape
     fed = [value for value in model.graph.input if value.name not in declared]
     inputs = input_nodes(fed, shapes, max_shapes)
     while True:
-        values = constants | inputs
+        values, counts = constants | inputs, Counts()
         try:
-            _convert(model.graph, values, opset)
-            return Graph(inputs, {value.name: values[value.name] for value in model.graph.output})
+            _convert(model.graph, values, opset, counts)
+            outputs = {value.name: values[value.name] for value in model.graph.output}
+            return padded_graph(inputs, outputs, counts)
         except Int8CudaError as error:
             # Inputs may have their own names for one size, which shows only where they meet.
             if not (fewer := equated(inputs, getattr(error.__cause__, "unequal", ()))):

@@ -10,6 +10,7 @@ from onnx import TensorProto
 from ..graph import ops
 from ..graph.ir import Node
 from ..support.errors import Int8CudaError
+from .indexing.counts import Counts
 
 TYPES: dict[int, str] = {
     TensorProto.BOOL: "bool", TensorProto.FLOAT16: "float16", TensorProto.FLOAT: "float32",
@@ -40,8 +41,10 @@ def describe(node: onnx.NodeProto) -> str:
 
 
 class Operator:
-    def __init__(self, proto: onnx.NodeProto, inputs: list[Node | None], opset: int) -> None:
-        self.proto, self.opset, self._inputs = proto, opset, inputs
+    def __init__(
+        self, proto: onnx.NodeProto, inputs: list[Node | None], opset: int, counts: Counts
+    ) -> None:
+        self.proto, self.opset, self._inputs, self.counts = proto, opset, inputs, counts
         self._attributes = {a.name: onnx.helper.get_attribute_value(a) for a in proto.attribute}
 
     @property

@@ -23,6 +23,7 @@ from .fallback.check_lookups import check_lookups
 from .fallback.generate_kernels import generate_kernels
 from .fallback.infinite_extremes import allow_infinite_extremes
 from .fallback.note_leftovers import note_leftovers
+from .fallback.offload_indexing import offload_indexing
 from .images.fuse_copies import fuse_copies
 from .images.hoist_past_moves import hoist_past_moves
 from .images.merge_groups import merge_groups
@@ -83,6 +84,7 @@ def _make_kernels(run: Callable[..., None], strategy: Strategy, half: bool) -> N
     run(fuse_static_quantizers)
     run(fuse_products, strategy)
     run(offload_pools, strategy)
+    run(offload_indexing, strategy)
 
 
 def _improve_kernels(run: Callable[..., None], strategy: Strategy, half: bool) -> None:

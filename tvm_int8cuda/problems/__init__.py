@@ -3,6 +3,7 @@
 from .base import RANGE, Arrays, Problem, Spec
 from .epilogue import Copy, Epilogue
 from .kinds.attention import Attention
+from .kinds.boxes import RoiAlign, Suppress
 from .kinds.convolutions import DepthwiseConv2d, GroupedConv2d, JoinedConv2d
 from .kinds.heads import PrepareHeads
 from .kinds.norm import Norm, Term
@@ -15,6 +16,7 @@ from .kinds.quantize import DynamicQuantize, FindRange
 from .kinds.recurrence import Recurrence
 from .kinds.relative import RelativeScores
 from .kinds.row_moves import MoveRows, PlaceTokens, QuantizeRows
+from .kinds.selection import NonZero, Scatter, TopK
 from .kinds.tailed_gemms import HeadedGemm, NormedGemm
 from .window import Part, Window
 
@@ -36,6 +38,7 @@ __all__ = [
     "Line",
     "MaxPool",
     "MoveRows",
+    "NonZero",
     "Norm",
     "NormedGemm",
     "Operand",
@@ -51,7 +54,11 @@ __all__ = [
     "Recurrence",
     "RelativeScores",
     "Result",
+    "RoiAlign",
+    "Scatter",
     "Spec",
+    "Suppress",
     "Term",
+    "TopK",
     "Window",
 ]

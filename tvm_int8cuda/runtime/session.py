@@ -32,14 +32,15 @@ class Session:
 
     def call(self, inputs: dict[str, Any]) -> dict[str, Any]:
         try:
-            return self._call_with_torch(inputs) or self._call_with_any(inputs)
+            outputs = self._call_with_torch(inputs) or self._call_with_any(inputs)
+            return self.signature.trimmed(outputs)
         except (RuntimeError, MemoryError) as error:
             raise explanation(error) from error
 
     def call_into(self, inputs: dict[str, Any], buffers: dict[str, Any]) -> dict[str, Any]:
         """Writes outputs straight into those of `buffers` that suit: NumPy's, or TVM's on the GPU."""
         with explained():
-            return self._call_with_any(inputs, buffers)
+            return self.signature.trimmed(self._call_with_any(inputs, buffers))
 
     def bound(self, inputs: dict[str, Any]) -> Callable[[], object]:
         """A call on these inputs that copies nothing to or from the GPU, for timing."""
@@ -59,8 +60,8 @@ class Session:
         """A request, with the library and the tensors that it points into."""
         given, library = self.signature.host_arrays(inputs), Dlpack(self._index)
         sizes, _ = self._layout(*(each.shape for each in given.values()))
-        arrays = [*given.values(), *self.call(given).values()]
         with explained(), on_gpu(self._index):
+            arrays = [*given.values(), *self._call_with_any(given).values()]
             tensors = [library.empty(x.shape, x.dtype.name).copyfrom(x) for x in arrays]
         return self._executor.request(0, sizes, [*map(address_of, tensors)]), library, tensors
 

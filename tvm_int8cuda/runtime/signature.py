@@ -12,8 +12,28 @@ from ..problems.kinds.norm import index_error
 from ..support import dims
 from ..support.dims import Symbol
 from ..support.errors import Int8CudaError, unknown_name
+from ..support.names import COUNTS
 
 Extents = tuple[int, ...]
+
+
+def _on_host(vector: Any) -> list[int]:
+    return (vector if hasattr(vector, "tolist") else vector.numpy()).tolist()
+
+
+def _first(tensor: Any, axis: int, count: int) -> Any:
+    """Contiguous, and of the same library."""
+    kept = (*(slice(None),) * axis, slice(count))
+    if hasattr(tensor, "tolist"):
+        part = tensor[kept]
+        return (
+            part if not axis else part.contiguous() if hasattr(part, "contiguous") else part.copy()
+        )
+    import tvm  # its tensors have no slices
+
+    return (getattr(tvm.runtime, "tensor", None) or tvm.nd.array)(
+        tensor.numpy()[kept], tensor.device
+    )
 
 
 @dataclass(frozen=True)
@@ -27,6 +47,9 @@ class Signature:
     narrows: bool = False  # fp16 stands in for wider floats, so an overflow in it is an error
     dimensions: dict[str, int] = field(default_factory=dict)  # the model's names for the symbols
     metadata: dict[str, Any] = field(default_factory=dict)  # as onnxruntime's ModelMetadata has it
+    # The outputs' axes whose sizes depend on values. `outputs` has their bounds, and the output
+    # COUNTS their real sizes, in this order.
+    counted: tuple[tuple[str, int], ...] = ()
 
     @property
     def symbols(self) -> list[Symbol]:
@@ -44,6 +67,7 @@ class Signature:
             "narrows": self.narrows,
             "dimensions": self.dimensions,
             "metadata": self.metadata,
+            "counted": self.counted,
         }
 
     @staticmethod
@@ -54,7 +78,17 @@ class Signature:
         )
         unused, narrows = tuple(stored.get("unused", ())), stored.get("narrows", False)
         words = stored.get("dimensions", {}), stored.get("metadata", {})
-        return Signature(inputs, outputs, stored["table_rows"], unused, narrows, *words)
+        counted = tuple((name, axis) for name, axis in stored.get("counted", ()))
+        return Signature(inputs, outputs, stored["table_rows"], unused, narrows, *words, counted)
+
+    def trimmed(self, outputs: dict[str, Any]) -> dict[str, Any]:
+        """Without the padding of the counted axes, and without the counts. Reading those waits."""
+        if not self.counted:
+            return outputs
+        real = {name: x for name, x in outputs.items() if name != COUNTS}
+        for (name, axis), count in zip(self.counted, _on_host(outputs[COUNTS]), strict=True):
+            real[name] = _first(real[name], axis, int(count))
+        return real
 
     def check_names(self, given: Collection[str]) -> None:
         for name in given:

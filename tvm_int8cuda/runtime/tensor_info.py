@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from ..problems import Spec
 from ..support import dims
+from ..support.names import COUNTS
 from .signature import Signature
 
 
@@ -24,7 +25,14 @@ def describe(signature: Signature, specs: dict[str, Spec]) -> dict[str, TensorIn
         whole = [name_of(each) for each in dims.symbols([dim]) if dims.variable(each) == dim]
         return dim if isinstance(dim, int) else whole[0] if whole else dims.spell(dim, name_of)
 
+    def shape_of(name: str) -> tuple[int | str, ...]:
+        return tuple(
+            f"{name}[{axis}]" if (name, axis) in signature.counted else shown(dim)
+            for axis, dim in enumerate(specs[name].shape)
+        )
+
     return {
-        name: TensorInfo(tuple(map(shown, spec.shape)), spec.dtype, spec.largest_shape)
+        name: TensorInfo(shape_of(name), spec.dtype, spec.largest_shape)
         for name, spec in specs.items()
+        if name != COUNTS
     }

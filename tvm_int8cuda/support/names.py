@@ -2,3 +2,4 @@
 
 NAME = "int8cuda"  # of TVM's target key, pipeline and code generator
 __version__ = "0.2.0"
+COUNTS = "int8cuda.counts"  # the output that holds the sizes that depend on values

@@ -12,6 +12,7 @@ from statistics import NormalDist
 
 import numpy as np
 
+from ...graph.indexing import CHOICES
 from ...graph.ir import Node, in_order
 from ...graph.magnitude import Magnitude
 from ...problems.base import BYTES
@@ -209,7 +210,7 @@ def _bytes(node: Node) -> Magnitude:
 def _bounding(node: Node) -> Magnitude | None:
     """For a node whose size does not depend on how large its operands are."""
     x = [magnitude(each) for each in node.inputs]
-    if 0 in node.shape or node.dtype == "bool" or node.op == "argmax":
+    if 0 in node.shape or node.dtype == "bool" or node.op in CHOICES:
         return _UNIT
     if node.dtype in BYTES:
         return _bytes(node)
@@ -253,6 +254,8 @@ def _following(node: Node) -> tuple[Magnitude, tuple[Node, ...]]:
         return _either(x[op == "where" :]), given[op == "where" :]
     if op == "take" and given[0].is_constant and not given[1].is_constant:
         return _of_rows(given[0], node.attrs["axis"]), ()
+    if op == "scatter":
+        return _either(x[::2]), given[::2]
     if op == "pad":
         return _either([x[0], _of_constant(np.asarray(node.attrs["value"]))]), given
     if op in ("sum", "sum_pool", "cumsum"):

@@ -10,6 +10,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from ...graph.indexing import CHOICES
 from ...graph.ir import Graph, Node
 from ...graph.magnitude import Magnitude, Tolerance
 from ...problems.base import BYTES
@@ -128,7 +129,7 @@ def _demands(node: Node, out: Tolerance) -> Demands:
         yield given[0], replace(_before(out, 1 if op == "mean" else terms(node)), fragile=False)
     elif op == "cast" and "int" in node.dtype:
         yield given[0], Tolerance(_CEILINGS["floor"], _UNSEEN)
-    elif node.dtype == "bool" or op == "argmax":
+    elif node.dtype == "bool" or op in CHOICES:
         yield from ((x, _ANY_SIZE) for x in given)
     elif op in ("foreign", "power", "mod"):
         yield from ((x, _EXACT) for x in given)

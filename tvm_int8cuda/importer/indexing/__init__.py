@@ -1,0 +1,1 @@
+"""Converters for operators whose reads, writes or sizes depend on values."""
