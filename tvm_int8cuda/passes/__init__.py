@@ -11,7 +11,6 @@ from ..support.tracing import NO_DUMP, Dump, phase
 from .attention.fuse_attention import fuse_attention
 from .attention.join_projections import join_projections
 from .attention.merge_projections import merge_projections
-from .attention.read_rows import keep_read_rows
 from .canonical.find_gelu import find_gelu
 from .canonical.find_integer_products import find_integer_products
 from .canonical.find_layer_norm import find_layer_norm
@@ -31,6 +30,7 @@ from .images.offload_pools import offload_pools
 from .images.quantize_pixels import quantize_pixels
 from .images.read_parts import read_parts
 from .images.unsign_padded_images import unsign_padded_images
+from .padding.read_rows import keep_read_rows
 from .padding.score_limit import limit_scores
 from .padding.skip_padding import skip_padding
 from .precision.narrow_floats import narrow_floats

@@ -20,7 +20,11 @@ TARGET = tvm_int8cuda.target(ARCH)
 EVERY_LAYER = {"skip_dense_layer": False, "skip_conv_layers": []}
 # How to make each in float, its recipe, and the kernels that it must get.
 CASES = {
-    "bert": (front_ends.bert, "inputs by channel", {"gemm": 8, "attention": 2, "norm": 5}),
+    "bert": (
+        front_ends.bert,
+        "inputs by channel",
+        {"gemm": 6, "projected_attention": 2, "norm": 5},
+    ),
     "resnet": (front_ends.resnet, "all", {"conv2d": 6, "gemm": 1}),
     "bert by relay.quantize": (functools.partial(front_ends.bert, 1), None, {"norm": 3}),
     "resnet by relay.quantize": (front_ends.resnet, None, {"conv2d": 6}),

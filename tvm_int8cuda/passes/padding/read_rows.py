@@ -13,7 +13,7 @@ from ...problems.elementwise import ELEMENTWISE
 from ...strategy.selection import Strategy
 from ...support import dims
 from ...support.dims import Dim
-from ..padding.readers import is_by_row, tokens_at_the_ends
+from .readers import is_by_row, tokens_at_the_ends
 
 _FEWEST_ROWS = 1024  # below that, the launches that pick the rows take as long as is saved
 _LARGEST_SHARE = 0.25  # of the rows, that may be read
