@@ -27,6 +27,14 @@ def test_scores_that_are_all_equal():
     assert compare(want + 0.003 * normal(30, 1, seed=1), want).rank_correlation > 0.99
 
 
+def test_a_few_high_scores_do_not_hide_the_order_of_the_rest():
+    want, noise = -11 + 0.15 * normal(36, 1), normal(36, 1, seed=1)
+    want[::6] = 5 * normal(6, 1) + 5
+    assert np.corrcoef((want + 0.1 * noise).T, want.T)[0, 1] > 0.9995
+    assert compare(want + 0.1 * noise, want).cosine < 0.95
+    assert compare(want + 0.05 + 0.01 * noise, want).cosine > 0.99
+
+
 @pytest.mark.parametrize("quiet", [slice(4, 8), slice(7, 8), slice(1, 8), slice(0, 8, 2)])
 @pytest.mark.parametrize("axis", [1, 2])
 @pytest.mark.parametrize("count", [1, 4, 20])
@@ -55,6 +63,13 @@ def test_rounding_passes(kind, seed):
     }[kind]
     x = normal(count, width, seed=seed) + normal(width, seed=50 + seed)
     assert compare(last(x + 0.02 * normal(count, width, seed=99)), last(x)).cosine > 0.99
+
+
+@pytest.mark.parametrize(("place", "counts"), [(34, False), (-1, True)])
+def test_one_quiet_channel_counts_only_if_it_was_appended(place, counts):
+    want = normal(20, 128)
+    want[:, place] /= 1000
+    assert (compare(want + 0.01 * normal(20, 128, seed=1), want).cosine < 0.98) == counts
 
 
 def test_a_loud_token_hides_no_other():

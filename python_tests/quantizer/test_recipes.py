@@ -41,7 +41,7 @@ def test_a_transformer_stays_close_and_fuses(scales, samples, pre_norm):
     default = {"rotated": 6} | ({"token": 1} if pre_norm else {})
     assert report["layers"] == ({scales: 6 + pre_norm} if scales else default)
     assert 0.999 < kept(int8, floats, UNSEEN) < 1 - 1e-6
-    assert report["made_up"] == (samples is None) == ("made up" in int8.doc_string)
+    assert report["made_up"] == (samples is None) == ("made-up" in int8.doc_string)
 
     plan = tvm_int8cuda.inspect(int8, SHAPES)
     assert plan["int8_ops_offloaded"] == plan["int8_ops"] == 6 + pre_norm

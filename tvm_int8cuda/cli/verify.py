@@ -18,7 +18,7 @@ from ..support.gpu import choose_gpu, devices, require_device
 from . import common
 
 if TYPE_CHECKING:
-    from ..quantizer.cost import Cost
+    from ..quantizer.accuracy.cost import Cost
 
 LAYERS_SHOWN = 5
 
@@ -91,7 +91,7 @@ def main(args: argparse.Namespace) -> None:
         )
     if args.against:
         from ..quantizer.accuracy import bar_for
-        from ..quantizer.cost import FloatModel
+        from ..quantizer.accuracy.cost import FloatModel
 
         least = bar_for(args.min_cosine)
     elif args.min_cosine is not None:

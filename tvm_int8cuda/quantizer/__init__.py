@@ -38,7 +38,6 @@ from .storage import tables_of
 __all__ = ["Report", "describe", "quantize_model"]
 
 HELD_OUT_EVERY, MOST_HELD_OUT, MOST_FOR_RANKING = 4, 32, 8
-_RANKING_VALUES = 2**18  # in the inputs that each layer is tried on, though it gets two samples
 
 
 class _Split:
@@ -62,10 +61,8 @@ class _Split:
     def search(self, target: float, original: Original, net: Network, is_made_up: bool) -> Search:
         samples = self.held_out + self.for_ranking
         places, count = range(len(samples)), len(self.held_out)
-        values = sum(x.size for x in samples[0].values())
-        ranking = (places[count:] or places)[: max(2, _RANKING_VALUES // values)]
         evaluator = Evaluator(original, net, samples, is_made_up)
-        return Search(target, evaluator, ranking, places[:count] or places)
+        return Search(target, evaluator, places[count:] or places, places[:count] or places)
 
 
 def _attends(net: Network) -> bool:

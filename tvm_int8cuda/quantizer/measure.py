@@ -19,6 +19,7 @@ _ALIKE, _SAME = 0.02, 0.001
 # A part is quiet if it is this much quieter than all the rest, or is most of the output and this much
 # quieter than the loudest.
 _GAP, _MAJORITY_GAP, _SILENT = 6, 16, 1e-6
+_LEAST_SHARE = 0.05
 _LOUD_ROW = 8  # times the median row
 _FILL = -5e3  # masks leave values below this
 
@@ -104,14 +105,20 @@ def _quiet_parts(centred: np.ndarray, values: np.ndarray, axis: int) -> Iterator
         quiet = order[starts[0] + 1 :] if starts.size else order[:0]
         if not quiet.size or _is_tail(values.take(quiet, axis), values.take(order, axis)):
             return
-        yield np.sort(order := quiet)
+        # A few quiet channels in the middle of a wide vector are ones that training switched off.
+        ends = np.sort(quiet)[[0, -1]]
+        is_appended = np.ptp(ends) < quiet.size and (ends[0] == 0 or ends[1] == loudness.size - 1)
+        if is_appended or quiet.size >= _LEAST_SHARE * loudness.size:
+            yield np.sort(quiet)
+        order = quiet
 
 
 def _part_name(indices: np.ndarray, size: int) -> str:
     first, last = indices[0], indices[-1]
     if last - first >= len(indices):
         return f"{len(indices)} of {size} along an axis"
-    return f"{f'{first} to {last}' if last > first else first} of {size} along an axis"
+    which = f"indices {first} to {last}" if last > first else f"index {first}"
+    return f"{which} of {size} along an axis"
 
 
 def _centred_cosine(
@@ -146,6 +153,22 @@ def _centred_cosine(
             quiet = _cosine(x.take(part, axis), y.take(part, axis), owners, least)
             found.append(replace(quiet, part=_part_name(part, y.shape[axis])))
     return min(found, key=lambda each: each.cosine), spread
+
+
+def _evened(scores: np.ndarray, shares: np.ndarray) -> np.ndarray:
+    evened = np.interp(scores, np.quantile(scores, shares), shares)
+    return (evened - evened.mean())[:, None]
+
+
+def _among_close_scores(have: np.ndarray, want: np.ndarray) -> Agreement:
+    """A few scores far from the rest would hide the order of those that lie close together.
+
+    So each quarter of the scores is stretched to the same width.
+    """
+    shares = np.linspace(0, 1, 5)
+    shares = shares[np.unique(np.quantile(want, shares), return_index=True)[1]]
+    found = _cosine(_evened(have, shares), _evened(want, shares), np.arange(len(want)), 0)
+    return replace(found, part="the order of scores that lie close")
 
 
 def _rank_correlation(have: np.ndarray, want: np.ndarray) -> float:
@@ -197,6 +220,8 @@ def compare(
     elif spread < max(_ALIKE, least_spread) and not caveat:
         caveat = f"the samples are too alike to judge well: their outputs vary by {spread:.1%}"
     if y.shape == (count,) and count > 2 and np.ptp(y) > 0:
+        if count >= FEW_SAMPLES and not least_spread and spread >= _SAME and result.cosine > 0:
+            result = min(result, _among_close_scores(x, y), key=lambda each: each.cosine)
         result = replace(result, rank_correlation=_rank_correlation(x, y))
     elif is_classifier and y.ndim > 1:
         result = replace(result, top_answers=float(np.mean(x.argmax(-1) == y.argmax(-1))))

@@ -46,7 +46,7 @@ def describe(report: Report) -> str:
         return "\n".join(lines)
     count, calibrated = report["measured_on"], report["calibrated_on"]
     if report["made_up"]:
-        where = f"on {count} made-up inputs. They were made up, so check it on real samples"
+        where = f"on {count} made-up inputs. As they were made up, check it on real samples too"
     else:
         where = f"on {count} samples, after calibrating on {calibrated}"
     lines += [f"output {name!r}: {each['text']}" for name, each in report["outputs"].items()]

@@ -1,7 +1,9 @@
 """Running a network in onnxruntime."""
 
 import copy
+import weakref
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import ClassVar
 
 import numpy as np
 import onnx
@@ -27,6 +29,19 @@ def _as_inputs(model: onnx.ModelProto, names: Collection[str]) -> None:
             del graph.initializer[place]
 
 
+class _Resident:
+    """A weight's array. Sessions that are open at the same time share it."""
+
+    _open: ClassVar = weakref.WeakValueDictionary[int, "_Resident"]()
+
+    def __init__(self, tensor: ir.TensorProtocol) -> None:
+        self.tensor, self.array = tensor, np.require(tensor.numpy(), requirements="CA")
+
+    @classmethod
+    def of(cls, tensor: ir.TensorProtocol) -> "_Resident":
+        return cls._open.get(id(tensor)) or cls._open.setdefault(id(tensor), cls(tensor))
+
+
 class Session:
     """`weights` has the values of the model's external tensors.
 
@@ -42,7 +57,8 @@ class Session:
     ) -> None:
         wrap = import_onnxruntime().OrtValue.ortvalue_from_numpy
         self._names = [value.name for value in model.graph.output]
-        arrays = {name: np.require(x.numpy(), requirements="CA") for name, x in weights.items()}
+        self._resident = {name: _Resident.of(tensor) for name, tensor in weights.items()}
+        arrays = {name: each.array for name, each in self._resident.items()}
         self._fed: Arrays = {}
         if sum(4 * x.size for x in arrays.values()) > _MOST_COPIED:
             nodes = (n for n in model.graph.node if n.op_type in ("DequantizeLinear", "Cast"))

@@ -9,8 +9,10 @@ from .layers import Site
 from .network import Network
 from .progress import progress
 from .recipe import Builder, Precision, more_precise
+from .running import Runner
 from .storage import TableType, shrink_tables, store_once, tables_of
 
+_RANKING_VALUES, _LEAST_TRIED = 2**18, 3  # in the inputs that each layer is tried on; and samples
 _MOST_TABLE_LOSS = 2e-4  # of the cosine, and no more than a twentieth of what the target allows
 
 Group = tuple[Site, ...]
@@ -32,8 +34,22 @@ class Search:
     held_out: Sequence[int]
     tables: TableType = "fp32"
 
+    def __post_init__(self) -> None:
+        values = sum(x.size for x in self.evaluator.samples[0].values())
+        self._tried_on = self.for_ranking[: max(_LEAST_TRIED, _RANKING_VALUES // values)]
+
     def _loss(self, net: Network) -> float:
-        return max(1 - worst(self.evaluator.measure(net, self.for_ranking))[1].cosine, 1e-12)
+        return max(1 - worst(self.evaluator.measure(net, self._tried_on))[1].cosine, 1e-12)
+
+    def _try_on_the_hardest(self, net: Network) -> None:
+        """Most of the loss is on a few samples, so those tell most about where it comes from."""
+        if len(self._tried_on) < len(self.for_ranking):
+            run, evaluator = Runner(net), self.evaluator
+
+            def cosine(place: int) -> float:
+                return worst(evaluator.compare({place: run(evaluator.samples[place])}))[1].cosine
+
+            self._tried_on = sorted(self.for_ranking, key=cosine)[: len(self._tried_on)]
 
     def choose_tables(self, floats: Network) -> None:
         """The smallest type that loses next to nothing."""
@@ -75,13 +91,14 @@ class Search:
             while True:
                 net = finished(builder.build(precisions), self.tables)
                 cosine = worst(found := self.evaluator.measure(net, self.held_out))[1]
-                shortfall = 1 - cosine.cosine + min(cosine.uncertainty, (1 - cosine.cosine) / 2)
+                shortfall = 1 - cosine.cosine + min(cosine.uncertainty, (1 - cosine.cosine) / 4)
                 if shortfall <= 1 - self.target:
                     return net, precisions, found
                 if not losses:
                     best = self.evaluator.measure(builder.build({}), self.held_out)
                     if worst(best)[1].cosine < self.target:
                         raise self._out_of_reach(best, "even with every layer in float")
+                    self._try_on_the_hardest(net)
                     quantized = [site for site in precisions if precisions[site] != "float"]
                     try_alone(progress(_groups(quantized), "ranking layers", "trial"))
                 # Losses roughly add up. Measuring is slow, so go half of the way before the next time.

@@ -229,7 +229,7 @@ class Layout:
         for name in sorted(feed, key=lambda name: "mask" not in name.lower()):
             x = feed[name]
             if x.ndim == 2 and _is_binary(x):
-                if name not in self._masks and max(x.shape) >= _SHORTEST:
+                if name not in self._masks and max(x.shape) >= _SHORTEST and self.outputs(feed):
                     self._masks[name] = self._as_mask(feed, name)
                 if mask := self._masks.get(name):
                     return mask

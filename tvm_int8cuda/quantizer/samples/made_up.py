@@ -10,7 +10,7 @@ from ...problems import Arrays
 from ..network import Network, is_constant
 from .layout import Layout
 
-_SIZES = (24, 224, 16000)  # tried for the free axes: tokens, pixels, and sound
+_SIZES = (24, 8, 224, 16000)  # tried for the free axes: tokens, fewer, pixels, and sound
 _MOST_VALUES, _LARGE_FEED = 2**23, 2**16
 _HUGE_FEED, _LEAST_SIGNAL = 200_000, 1000  # values
 _TOKENS = 2000  # to calibrate on
@@ -85,26 +85,32 @@ def drawn(
     return list(map(layout.unpadded, feeds))
 
 
-def _is_batch(net: Network, layout: Layout, size: int) -> bool:
-    """Whether the first free axis is."""
-    one, two = (_shapes(layout, count, size) for count in (1, 2))
+def _is_batch(net: Network, layout: Layout, size: int, axis: int) -> bool:
+    """Whether the free axis with this number is."""
+    one, two = (_shapes(layout, count, size, axis) for count in (1, 2))
     steps = {name: np.subtract(two[name], one[name]) for name in one}
     axes = {name: int(each.argmax()) for name, each in steps.items() if each.any()}
-    return bool(axes and layout.as_batch(drawn(net, layout, two, 1)[0], axes))
+    is_small = _largest(one) <= _MOST_VALUES
+    return bool(axes and is_small and layout.as_batch(drawn(net, layout, two, 1)[0], axes))
 
 
 def _taken_size(net: Network, layout: Layout) -> tuple[int, int] | None:
     """A size that the model takes on its free axes, and which of those gets 1 as the batch."""
     is_image = any(len(shape or ()) > 3 for shape in layout.shapes.values())
-    for size in _SIZES[is_image:] + _SIZES[:is_image]:
-        shapes = [_shapes(layout, 1, size, axis) for axis in (0, 1)]
-        if min(map(_largest, shapes)) > _MOST_VALUES:
-            continue
-        for axis in (0, 1) if _is_batch(net, layout, size) else (1, 0):
-            if _largest(shapes[axis]) <= _MOST_VALUES and layout.outputs(
-                drawn(net, layout, shapes[axis], 1)[0]
-            ):
+
+    def takes(size: int, axis: int) -> bool:
+        shapes = _shapes(layout, 1, size, axis)
+        is_small = _largest(shapes) <= _MOST_VALUES
+        return is_small and bool(layout.outputs(drawn(net, layout, shapes, 1)[0]))
+
+    for size in (_SIZES[2], *_SIZES[:2]) if is_image else _SIZES:
+        for axis in 0, 1:
+            if _is_batch(net, layout, size, axis):
                 return size, axis
+        # With no batch found, a size that only one axis takes may be a length past the model's limit.
+        axes = [axis for axis in (1, 0) if takes(size, axis)]
+        if len(axes) == 2 or (axes and size != _SIZES[0]):
+            return size, axes[0]
     return None
 
 

@@ -7,19 +7,19 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from ..importer.loading import is_quantized
-from ..importer.outputs import OutputNames
-from ..problems import Arrays
-from ..support.errors import Int8CudaError
-from ..support.files import PathLike
-from .accuracy import Agreements, Evaluator
-from .measure import FEW_SAMPLES, compare
-from .network import Network, label_of
-from .original import Original
-from .prepare import read_as_fp32
-from .running import Runner
-from .samples.layout import Layout, Sample, taken, without_padding
-from .samples.made_up import drawn
+from ...importer.loading import is_quantized
+from ...importer.outputs import OutputNames
+from ...problems import Arrays
+from ...support.errors import Int8CudaError
+from ...support.files import PathLike
+from ..measure import FEW_SAMPLES, compare
+from ..network import Network, label_of
+from ..original import Original
+from ..prepare import read_as_fp32
+from ..running import Runner
+from ..samples.layout import Layout, Sample, taken, without_padding
+from ..samples.made_up import drawn
+from . import Agreements, Evaluator
 
 _LAYERS = ("MatMul", "Gemm", "Conv", "ConvTranspose")
 _MOST_ROWS = 8  # of a batch, when layers are compared, as all their results are held at once

@@ -6,13 +6,13 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from ..problems import Arrays
-from ..support.errors import Int8CudaError
-from .measure import Agreement, compare, is_discrete
-from .network import Network, is_constant
-from .original import Original
-from .running import Runner
-from .samples.layout import Sample, without_padding
+from ...problems import Arrays
+from ...support.errors import Int8CudaError
+from ..measure import Agreement, compare, is_discrete
+from ..network import Network, is_constant
+from ..original import Original
+from ..running import Runner
+from ..samples.layout import Sample, without_padding
 
 MIN_COSINE = 0.98
 # Made-up inputs may barely move an output that real ones move a lot. So it is taken to vary by this
