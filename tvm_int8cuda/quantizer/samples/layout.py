@@ -114,7 +114,8 @@ class Layout:
             for x in net.graph.inputs
         }
         self._batches: dict[object, Batch | None] = {}
-        self._masks: dict[str, Mask | None] = {}
+        self._mask: Mask | None = None
+        self._no_masks: set[object] = set()
 
     @cached_property
     def run(self) -> Callable[[Arrays], Arrays]:
@@ -225,14 +226,19 @@ class Layout:
         return None
 
     def mask_of(self, feed: Arrays) -> Mask | None:
+        if self._mask:
+            x = feed[self._mask.name]
+            return self._mask if x.ndim == 2 and _is_binary(x) else None
         # The order only saves time.
         for name in sorted(feed, key=lambda name: "mask" not in name.lower()):
             x = feed[name]
-            if x.ndim == 2 and _is_binary(x):
-                if name not in self._masks and max(x.shape) >= _SHORTEST and self.outputs(feed):
-                    self._masks[name] = self._as_mask(feed, name)
-                if mask := self._masks.get(name):
+            trial = name, tuple(size >= _SHORTEST for size in x.shape)
+            is_new = x.ndim == 2 and any(trial[1]) and trial not in self._no_masks
+            if is_new and _is_binary(x) and self.outputs(feed):
+                if mask := self._as_mask(feed, name):
+                    self._mask = mask
                     return mask
+                self._no_masks.add(trial)
         return None
 
     def unpadded(self, feed: Arrays) -> Arrays:
