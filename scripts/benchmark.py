@@ -1,7 +1,7 @@
-"""Times our int8 models and PyTorch fp16 in one run, and prints the table of docs/performance.md.
+"""Times our int8 models and PyTorch in one run, and prints the table of docs/performance.md.
 
 MODELS holds an ONNX file for each name in CASES; see models/. A case with no file is left out.
-Needs onnxruntime, and torch and torchvision with CUDA.
+Needs onnxruntime, transformers, and torch and torchvision with CUDA.
 """
 
 import argparse
@@ -9,7 +9,9 @@ import contextlib
 import functools
 import json
 import multiprocessing
+import re
 import tempfile
+from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor, wait
 from pathlib import Path
@@ -22,34 +24,36 @@ import torch
 
 import tvm_int8cuda
 from scripts import peers
-from tvm_int8cuda.backends import harness
 from tvm_int8cuda.driver.verify import cosine, run_onnxruntime
-from tvm_int8cuda.problems import Arrays, Epilogue, Gemm
-from tvm_int8cuda.strategy.selection import Strategy
-from tvm_int8cuda.support.gpu import Gpu, choose_gpu
+from tvm_int8cuda.problems import Arrays
+from tvm_int8cuda.support.gpu import Gpu
 from tvm_int8cuda.toolchain.build import Unit
+
+ZOO_LAYERS = 6
+PEERS_IN_A_PROCESS = 3
 
 
 class Case(NamedTuple):
     model: str
     shape: tuple[int, ...]
-    padding: str = "keep"
     ragged: bool = False
     older_arch: str | None = None  # run that architecture's kernels and configs on this GPU
+    fp8: bool = False  # PyTorch is timed with fp8 linear layers too
+
+    def __str__(self) -> str:
+        parts = self.model, "x".join(map(str, self.shape)), self.older_arch, "ragged" * self.ragged
+        return ".".join(filter(None, parts))
 
     @property
-    def peer(self) -> "Case":
-        return Case(self.model.partition(".")[0], self.shape, ragged=self.ragged)
+    def peers(self) -> dict[str, "Case"]:
+        fp16 = Case(self.model.partition(".")[0], self.shape, self.ragged)
+        return {"fp16": fp16} | ({"fp8": fp16._replace(fp8=True)} if self.fp8 else {})
 
     @property
     def lengths(self) -> np.ndarray:
         """In a ragged batch, lengths are spread evenly from a tenth of the longest to the longest."""
         batch, longest = self.shape
         return np.linspace(longest // 10 if self.ragged else longest, longest, batch).round()
-
-    def library(self, folder: Path) -> Path:
-        parts = self.model, "x".join(map(str, self.shape)), self.older_arch or self.padding
-        return folder / f"{'.'.join(parts)}.so"
 
     def inputs(self, model: tvm_int8cuda.Model) -> Arrays:
         sample = model._signature.sample()
@@ -59,32 +63,48 @@ class Case(NamedTuple):
 
 
 BERT = ((1, 128), (8, 128), (32, 128), (128, 128), (1, 384), (8, 384), (32, 384), (20, 200))
-ENCODERS = ("bert-random.qdq-default", "bert-random.dynamic", "minilm")
+FP8 = ((1, 128), (32, 128), (128, 128))
+OTHER_RECIPES = ("token", "qdq-default", "dynamic")
 RESNETS = ("resnet50-random.qdq-all", "resnet50-random.qdq-default")
 CASES = [
+    *(Case("bert-random.default", shape, fp8=shape in FP8) for shape in BERT),
+    Case("bert-random.default", (128, 128), ragged=True),
+    Case("bert-random.default", (32, 128), older_arch="sm_89"),
+    *(Case("e5.default", (batch, 128)) for batch in (1, 32, 256)),
+    *(Case(f"{name}.default", (32, 128)) for name in ("mpnet", "modernbert", "minilm")),
+    Case("dinov2.default", (32, 3, 224, 224)),
+    Case("whisper.default", (8, 80, 3000)),
     *(Case("bert-random.qdq", shape) for shape in BERT),
-    *(Case("bert-random.token", (batch, 128)) for batch in (1, 32, 128)),
-    *(Case(name, (batch, 128)) for name in ENCODERS for batch in (1, 32)),
+    *(Case(f"bert-random.{r}", (batch, 128)) for r in OTHER_RECIPES for batch in (1, 32)),
+    *(Case("minilm", (batch, 128)) for batch in (1, 32)),
     *(Case(name, (batch, 3, 224, 224)) for name in RESNETS for batch in (1, 32)),
-    Case("bert-random.qdq", (32, 128), older_arch="sm_89"),
-    Case("bert-random.qdq", (128, 128), "skip"),
-    *(Case(f"bert-random.{r}", (128, 128), "skip", True) for r in ("qdq", "token", "dynamic")),
 ]
 CHECKED = [0, -1]  # the entries of a batch that are compared with onnxruntime
+ENCODERS = {"bert-random": (768, 12), "minilm": (384, 6)}  # their widths and depths
+INPUTS = {2: "input_ids", 3: "input_features", 4: "pixel_values"}  # by rank
 
 
 @functools.cache
 def peer_calls(peer: Case) -> list[Any]:
     if "resnet" in peer.model:
         return peers.resnet50(peer.shape[0])
-    size = (384, 6) if peer.model == "minilm" else (768, 12)
+    if not (size := ENCODERS.get(peer.model)):
+        from models.zoo import catalogue
+
+        inputs = map(torch.from_numpy, catalogue.sample(peer.model, peer.shape[0]).values())
+        return [peers.whole_module(catalogue.load(peer.model, ZOO_LAYERS), list(inputs))]
     if peer.ragged:
         return peers.packed_encoder(*size, peer.lengths.astype(int).tolist())
-    return peers.encoder(*size, peer.shape[0], peer.shape[1])
+    return peers.encoder(*size, peer.shape[0], peer.shape[1], peer.fp8)
 
 
+def prepare_peer(peer: Case) -> None:
+    peer_calls(peer)
+
+
+@functools.cache
 def time_peer(peer: Case) -> float:
-    return min(map(peers.microseconds, peer_calls(peer)))
+    return peers.back_to_back(min(peer_calls(peer), key=lambda call: peers.microseconds(call, 3)))
 
 
 @contextlib.contextmanager
@@ -102,60 +122,44 @@ def on_hopper(older_arch: str | None) -> Iterator[None]:
         yield
 
 
-def prepare(models: Path, folder: Path, case: Case) -> np.ndarray:
+def prepare(models: Path, folder: Path, case: Case) -> None:
     """Compiles our model, and computes the outputs to expect."""
-    path, library = models / f"{case.model}.onnx", case.library(folder)
-    if not library.exists():
-        shapes = {"pixel_values" if "resnet" in case.model else "input_ids": case.shape}
+    path, shapes = models / f"{case.model}.onnx", {INPUTS[len(case.shape)]: case.shape}
+    padding = "skip" if case.ragged else "auto"
+    with on_hopper(case.older_arch):
+        model = tvm_int8cuda.compile(path, shapes, arch=case.older_arch, padding=padding)
+    model.save(folder / f"{case}.so")
+    checked = {key: x[CHECKED] for key, x in case.inputs(model).items()}
+    np.save(folder / f"{case}.npy", *run_onnxruntime(onnx.load(path), checked, set()).values())
+
+
+class Ours:
+    def __init__(self, case: Case, folder: Path) -> None:
         with on_hopper(case.older_arch):
-            model = tvm_int8cuda.compile(path, shapes, arch=case.older_arch, padding=case.padding)
-        model.save(library)
-    checked = {key: x[CHECKED] for key, x in case.inputs(tvm_int8cuda.load(library)).items()}
-    (expected,) = run_onnxruntime(onnx.load(path), checked, set()).values()
-    return expected
+            self._model = tvm_int8cuda.load(folder / f"{case}.so")
+            sample, expected = case.inputs(self._model), np.load(folder / f"{case}.npy")
+            self._inputs = {key: torch.from_numpy(array).cuda() for key, array in sample.items()}
+            (output,) = self._model(**self._inputs).values()
+        real = sample["attention_mask"][CHECKED] > 0 if case.ragged else ...
+        self._row = case._asdict() | {
+            "launches": len(self._model.inspect()["kernels"]),
+            "cosine": cosine(output[CHECKED].cpu().numpy()[real], expected[real]),
+        }
+
+    def measure(self) -> dict[str, Any]:
+        return self._row | {"ours": peers.back_to_back(lambda: self._model(**self._inputs))}
 
 
-def ceiling() -> float:
-    """The most TOPS that a large int8 GEMM reaches on random data, ours or cuBLAS's."""
-    # The largest runs long enough for the card to lower its clock.
-    return max(best_tops(*sizes) for sizes in ((16384, 768, 3072), (4224, 4096, 4096), (8192,) * 3))
-
-
-def best_tops(m: int, n: int, k: int) -> float:
-    problem, gpu = Gemm(m, n, k, epilogue=Epilogue("int8")), choose_gpu(None)
-    operands = problem.sample(np.random.default_rng(0))
-    kernel = Strategy(gpu).choose(problem).kernels[0]
-    _, seconds = harness.run(harness.build(kernel, gpu), problem, kernel, operands, timed=True)
-    a, b = (torch.from_numpy(operands[name][0]).cuda() for name in "ab")
-    theirs = peers.microseconds(lambda: torch._int_mm(a, b.t()), 10)
-    return 2 * m * n * k / min(seconds * 1e6, theirs) / 1e6
-
-
-def measure(case: Case, folder: Path, expected: np.ndarray) -> dict[str, Any]:
-    model = tvm_int8cuda.load(case.library(folder))
-    sample = case.inputs(model)
-    inputs = {key: torch.from_numpy(array).cuda() for key, array in sample.items()}
-    ours = peers.microseconds(lambda: model(**inputs))
-    (output,) = model(**inputs).values()
-    real = sample["attention_mask"][CHECKED] > 0 if case.ragged else ...
-    operations = sum(kernel.get("operations", 0) for kernel in model.inspect()["kernels"])
-    return case._asdict() | {
-        "ours": ours,
-        "tops": None if case.ragged else operations / ours / 1e6,
-        "cosine": cosine(output[CHECKED].cpu().numpy()[real], expected[real]),
-    }
-
-
-def table_row(row: dict[str, Any], peak: float) -> str:
+def table_row(row: dict[str, Any]) -> str:
+    times = row["times"]
     cells = (
-        row["model"]
-        + ", --padding skip" * (row["padding"] == "skip")
-        + f", as for {row['older_arch']}" * bool(row["older_arch"]),
+        row["model"] + f", as for {row['older_arch']}" * bool(row["older_arch"]),
         "x".join(map(str, row["shape"])) + ", ragged" * row["ragged"],
         f"{row['ours']:.0f}",
-        f"{row['peer']:.0f}",
-        f"{row['peer'] / row['ours']:.2f}",
-        f"{row['tops'] / peak:.0%}" if row["tops"] else "",
+        f"{times['fp16']:.0f}",
+        f"{times['fp16'] / row['ours']:.2f}",
+        f"{times['fp8']:.0f} ({times['fp8'] / row['ours']:.2f})" if row["fp8"] else "",
+        str(row["launches"]),
         f"{row['cosine']:.4f}",
     )
     return f"| {' | '.join(cells)} |"
@@ -163,49 +167,64 @@ def table_row(row: dict[str, Any], peak: float) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", type=Path)
-    parser.add_argument("--json", type=Path, help="also write the figures here, for scripts.chart")
-    parser.add_argument(
-        "--keep", type=Path, help="a folder for the compiled models, which are reused"
-    )
-    parser.add_argument(
-        "--pause", action="store_true", help="wait for a line of input before timing"
-    )
+    add = parser.add_argument
+    add("models", type=Path)
+    add("--only", default="", metavar="REGEX", help="the cases to run, such as 'qdq.32x128'")
+    add("--json", type=Path, help="also write the figures here, for scripts.chart")
+    add("--keep", type=Path, help="a folder for the compiled models, which are reused")
+    add("--processes", type=int, help="that compile our models (default: one for each core)")
+    add("--no-timing", action="store_true", help="only compile, for a later run with --keep")
+    add("--no-compiling", action="store_true", help="leave out the cases that --keep lacks")
     args = parser.parse_args()
-    cases = [case for case in CASES if (args.models / f"{case.model}.onnx").exists()]
     with contextlib.ExitStack() as stack:
         folder = Path(args.keep or stack.enter_context(tempfile.TemporaryDirectory()))
+        folder.mkdir(exist_ok=True)
+        cases = [case for case in CASES if (args.models / f"{case.model}.onnx").exists()]
+        cases = [case for case in cases if re.search(args.only, str(case))]
+        missing = [case for case in cases if not (folder / f"{case}.npy").exists()]
+        if args.no_compiling:
+            cases, missing = [case for case in cases if case not in missing], []
 
         def processes(count: int | None) -> ProcessPoolExecutor:
-            return stack.enter_context(
-                ProcessPoolExecutor(count, multiprocessing.get_context("spawn"))
-            )
+            context = multiprocessing.get_context("spawn")
+            return stack.enter_context(ProcessPoolExecutor(count, context))
 
-        # Each peer is compiled in a process of its own, and waits there to be timed.
-        homes, pool = (
-            {peer: processes(1) for peer in {case.peer for case in cases}},
-            processes(None),
+        # Peers are compiled in processes of their own, and wait there to be timed.
+        alike, homes = defaultdict[str, list[Case]](list), dict[Case, ProcessPoolExecutor]()
+        for peer in dict.fromkeys(peer for case in cases for peer in case.peers.values()):
+            others = alike[peer.model]
+            homes[peer] = homes[others[-1]] if len(others) % PEERS_IN_A_PROCESS else processes(1)
+            others.append(peer)
+        compiled, pool = (
+            [home.submit(prepare_peer, p) for p, home in homes.items()],
+            processes(args.processes),
         )
-        compiled = [home.submit(time_peer, peer) for peer, home in homes.items()]
-        prepared = [pool.submit(prepare, args.models, folder, case) for case in cases]
-        wait(compiled)
-        wait(prepared)
-        if args.pause:
-            input("ready\n")
-        peak, card, rows = ceiling(), torch.cuda.get_device_name(), []
-        print(f"{card}, PyTorch {torch.__version__}, int8 ceiling {peak:.0f} TOPS\n")
-        print("| Model | Shape | Ours, µs | fp16, µs | Times as fast | Of the ceiling | Cosine |")
-        print("| --- " * 7 + "|")
-        for case, expected in zip(cases, prepared, strict=True):
+        prepared = {case: pool.submit(prepare, args.models, folder, case) for case in missing}
+        ready = {}
+        for case in cases:
             try:
-                theirs = homes[case.peer].submit(time_peer, case.peer).result()
-                with on_hopper(case.older_arch):
-                    rows.append(measure(case, folder, expected.result()) | {"peer": theirs})
-                print(table_row(rows[-1], peak), flush=True)
+                if case in prepared:
+                    prepared[case].result()
+                if not args.no_timing:
+                    ready[case] = Ours(case, folder)
             except tvm_int8cuda.Int8CudaError as error:
-                print(f"| {case.model} | {case.shape} | failed: {error} |", flush=True)
-        if args.json:
-            args.json.write_text(json.dumps({"device": card, "rows": rows}))
+                print(f"{case} failed: {error}", flush=True)
+        wait(compiled)
+        if args.no_timing:
+            return
+
+        card, rows = torch.cuda.get_device_name(), []
+        print(f"{card}, PyTorch {torch.__version__}\n")
+        print(
+            "| Model | Shape | Ours, µs | fp16, µs | Times as fast | fp8, µs | Launches | Cosine |"
+        )
+        print("| --- " * 8 + "|")
+        for case, ours in ready.items():
+            times = {k: homes[p].submit(time_peer, p).result() for k, p in case.peers.items()}
+            rows.append(ours.measure() | {"times": times})
+            print(table_row(rows[-1]), flush=True)
+            if args.json:
+                args.json.write_text(json.dumps({"device": card, "rows": rows}))
 
 
 if __name__ == "__main__":

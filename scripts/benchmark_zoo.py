@@ -115,15 +115,8 @@ def time_ours(row: Row, layers: int, folder: Path, turn: Turn) -> dict[str, Any]
 
 @torch.no_grad()
 def time_peer(row: Row, layers: int, turn: Turn) -> dict[str, Any]:
-    """The same module under torch.compile and a CUDA graph; channels-last, if it takes images."""
-    torch._inductor.config.freezing, torch._inductor.config.compile_threads = True, 1
-    net = catalogue.load(row.name, layers).cuda().half()
-    inputs = [x.half() if x.is_floating_point() else x for x in inputs_of(row).values()]
-    if inputs[0].ndim == 4:
-        torch.backends.cudnn.benchmark = True
-        net, inputs[0] = (each.to(memory_format=torch.channels_last) for each in (net, inputs[0]))
-    compiled = torch.compile(net, dynamic=False)
-    return {"microseconds": microseconds(peers.graphed(lambda: compiled(*inputs)), turn)}
+    call = peers.whole_module(catalogue.load(row.name, layers), list(inputs_of(row).values()))
+    return {"microseconds": microseconds(call, turn)}
 
 
 def jobs_for(rows: list[Row], layers: int, folder: Path) -> dict[str, Job]:

@@ -1,10 +1,12 @@
-"""What a user would run instead: PyTorch in fp16, compiled, under a CUDA graph."""
+"""What a user would run instead: PyTorch in fp16 or fp8, compiled, under a CUDA graph."""
 
 import statistics
+import time
 from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch._inductor.config
 from torch import nn
 
 
@@ -19,6 +21,19 @@ def microseconds(call: Callable[[], Any], repeats: int = 100) -> float:
         end.synchronize()
         times.append(start.elapsed_time(end) * 1e3)
     return statistics.median(times[10:])
+
+
+def back_to_back(call: Callable[[], Any], rounds: int = 5, calls: int = 20) -> float:
+    """Microseconds for each call of a busy caller: the median of rounds, after one to warm up."""
+    times = []
+    for _ in range(1 + rounds):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for _ in range(calls):
+            call()
+        torch.cuda.synchronize()
+        times.append((time.perf_counter() - start) / calls * 1e6)
+    return statistics.median(times[1:])
 
 
 @torch.no_grad()
@@ -37,10 +52,12 @@ def graphed(call: Callable[[], Any], launches: int = 1) -> Callable[[], Any]:
 class EncoderLayer(nn.Module):
     """With Q, K and V merged, and fused attention that takes a mask."""
 
+    linear: Callable[[int, int], nn.Module] = nn.Linear
+
     def __init__(self, hidden: int) -> None:
         super().__init__()
-        self.qkv, self.out = nn.Linear(hidden, 3 * hidden), nn.Linear(hidden, hidden)
-        self.up, self.down = nn.Linear(hidden, 4 * hidden), nn.Linear(4 * hidden, hidden)
+        self.qkv, self.out = self.linear(hidden, 3 * hidden), self.linear(hidden, hidden)
+        self.up, self.down = self.linear(hidden, 4 * hidden), self.linear(4 * hidden, hidden)
         self.first, self.second = nn.LayerNorm(hidden), nn.LayerNorm(hidden)
 
     def forward(self, x: Any, mask: Any) -> Any:
@@ -69,9 +86,32 @@ def _stack(
     return [graphed(lambda step=step: run(step)) for step in steps]
 
 
-def encoder(hidden: int, depth: int, batch: int, length: int) -> list[Callable[[], Any]]:
+class Fp8Linear(nn.Module):
+    """With one fixed scale for each tensor, which is the cheapest form of fp8."""
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.weights = (4 * torch.randn(outputs, inputs)).to(torch.float8_e4m3fn)
+        self.bias, self.scale = torch.zeros(outputs, dtype=torch.half), torch.tensor(0.05)
+
+    def forward(self, x: Any) -> Any:
+        rows = (2 * x).clamp(-448, 448).to(self.weights.dtype).flatten(0, -2)
+        scales = self.scale, self.scale
+        y = torch._scaled_mm(
+            rows, self.weights.t(), *scales, self.bias, out_dtype=torch.half, use_fast_accum=True
+        )
+        return y.unflatten(0, x.shape[:-1])
+
+
+class Fp8Layer(EncoderLayer):
+    linear = Fp8Linear
+
+
+def encoder(
+    hidden: int, depth: int, batch: int, length: int, fp8: bool = False
+) -> list[Callable[[], Any]]:
     mask = torch.zeros(batch, 1, 1, length, dtype=torch.half, device="cuda")
-    return _stack(EncoderLayer, hidden, depth, (batch, length), mask)
+    return _stack(Fp8Layer if fp8 else EncoderLayer, hidden, depth, (batch, length), mask)
 
 
 class PackedLayer(EncoderLayer):
@@ -90,6 +130,19 @@ class PackedLayer(EncoderLayer):
 def packed_encoder(hidden: int, depth: int, lengths: list[int]) -> list[Callable[[], Any]]:
     starts = torch.tensor([0, *lengths], device="cuda").cumsum(0).int()
     return _stack(PackedLayer, hidden, depth, (sum(lengths),), (starts, max(lengths)))
+
+
+@torch.no_grad()
+def whole_module(net: Any, inputs: list[Any]) -> Callable[[], Any]:
+    """Compiled as one graph, with frozen weights; channels-last, if it takes images."""
+    torch._inductor.config.freezing, torch._inductor.config.compile_threads = True, 1
+    net = net.cuda().half()
+    inputs = [x.cuda().half() if x.is_floating_point() else x.cuda() for x in inputs]
+    if inputs[0].ndim == 4:
+        torch.backends.cudnn.benchmark = True
+        net, inputs[0] = (each.to(memory_format=torch.channels_last) for each in (net, inputs[0]))
+    compiled = torch.compile(net, dynamic=False)
+    return graphed(lambda: compiled(*inputs))
 
 
 def resnet50(batch: int) -> list[Callable[[], Any]]:

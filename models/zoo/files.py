@@ -1,4 +1,4 @@
-"""Exporting the zoo's models to ONNX, and quantizing them with onnxruntime."""
+"""Exporting the zoo's models to ONNX, and quantizing them."""
 
 from pathlib import Path
 from typing import Any
@@ -7,11 +7,13 @@ import onnx
 import torch
 from onnxruntime import quantization as q
 
+import tvm_int8cuda
 from models.export import INPUTS_ONLY, PRODUCTS, SYMMETRIC, Reader
 from models.zoo.catalogue import load, sample
 
 _LAYERS = ["MatMul", "Gemm", "Conv"]
 RECIPES: dict[str, dict[str, Any]] = {
+    "default": {},  # ours, with no samples. The others are onnxruntime's.
     "dynamic": {"per_channel": True, "op_types_to_quantize": ["MatMul", "Gather"]},
     # The feed-forward's down projections stay float, as a trained MPNet needs for accuracy.
     "dynamic-floatdown": {"per_channel": True},
@@ -63,6 +65,9 @@ def _left_in_float(recipe: str, graph: onnx.GraphProto) -> list[str]:
 
 
 def quantize(name: str, recipe: str, floats: Path, path: Path) -> None:
+    if recipe == "default":
+        onnx.save(tvm_int8cuda.quantize(floats), path)
+        return
     # Given a path, onnxruntime writes beside it, where another recipe may be at work.
     model = onnx.load(floats)
     options = RECIPES[recipe] | {"nodes_to_exclude": _left_in_float(recipe, model.graph)}

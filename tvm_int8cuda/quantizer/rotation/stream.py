@@ -133,8 +133,10 @@ class Stream:
         total = residual.node.outputs[0]
         norms = [each for each in self.norms if each.norm.input is total]
         others = set(readers(total)).difference(*(each.norm.nodes for each in norms))
-        carried = all(n in self._residuals and self._residuals[n].carried is total for n in others)
-        fits = all(each.linears[0].rows == residual.writer.columns for each in norms)
+        sums = [self._residuals.get(node) for node in others]
+        carried = all(each and each.carried is total for each in sums)
+        widths = {x.linears[0].rows for x in norms} | {x.writer.columns for x in sums if x}
+        fits = widths == {residual.writer.columns}
         return bool(norms) and fits and carried and not total.is_graph_output()
 
     def rewrite(self, net: Network) -> tuple[dict[str, FoldedNorm], set[ir.Node]]:
