@@ -12,6 +12,7 @@ from transformers import PreTrainedModel  # its lazy import would fail while a m
 
 from models.zoo.detectors import RtDetr, YoloWithSuppression
 from models.zoo.networks import Nomic, UNet, Yolo, mobilenetv3
+from models.zoo.readers import Crnn, Tagger
 
 WORDS = 8000  # a smaller vocabulary makes smaller files, and is no faster
 TEXT = ("input_ids", "attention_mask")
@@ -24,6 +25,7 @@ class Entry:
     inputs: tuple[str, ...] = IMAGE
     shape: tuple[int, ...] = (3, 224, 224)  # of each input, less the batch
     pooling: str = ""  # "mean" or "last", then L2 normalization
+    free_width: bool = False  # of an image
 
 
 def _from_transformers(kind: str, **options: Any) -> nn.Module:
@@ -67,6 +69,13 @@ def _whisper(layers: int) -> nn.Module:
     return WhisperEncoder(config)
 
 
+def _sam(layers: int, side: int = 1024) -> nn.Module:
+    """Two layers attend within windows, and each third, or else the last, over the whole image."""
+    whole = list(range(2, layers, 3)) or [layers - 1]
+    options = {"image_size": side, "global_attn_indexes": whole, "initializer_range": 0.02}
+    return _from_transformers("SamVisionModel", num_hidden_layers=layers, **options)
+
+
 _SMALL: dict[str, Any] = {"hidden_size": 384, "intermediate_size": 1536}
 _IDS: dict[str, Any] = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 MODELS = {
@@ -99,6 +108,9 @@ MODELS = {
     "dinov2": _vision(
         "Dinov2Model", hidden_size=384, num_attention_heads=6, image_size=518, patch_size=14
     ),
+    "sam": Entry(_sam, shape=(3, 1024, 1024)),
+    "crnn": Entry(lambda _: Crnn(), shape=(1, 32, 256), free_width=True),
+    "tagger": Entry(lambda layers: Tagger(_text("BertModel").build(layers)), TEXT, (128,)),
     "swin": _classifier("Swin", (2, 2, 6, 2)),
     "convnext": _classifier("ConvNext", (3, 3, 9, 3), layer_scale_init_value=0.5),
     "mobilenetv2": _classifier("MobileNetV2", tf_padding=False),
@@ -153,7 +165,9 @@ def load(name: str, layers: int) -> nn.Module:
     model = _OneOutput(MODELS[name].build(layers), MODELS[name]).eval()
     # Trained models have no zero biases or unit gains, which exporters would fold or share.
     for key, weights in model.named_parameters():
-        if weights.ndim == 1 or "token" in key or "bias_table" in key:
+        if weights.ndim == 1 or any(
+            part in key for part in ("token", "bias_table", "rel_pos", "pos_embed")
+        ):
             weights += 0.02 * torch.randn_like(weights)
     # With their true statistics, batch norms let activations neither die nor explode.
     norms = [each for each in model.modules() if isinstance(each, nn.BatchNorm2d)]

@@ -9,11 +9,12 @@ from onnxruntime import quantization as q
 
 import tvm_int8cuda
 from models.export import INPUTS_ONLY, PRODUCTS, SYMMETRIC, Reader
-from models.zoo.catalogue import load, sample
+from models.zoo.catalogue import MODELS, load, sample
 
 _LAYERS = ["MatMul", "Gemm", "Conv"]
 RECIPES: dict[str, dict[str, Any]] = {
-    "default": {},  # ours, with no samples. The others are onnxruntime's.
+    "default": {},  # ours, with no samples
+    "calibrated": {},  # ours, with samples, which convolutions need. The others are onnxruntime's.
     "dynamic": {"per_channel": True, "op_types_to_quantize": ["MatMul", "Gather"]},
     # The feed-forward's down projections stay float, as a trained MPNet needs for accuracy.
     "dynamic-floatdown": {"per_channel": True},
@@ -35,9 +36,11 @@ RECIPES: dict[str, dict[str, Any]] = {
 
 @torch.no_grad()
 def export(name: str, layers: int, path: Path, opset: int = 17, dynamo: bool = False) -> None:
-    """The batch is free, and so is a text's length, as `seq`."""
+    """The batch is free, and so is a text's length, as `seq`, and a line's `width`."""
     feeds = sample(name, 2, 1)
     axes = {0: "batch", 1: "seq"} if "input_ids" in feeds else {0: "batch"}
+    if MODELS[name].free_width:
+        axes[3] = "width"
     free = (
         {"dynamic_shapes": (tuple(axes for _ in feeds),), "external_data": False}
         if dynamo
@@ -65,8 +68,9 @@ def _left_in_float(recipe: str, graph: onnx.GraphProto) -> list[str]:
 
 
 def quantize(name: str, recipe: str, floats: Path, path: Path) -> None:
-    if recipe == "default":
-        onnx.save(tvm_int8cuda.quantize(floats), path)
+    if recipe in ("default", "calibrated"):
+        samples = [sample(name, 1, seed) for seed in (1, 2)] if recipe == "calibrated" else None
+        onnx.save(tvm_int8cuda.quantize(floats, samples), path)
         return
     # Given a path, onnxruntime writes beside it, where another recipe may be at work.
     model = onnx.load(floats)
