@@ -1,0 +1,1 @@
+"""A lowered TIR kernel as a SPIR-V 1.3 compute shader."""
