@@ -6,7 +6,7 @@ import threading
 from abc import abstractmethod
 from typing import Any
 
-from ...problems import Gemm, Product
+from ...problems import Conv2d, Gemm, Product
 from ...support.dims import largest
 from ...support.gpu import Gpu
 from ...support.tvm_version import is_relay_generation
@@ -16,6 +16,8 @@ from .configs import FRAGMENTS, Dot4, Wmma, padded
 
 _GENERATING = threading.Lock()  # the tuner builds from many threads
 _MOST_PADDING = 4  # times the real work
+# Each fits the 16 KiB of shared memory that every Vulkan device has.
+_FOR_VULKAN = Dot4(16, 8, 32), Dot4(16, 4, 32), Dot4(8, 4, 32), Dot4(8, 2, 32)
 
 
 def _work(problem: Gemm, tile: tuple[int, int, int]) -> int:
@@ -23,10 +25,10 @@ def _work(problem: Gemm, tile: tuple[int, int, int]) -> int:
     return m * n * k
 
 
-def _estimate(problem: Gemm, tile: tuple[int, int, int], gpu: Gpu) -> float:
+def _estimate(problem: Product, tile: tuple[int, int, int], gpu: Gpu) -> float:
     """Loads and barriers on the busiest SM."""
     (m, n, k), (rows, columns, depth) = padded(problem, tile), tile
-    rounds = ceil_div(problem.batch * (m // rows) * (n // columns), gpu.sm_count)  # type: ignore[arg-type]
+    rounds = ceil_div(largest(problem.extents[0]) * (m // rows) * (n // columns), gpu.sm_count)
     return rounds * k * (rows + columns + rows * columns / 64 + 2000 / depth)
 
 
@@ -36,10 +38,8 @@ class TirBackend(Backend[Gemm, C]):
     def refusal(self, problem: Product, gpu: Gpu) -> str | None:
         if reason := plain_int8_refusal(problem):
             return reason
-        if not isinstance(problem, Gemm):
-            return "it has no convolutions"
-        if problem.symbols:
-            return "its schedule needs fixed shapes"
+        if reason := self._shape_refusal(problem, gpu):
+            return reason
         if problem.epilogue.range:
             return "its schedule gathers no range"
         if problem.epilogue.group_scales or problem.epilogue.out_scales:
@@ -49,6 +49,11 @@ class TirBackend(Backend[Gemm, C]):
         if is_relay_generation():
             return "under TVM 0.19 it is one of relay.build's op strategies, not a fused kernel"
         return None
+
+    def _shape_refusal(self, problem: Product, gpu: Gpu) -> str | None:
+        if not isinstance(problem, Gemm):
+            return "it has no convolutions"
+        return "its schedule needs fixed shapes" if problem.symbols else None
 
     @abstractmethod
     def prim_func(self, problem: Gemm, config: C, gpu: Gpu) -> Any:
@@ -147,7 +152,14 @@ class Dp4a(TirBackend[Dot4]):
     name = "dp4a"
     config_kinds = (Dot4,)
 
+    def _shape_refusal(self, problem: Product, gpu: Gpu) -> str | None:
+        if gpu.is_vulkan and type(problem) in (Gemm, Conv2d):
+            return None
+        return super()._shape_refusal(problem, gpu)
+
     def configs(self, problem: Gemm, gpu: Gpu, typical: Gemm) -> list[Dot4]:
+        if gpu.is_vulkan:
+            return sorted(_FOR_VULKAN, key=lambda c: _estimate(typical, c.tile, gpu))
         candidates = [
             Dot4(*layout, depth)
             for layout, depth in itertools.product(((16, 8), (16, 4), (8, 4), (8, 1)), (32, 16))

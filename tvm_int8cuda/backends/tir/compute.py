@@ -6,7 +6,7 @@ from typing import Any
 from tvm import te, tirx
 from tvm.s_tir import Schedule
 
-from ...problems import Gemm
+from ...problems import Gemm, Product
 from ...problems.base import BYTES
 from ...problems.steps import STEPS
 from ..base import alignment
@@ -16,7 +16,8 @@ _MATH = SimpleNamespace(
 )
 
 
-def _finish(problem: Gemm, t: dict[str, Any], total: Any, entry: Any, row: Any, column: Any) -> Any:
+def finish(problem: Product, t: dict[str, Any], total: Any, entry: Any, row: Any, column: Any, k: Any) -> Any:
+    """The epilogue of one element. `t` has the operands."""
     e = problem.epilogue
     a_entry, b_entry = (entry if batch != 1 else 0 for batch in problem.batches)
     b_zero = t["b_zero"][column] if e.b_zero else 0
@@ -28,7 +29,7 @@ def _finish(problem: Gemm, t: dict[str, Any], total: Any, entry: Any, row: Any, 
         total -= b_zero * t["a_sums"][a_entry, row]
     if e.a_params:
         total -= t["a_params"][1].astype("int32") * (
-            t["b_sums"][b_entry, column] - problem.k * b_zero
+            t["b_sums"][b_entry, column] - k * b_zero
         )
     if e.out_dtype == "int32":
         return total
@@ -87,7 +88,7 @@ def describe(problem: Gemm, padded: tuple[int, ...], shift_a: bool = False) -> A
         "product",
     )
     out = te.compute(
-        problem.extents[:3], lambda e, i, j: _finish(problem, t, product[e, i, j], e, i, j), "out"
+        problem.extents[:3], lambda e, i, j: finish(problem, t, product[e, i, j], e, i, j, problem.k), "out"
     )
     return te.create_prim_func([*t.values(), out])
 

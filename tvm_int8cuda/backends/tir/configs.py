@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ...problems import Gemm
+from ...problems import Product
 from ...support.dims import largest
 from ..base import Config, ceil_div
 
@@ -48,7 +48,7 @@ class Dot4(Config):
         return self.threads * self.repeats, self.threads * self.repeats, self.tile_k
 
 
-def padded(problem: Gemm, tile: tuple[int, int, int]) -> tuple[int, ...]:
+def padded(problem: Product, tile: tuple[int, int, int]) -> tuple[int, ...]:
     return tuple(
         ceil_div(n, side) * side
         for n, side in zip(map(largest, problem.extents[1:]), tile, strict=True)

@@ -33,8 +33,7 @@ def scheduled(problem: Gemm, c: Dot4, gpu: Gpu) -> Any:
     s.decompose_reduction(product, stage)
     for loop in (repeat_m, repeat_n, *s.get_loops(out)[-2:]):
         s.unroll(loop)
-    # TVM's SPIR-V generator has the instruction for signed bytes; CUDA from sm_61 has all pairings.
-    if gpu.arch >= 61 or (gpu.arch == 0 and problem.a_dtype == problem.b_dtype == "int8"):
+    if gpu.arch >= 61:
         s.tensorize(four, dp4a(problem.a_dtype, problem.b_dtype))
     else:
         s.unroll(four)

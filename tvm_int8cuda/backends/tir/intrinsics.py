@@ -128,7 +128,7 @@ def register_fragment(
 
 @functools.cache
 def dp4a(a_dtype: str, b_dtype: str) -> str:
-    """TVM's CUDA and SPIR-V generators both know the extern function __dp4a."""
+    """TVM's CUDA generator knows the extern function __dp4a."""
 
     def vector(handle: Any, length: int, dtype: str, scope: str) -> Any:
         return T.match_buffer(handle, (length,), dtype, scope=scope, align=4, offset_factor=1)
