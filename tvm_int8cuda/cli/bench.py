@@ -4,11 +4,10 @@ import argparse
 import json
 
 from ..driver.compile import compile_plan
+from ..driver.devices import device_name, gpu_for
 from ..runtime.benchmark import latency, profile
-from ..runtime.model import load
 from ..runtime.ragged import ragged_masks
 from ..support.errors import Int8CudaError
-from ..support.gpu import choose_gpu, require_device
 from . import common
 
 
@@ -20,16 +19,21 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--ragged", action="store_true", help="pad the batch so that 55 %% of its tokens are real"
     )
+    parser.add_argument(
+        "--device", choices=("cuda", "vulkan"), help="default: what the model is compiled for"
+    )
     parser.add_argument("--profile", action="store_true", help="also time each kernel")
     parser.add_argument("--json", action="store_true")
 
 
 def main(args: argparse.Namespace) -> None:
     inputs = args.inputs and common.read_inputs(args)
-    gpu = choose_gpu(args.arch, or_default=True)
-    plan = None if common.is_compiled(args) else common.plan_of(args, gpu, inputs)
-    device = require_device("Timing needs one.")
-    model = compile_plan(plan) if plan else load(args.model)
+    if common.is_compiled(args):
+        model, device = common.loaded_on_device(args, "Timing needs one.")
+    else:
+        plan = common.plan_of(args, gpu := gpu_for(args.device, args.arch), inputs)
+        device = device_name(gpu, "Timing needs one.")
+        model = compile_plan(plan)
     inputs = inputs or model._signature.sample()
     if args.ragged:
         if not (masks := ragged_masks(model._signature, model._signature.host_arrays(inputs))):
@@ -42,7 +46,7 @@ def main(args: argparse.Namespace) -> None:
     on_tvm = sum(kernel["share"] for kernel in kernels if kernel["backend"] == "tvm")
     if args.json:
         shapes = {name: array.shape for name, array in inputs.items()}
-        result = {"device": device.name, "shapes": shapes, "microseconds": microseconds}
+        result = {"device": device, "shapes": shapes, "microseconds": microseconds}
         result |= {"kernels": kernels, "share_on_tvm": on_tvm} if args.profile else {}
         print(json.dumps(result, indent=2))
         return
@@ -56,4 +60,4 @@ def main(args: argparse.Namespace) -> None:
         ]
         common.print_table(("count", "share %", "us each", "TOPS", "GB/s", *names), rows)
         print(f"{on_tvm:.1%} of the kernels' time is on TVM's default schedules")
-    print(f"{microseconds:.1f} us a call on {device.name}")
+    print(f"{microseconds:.1f} us a call on {device}")

@@ -10,10 +10,12 @@ from typing import TextIO
 
 from ..backends.registry import BACKENDS
 from ..codegen.plan import Options, Plan, make_plan
+from ..driver.devices import device_name, require_match
 from ..importer.loading import data_files, input_names
 from ..passes.padding.skip_padding import PADDINGS
 from ..problems import Arrays
 from ..runtime.container import holds_code, is_library, read_description
+from ..runtime.model import Model, load
 from ..runtime.signature import Signature
 from ..support import npz
 from ..support.errors import Int8CudaError, unknown_name
@@ -42,7 +44,7 @@ def add_model(parser: argparse.ArgumentParser, or_compiled: bool = False) -> Non
     )
     add(
         "--arch",
-        help="such as sm_90, or several to compile for (default: this machine's GPU)",
+        help="such as sm_90, several to compile for, or vulkan (default: this machine's GPU)",
     )
     add("--backends", help=f"those allowed, in order of preference: {','.join(BACKENDS)}")
     add("--records", metavar="FILE", help="tuning records")
@@ -71,6 +73,13 @@ def is_compiled(args: argparse.Namespace) -> bool:
             "Leave it out, or give the ONNX file."
         )
     return compiled
+
+
+def loaded_on_device(args: argparse.Namespace, cure: str) -> tuple[Model, str]:
+    """A compiled file, and the name of the device that will run it."""
+    model = load(args.model)
+    require_match(args.device, model._gpu, f"{args.model} is compiled for {model._gpu.name}")
+    return model, device_name(model._gpu, cure)
 
 
 def options_of(args: argparse.Namespace, inputs: Arrays | None = None) -> Options:

@@ -3,10 +3,9 @@
 import argparse
 
 from ..driver.compile import compile_plan
-from ..runtime.model import load
+from ..driver.devices import device_name, gpu_for
 from ..support import npz
 from ..support.errors import Int8CudaError
-from ..support.gpu import choose_gpu, require_device
 from . import common
 
 
@@ -15,7 +14,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--inputs", required=True, metavar="IN.npz")
     parser.add_argument("--outputs", required=True, metavar="OUT.npz")
     parser.add_argument(
-        "--device", choices=("cuda", "cpu"), default="cuda", help="cpu runs the NumPy reference"
+        "--device",
+        choices=("cuda", "vulkan", "cpu"),
+        help="cpu runs the NumPy reference (default: what the model is compiled for)",
     )
 
 
@@ -27,15 +28,17 @@ def main(args: argparse.Namespace) -> None:
             raise Int8CudaError(
                 "a compiled file runs only on a GPU. For --device cpu, give the ONNX file."
             )
-        outputs = load(args.model)(inputs)
+        model, where = common.loaded_on_device(
+            args, "Without one, run the ONNX file with --device cpu."
+        )
+        outputs = model(inputs)
     else:
-        plan = common.plan_of(args, choose_gpu(args.arch, or_default=True), inputs)
-        inputs = plan.signature.host_arrays(inputs)
+        plan = common.plan_of(args, gpu := gpu_for(args.device, args.arch), inputs)
+        inputs, where = plan.signature.host_arrays(inputs), "the NumPy reference on the CPU"
         if not on_cpu:
-            require_device("Run the NumPy reference instead with --device cpu.")
+            where = device_name(gpu, "Run the NumPy reference instead with --device cpu.")
         outputs = plan.run_reference(inputs) if on_cpu else compile_plan(plan)(inputs)
     npz.write_arrays(args.outputs, outputs)
-    where = "the NumPy reference on the CPU" if on_cpu else require_device("").name
     print(
         f"ran on {where}; wrote {', '.join(outputs)} to {args.outputs}",
         file=common.message_stream(args.outputs),

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from ..codegen.plan import Plan, make_plan
+from ..driver.devices import device_name, gpu_for
 from ..driver.verify import Verifier, fixed_shape_plan
 from ..driver.verify.cases import cases_for, shapes_of
 from ..driver.verify.closeness import Comparison
@@ -14,7 +15,7 @@ from ..importer.loading import load_onnx
 from ..importer.outputs import keep_only
 from ..runtime.container import holds_code
 from ..support.errors import Int8CudaError
-from ..support.gpu import choose_gpu, devices, require_device
+from ..support.gpu import devices
 from . import common
 
 if TYPE_CHECKING:
@@ -29,7 +30,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--inputs", metavar="IN.npz", help="default: random ones, with padding")
     add(
         "--device",
-        choices=("cuda", "cpu"),
+        choices=("cuda", "vulkan", "cpu"),
         help="default: the GPU, or the NumPy reference if there is none",
     )
     add("--against", metavar="FLOAT.onnx", help="also report what quantization cost")
@@ -97,10 +98,11 @@ def main(args: argparse.Namespace) -> None:
     elif args.min_cosine is not None:
         raise Int8CudaError("--min-cosine needs the float model. Give --against FLOAT.onnx.")
     whole, given = load_onnx(args.model), common.read_inputs(args) if args.inputs else None
-    on_gpu = args.device == "cuda" or (args.device is None and bool(devices()))
-    where = require_device("Use --device cpu.").name if on_gpu else "the NumPy reference on the CPU"
+    gpu = gpu_for(args.device, args.arch)
+    on_gpu = args.device != "cpu" and bool(args.device or gpu.is_vulkan or devices())
+    where = device_name(gpu, "Use --device cpu.") if on_gpu else "the NumPy reference on the CPU"
     options = common.options_of(args, given)
-    plan = make_plan(whole, choose_gpu(args.arch, or_default=True), options)
+    plan = make_plan(whole, gpu, options)
     model, cases = keep_only(whole, options.only_outputs).model, cases_for(plan.signature, given)
     floats = FloatModel(args.against, model, options.only_outputs) if args.against else None
 

@@ -1,12 +1,22 @@
 """Telling TVM about us. Every `import tvm` runs this, so the imports wait for their first use."""
 
 import functools
+import pkgutil
 import sys
 from typing import Any
 
 from ..support.errors import Int8CudaError
 from ..support.names import NAME
 from ..support.tvm_version import is_relay_generation
+
+CHECKED_INDICES = f"{NAME}.checked_indices"  # compiled files call it by this name
+_VULKAN = {
+    "target.build.vulkan": "module:build",
+    "ffi.Module.load_from_bytes.vulkan": "runtime:load_module",
+    "device_api.vulkan": "runtime:device_api",
+    "device_api.vulkan.get_target_property": "runtime:target_property",
+    CHECKED_INDICES: "device:checked_indices",
+}
 
 
 def _pipeline(**options: Any) -> Any:
@@ -27,6 +37,17 @@ def _run_reference(*arguments: Any) -> None:
     run_reference(*arguments)
 
 
+def _call_late(name: str, *arguments: Any) -> Any:
+    return pkgutil.resolve_name(f"{__package__.partition('.')[0]}.vulkan.{name}")(*arguments)
+
+
+def _supply_vulkan(tvm: Any) -> None:
+    """Only what the installed TVM lacks."""
+    for name, ours in _VULKAN.items():
+        if not tvm.get_global_func(name, allow_missing=True):
+            tvm.register_global_func(name, functools.partial(_call_late, ours))
+
+
 def _make_default_for_our_targets(relax: Any) -> None:
     """TVM picks a default pipeline by the target's kind alone, and has no registry for that."""
     stock = relax.get_default_pipeline
@@ -45,9 +66,10 @@ def register() -> None:
 
         return
     tvm = sys.modules["tvm"]
+    # An error that passes through TVM's C++ keeps only its class's name.
+    tvm.error.register_error(Int8CudaError.__name__, Int8CudaError)
+    _supply_vulkan(tvm)
     if hasattr(tvm, "relax") and NAME not in tvm.relax.pipeline.PIPELINE_MAP:
-        # An error that passes through TVM's C++ keeps only its class's name.
-        tvm.error.register_error(Int8CudaError.__name__, Int8CudaError)
         _make_default_for_our_targets(tvm.relax)
         tvm.relax.register_pipeline(NAME)(_pipeline)
         tvm.register_global_func(f"relax.ext.{NAME}", _generate)

@@ -73,6 +73,11 @@ def _float_layers(graph: Graph) -> list[str]:
 
 
 def _notes_on(gpu: Gpu) -> list[str]:
+    if gpu.is_vulkan:
+        return [
+            "under Vulkan only int8 products and convolutions have kernels of ours. The rest runs "
+            "on TVM's default schedules, and floats are not narrowed to fp16."
+        ]
     if gpu.arch not in (100, 103):
         return []
     return [

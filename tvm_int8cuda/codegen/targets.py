@@ -3,19 +3,36 @@
 from collections.abc import Sequence
 from typing import Any
 
-from ..support.gpu import Gpu, choose_gpu
+from ..support.gpu import VULKAN, Gpu, choose_gpu
 from ..support.names import NAME
 from ..toolchain.tvm_loader import import_tvm
 
 
-def make_target(gpu: Gpu, backends: Sequence[str] = ()) -> Any:
-    fields = {
+def _cuda_fields(gpu: Gpu) -> dict[str, Any]:
+    return {
         "kind": "cuda",
         "keys": [NAME, "cuda", "gpu"],
         "arch": gpu.name,
         "max_threads_per_block": 1024,
         "max_shared_memory_per_block": 48 * 1024,
     }
+
+
+def _vulkan_fields(gpu: Gpu) -> dict[str, Any]:
+    features = (
+        *("int8", "int16", "int64", "float16", "8bit_buffer", "16bit_buffer"),
+        *("storage_buffer_storage_class", "integer_dot_product"),
+    )
+    return {
+        "kind": "vulkan",
+        "keys": [NAME, "vulkan", "gpu"],
+        "max_shared_memory_per_block": gpu.shared_bytes,
+        **{f"supports_{feature}": True for feature in features},
+    }
+
+
+def make_target(gpu: Gpu, backends: Sequence[str] = ()) -> Any:
+    fields = _vulkan_fields(gpu) if gpu.is_vulkan else _cuda_fields(gpu)
     if backends:  # TVM allows no new attributes, and this is its one open list
         fields["libs"] = [f"{NAME}.{name}" for name in backends]
     return import_tvm().target.Target(fields, host="llvm")
@@ -41,4 +58,4 @@ def gpu_of(target: Any | None) -> Gpu:
     target = _given_or_current(target)
     if target is None:
         return choose_gpu(None, or_default=True)
-    return Gpu.named(str(target.attrs["arch"])) if target.kind.name == "cuda" else Gpu(0)
+    return Gpu.named(str(target.attrs["arch"])) if target.kind.name == "cuda" else VULKAN

@@ -45,6 +45,11 @@ def registered_tvm() -> ModuleType:
 def _compiler(plan: Plan) -> _Compiler:
     registered_tvm()
     if is_relay_generation():
+        if plan.strategy.gpu.is_vulkan:
+            raise Int8CudaError(
+                "--arch vulkan needs TVM 0.27. Under 0.19, give relay.build a Vulkan target: "
+                "docs/vulkan.md says how."
+            )
         from ..codegen.relay.compiler import Compiler as RelayCompiler
 
         return RelayCompiler(plan)

@@ -122,7 +122,8 @@ def fuse(
 ) -> None:
     if floats not in FLOATS:
         raise Int8CudaError(f"unknown float precision {floats!r}. Choose fp16 or fp32.")
-    graph.narrows = half = floats == "fp16"
+    # Nothing under Vulkan would notice an overflow of fp16.
+    graph.narrows = half = floats == "fp16" and not strategy.gpu.is_vulkan
     run = _runner(graph, dump)
     _prepare(run, half)
     _make_kernels(run, strategy, half)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from ..support.arguments import checked
 from ..support.errors import Int8CudaError
 from ..support.files import PathLike, atomic_path
-from ..support.gpu import devices, require_device
+from ..support.gpu import Gpu, devices, require_device
 from ..support.shape_text import Shapes
 from ..support.tvm_version import is_relay_generation
 from ..toolchain.libraries import load_library
@@ -27,6 +27,7 @@ from .warm_up import warm_up_calls
 
 if TYPE_CHECKING:  # it imports TVM, which loading and inspecting a file do not need
     from .session import Session
+    from .vulkan_session import VulkanSession
 
 WORKSPACES = 4
 _STARTING = threading.Lock()
@@ -44,7 +45,7 @@ class Model:
         self._description = read_description(self._contents, name=path)
         self._signature = Signature.from_json(self._description["signature"])
         self._device, self._workspaces = device, workspaces
-        self._session: Session | None = None
+        self._session: Session | VulkanSession | None = None
 
     def __del__(self) -> None:
         if hasattr(self, "_file"):
@@ -84,6 +85,11 @@ class Model:
         return [self.inspect(), *self.inspect().get("other_arches", ())]
 
     @property
+    def _gpu(self) -> Gpu:
+        """What its first build is for."""
+        return Gpu.named(self.inspect()["arch"])
+
+    @property
     def _contents(self) -> str:
         return f"/proc/self/fd/{self._file.fileno()}"
 
@@ -91,19 +97,21 @@ class Model:
         """An output is its buffer if it could be written there, and else a new tensor."""
         return self._start().call_into(inputs, buffers)
 
-    def _start(self) -> "Session":
+    def _start(self) -> "Session | VulkanSession":
         with _STARTING:
             self._session = self._session or self._open()
         return self._session
 
     def _build_for_gpu(self) -> tuple[Build, Report]:
+        if self._gpu.is_vulkan:
+            return builds_of(self._description)[0], self.inspect()
         if self._device is None:
             self._device = current_device() if devices() else 0
         device = require_device("Without one, run the ONNX file with --device cpu.", self._device)
         builds = builds_of(self._description)
         return (best := best_build(builds, device)), self._reports[builds.index(best)]
 
-    def _open(self) -> "Session":
+    def _open(self) -> "Session | VulkanSession":
         build, report = self._build_for_gpu()
         if self._description["runtime"] != ("relay" if is_relay_generation() else "relax"):
             raise Int8CudaError(
@@ -113,6 +121,10 @@ class Model:
         for name in report["libraries"]:
             load_library(name)
         import_tvm(compiler=False)
+        if self._gpu.is_vulkan:
+            from .vulkan_session import VulkanSession
+
+            return VulkanSession(self._file, self._signature, self._device or 0)
         with explained(), on_gpu(device := self._device or 0):
             session = self._session_of(build, device)
         # Otherwise glibc keeps much of the host memory that loading the weights took.

@@ -29,19 +29,27 @@ def _relatives(arch: int) -> list[tuple[int, int]]:
 
 @dataclass(frozen=True)
 class Gpu:
-    arch: int  # 90 for sm_90; 0 for a GPU that is not reached through CUDA
+    arch: int  # 90 for sm_90; 0 for any device under Vulkan
 
     @staticmethod
     def named(arch: str) -> "Gpu":
+        if str(arch).strip().lower() == VULKAN.name:
+            return VULKAN
         match = re.fullmatch(r"(?:sm_?)?(\d+)\.?(\d)[af]?", str(arch).strip().lower())
         if not match or not _relatives(int(match[1] + match[2])):
             known = ", ".join(f"sm_{number}" for number in _ARCHES)
-            raise Int8CudaError(f"unknown GPU architecture {arch!r}. Choose one of {known}.")
+            raise Int8CudaError(
+                f"unknown GPU architecture {arch!r}. Choose one of {known}, or vulkan."
+            )
         return Gpu(int(match[1] + match[2]))
 
     @property
     def name(self) -> str:
-        return f"sm_{self.arch}" if self.arch else "a GPU without CUDA"
+        return f"sm_{self.arch}" if self.arch else "vulkan"
+
+    @property
+    def is_vulkan(self) -> bool:
+        return not self.arch
 
     @property
     def shared_bytes(self) -> int:
@@ -65,6 +73,9 @@ class Gpu:
 
     def runs_code_for(self, built: "Gpu") -> bool:
         return self.arch // 10 == built.arch // 10 and self.arch >= built.arch
+
+
+VULKAN = Gpu(0)
 
 
 @dataclass(frozen=True)
@@ -150,4 +161,7 @@ def choose_gpus(arch: str | Sequence[str] | None, or_default: bool = False) -> l
     if arch is None:
         return [choose_gpu(None, or_default)]
     text = ",".join(map(str, arch)) if isinstance(arch, list | tuple) else str(arch)
-    return list(dict.fromkeys(map(choose_gpu, re.split(r"[,;\s]+", text.strip(",; ")))))
+    gpus = list(dict.fromkeys(map(choose_gpu, re.split(r"[,;\s]+", text.strip(",; ")))))
+    if VULKAN in gpus and len(gpus) > 1:
+        raise Int8CudaError("one file cannot be for both Vulkan and CUDA. Compile one for each.")
+    return gpus

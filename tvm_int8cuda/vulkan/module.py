@@ -30,7 +30,9 @@ def _data_type(param: Any) -> bytes:
 
 def _signature(name: str, kernel: Any) -> bytes:
     axes = map(_sized, kernel.attrs.get("tirx.kernel_launch_params", ()))
-    return _sized(name) * 2 + _counted(map(_data_type, kernel.params)) + _counted(axes) + _counted(())
+    return (
+        _sized(name) * 2 + _counted(map(_data_type, kernel.params)) + _counted(axes) + _counted(())
+    )
 
 
 def _code(key: str, shader: bytes) -> bytes:

@@ -166,6 +166,11 @@ class Dp4a(TirBackend[Dot4]):
         ]
         return sorted(candidates, key=lambda c: _estimate(problem, c.tile, gpu))
 
+    def kernel(self, problem: Gemm, config: Dot4, gpu: Gpu) -> Kernel:
+        if gpu.is_vulkan:  # there is no CUDA to write: TVM builds shader.py's with the module
+            return Kernel(problem, header="", function="")
+        return super().kernel(problem, config, gpu)
+
     def prim_func(self, problem: Gemm, config: Dot4, gpu: Gpu) -> Any:
         from .dp4a import scheduled
 

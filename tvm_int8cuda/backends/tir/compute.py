@@ -16,7 +16,9 @@ _MATH = SimpleNamespace(
 )
 
 
-def finish(problem: Product, t: dict[str, Any], total: Any, entry: Any, row: Any, column: Any, k: Any) -> Any:
+def finish(
+    problem: Product, t: dict[str, Any], total: Any, entry: Any, row: Any, column: Any, k: Any
+) -> Any:
     """The epilogue of one element. `t` has the operands."""
     e = problem.epilogue
     a_entry, b_entry = (entry if batch != 1 else 0 for batch in problem.batches)
@@ -28,9 +30,7 @@ def finish(problem: Product, t: dict[str, Any], total: Any, entry: Any, row: Any
     if e.b_zero:
         total -= b_zero * t["a_sums"][a_entry, row]
     if e.a_params:
-        total -= t["a_params"][1].astype("int32") * (
-            t["b_sums"][b_entry, column] - k * b_zero
-        )
+        total -= t["a_params"][1].astype("int32") * (t["b_sums"][b_entry, column] - k * b_zero)
     if e.out_dtype == "int32":
         return total
 
@@ -88,7 +88,9 @@ def describe(problem: Gemm, padded: tuple[int, ...], shift_a: bool = False) -> A
         "product",
     )
     out = te.compute(
-        problem.extents[:3], lambda e, i, j: finish(problem, t, product[e, i, j], e, i, j, problem.k), "out"
+        problem.extents[:3],
+        lambda e, i, j: finish(problem, t, product[e, i, j], e, i, j, problem.k),
+        "out",
     )
     return te.create_prim_func([*t.values(), out])
 

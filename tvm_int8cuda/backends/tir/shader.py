@@ -3,17 +3,18 @@
 It is written out in TIR, as a schedule can tile only sizes that it knows.
 """
 
+import contextlib
 from collections.abc import Iterator, Mapping
 from itertools import product
 from typing import Any
 
 from tvm import tirx
-from tvm.script import tirx as T  # noqa: N812
 from tvm.script.ir_builder import IRBuilder
+from tvm.tirx.script import builder as T  # noqa: N812
 
 from ...problems import Conv2d, Product
 from ...support import dims
-from ...support.dims import Dim, Shape, Symbol
+from ...support.dims import Dim, Symbol
 from ..base import alignment
 from .compute import finish
 from .configs import Dot4
@@ -43,6 +44,10 @@ class _Writer:
     def size(self, dim: Dim) -> Any:
         return _size(dim, self.sizes)
 
+    def _divisor(self, dim: Dim) -> Any:
+        """TVM fails on a division by what may be 0, though no thread runs then."""
+        return tirx.max(self.size(dim), 1) if dims.may_be_zero(dim) else self.size(dim)
+
     def _read(self, name: str, at: Any, lanes: int) -> Any:
         return self.tensors[name][at if lanes == 1 else tirx.Ramp(at, 1, lanes)]
 
@@ -56,7 +61,7 @@ class _Writer:
 
     def _from_image(self, conv: Conv2d, row: Any, at: Any, lanes: int) -> Any:
         window, height, width = conv.window, self.size(conv.height), self.size(conv.width)
-        out_height, out_width = map(self.size, window.output(conv.height, conv.width))
+        out_height, out_width = map(self._divisor, window.output(conv.height, conv.width))
         line, tap = tirx.truncdiv(row, out_width), at // conv.channels
         places = tirx.truncmod(line, out_height), tirx.truncmod(row, out_width)
         taps = tap // window.size[1], tap % window.size[1]
@@ -144,6 +149,7 @@ class _Writer:
             T.launch_thread("threadIdx.y", c.threads) as self.y,
             T.launch_thread("threadIdx.x", c.threads) as self.x,
         ):
+            down, across = tirx.max(down, 1), tirx.max(across, 1)
             self.entry = tirx.truncdiv(tile, down * across)
             self.corner = {
                 "a": tirx.truncmod(tirx.truncdiv(tile, across), down) * side,
@@ -176,10 +182,17 @@ def _size(dim: Dim, sizes: Mapping[Symbol, Any]) -> Any:
     return tirx.const(found, "int32") if isinstance(found, int) else found
 
 
-def shader(problem: Product, config: Dot4, shapes: Mapping[str, Shape] = {}) -> Any:
+def shader(
+    problem: Product,
+    configs: Mapping[int, Dot4],
+    size: Dim = 0,
+    shapes: Mapping[str, tuple[int | None, ...]] = {},
+) -> Any:
     """Takes the problem's inputs, the values of its symbols, and "out".
 
+    Each of `configs` is keyed by the largest `size` that it serves, in rising order.
     A tensor may come in any of `shapes` that has as many elements, so that no reshape copies it.
+    None is a free size.
     """
     specs = problem.inputs | problem.outputs
 
@@ -201,5 +214,12 @@ def shader(problem: Product, config: Dot4, shapes: Mapping[str, Shape] = {}) -> 
                 shape = [dims.product(spec.shape)] if name in ("a", "b") else spec.shape
                 extents = [_size(dim, sizes) for dim in shape]
                 tensors[name] = T.decl_buffer(extents, spec.dtype, data=given[name].data)
-            _Writer(problem, config, tensors, sizes).write()
+            *smaller, (_, last) = configs.items()
+            with contextlib.ExitStack() as otherwise:
+                for up_to, config in smaller:
+                    otherwise.enter_context(T.If(_size(size, sizes) <= up_to))
+                    with T.Then():
+                        _Writer(problem, config, tensors, sizes).write()
+                    otherwise.enter_context(T.Else())
+                _Writer(problem, last, tensors, sizes).write()
     return builder.get()

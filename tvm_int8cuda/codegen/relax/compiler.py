@@ -6,13 +6,14 @@ import numpy as np
 import tvm
 
 from ...runtime.report import Report
+from ...strategy.choice import Choice
 from ...support.tracing import phase
 from ...toolchain.build import link_model
 from ..plan import Plan
 from ..report import Call, make_report
 from ..targets import make_target
 from . import pipeline
-from .emit import to_module
+from .emit import CHOICE, to_module
 from .provenance import place_of
 from .schedules import SHARED_BYTES, WHY_PLAIN
 
@@ -48,6 +49,11 @@ class Compiler:
                     calls.append(Call(name, node, self._choices.get(name)))
                 elif kind == "relax.call_tir":
                     callee = binding.value.args[0]
+                    if choice := self._module[callee].attrs.get(CHOICE):  # our shader
+                        calls.append(
+                            Call(f"int8cuda_tvm_{callee.name_hint}", node, Choice.loads(choice))
+                        )
+                        continue
                     body = self._module[callee].body
                     # Each loop nest at the top of a function is a launch of its own.
                     nests = len(getattr(getattr(body, "block", body).body, "seq", [body]))
@@ -63,14 +69,17 @@ class Compiler:
 
     def export(self, library: Path) -> list[np.ndarray]:
         plan = self._plan
-        built, weights = pipeline.build(
-            self._module,
-            self._choices,
-            self._target,
-            plan.dump,
-            plan.signature,
-            plan.signature.narrows,
-        )
+        if plan.strategy.gpu.is_vulkan:
+            built, weights = pipeline.build_for_vulkan(self._module, self._target), []
+        else:
+            built, weights = pipeline.build(
+                self._module,
+                self._choices,
+                self._target,
+                plan.dump,
+                plan.signature,
+                plan.signature.narrows,
+            )
         executable = tvm.relax.build(built, self._target, relax_pipeline=None)
         executable.export_library(
             str(library), fcompile=link_model, workspace_dir=str(library.parent)

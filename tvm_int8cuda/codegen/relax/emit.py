@@ -11,11 +11,11 @@ import tvm
 import tvm_ffi
 from tvm import relax, te, tirx
 
-from ...backends.tir import TirBackend
+from ...backends.tir.shader import shader
 from ...graph.ir import Graph, Node
 from ...graph.kernels import base
 from ...graph.reference import reduced_in
-from ...problems import Program, Window
+from ...problems import Product, Program, Window
 from ...problems.elementwise import ELEMENTWISE, REDUCTIONS, extremes
 from ...strategy.choice import Choice
 from ...strategy.selection import Strategy
@@ -24,6 +24,7 @@ from ...support.dims import Symbol
 from ...support.names import NAME
 from .. import dispatch
 from ..fusion_cuts import fusion_cuts
+from ..registration import CHECKED_INDICES
 from .provenance import variable_name
 
 CHOICE = "int8cuda.choice"  # the attribute that tells the code generator what to build
@@ -244,7 +245,7 @@ class Emitter:
                 primfunc_name_hint="slice",
             ),
             # TVM checks no bounds, and wrapping at least stays inside the table.
-            "take": lambda: R.take(*x, attrs["axis"], mode="wrap"),
+            "take": lambda: R.take(x[0], self._indices(node, x[1]), attrs["axis"], mode="wrap"),
             "pad": lambda: te_op(_padded, x[0], **attrs, primfunc_name_hint="pad"),
             "arange": lambda: R.arange(0, shape[0], 1, "int64"),
             "cumsum": lambda: te_op(
@@ -272,10 +273,18 @@ class Emitter:
             return ELEMENTWISE[op].write_out(R, lambda value: relax.const(value, node.dtype), *x)
         return special[op]() if op in special else (getattr(R, op, None) or getattr(R.nn, op))(*x)
 
+    def _indices(self, take: Node, indices: Any) -> Any:
+        """Under Vulkan the host checks them. Under CUDA a kernel of ours has."""
+        rows, given = take.inputs[0].shape[take.attrs["axis"]], take.inputs[1]
+        least = dims.bounds(rows)[0]
+        is_safe = given.is_constant and ((-least <= given.value) & (given.value < least)).all()
+        if is_safe or not self.strategy.gpu.is_vulkan:
+            return indices
+        count = tirx.const(0, "int64") + self.shape((rows,))[0]
+        return relax.call_pure_packed(CHECKED_INDICES, indices, count, ty_args=indices.ty)
+
     def _kernel(self, graph: Graph, kernel: Node, variable: str) -> dict[str, Any]:
         choice = self.strategy.choose(kernel.attrs["problem"])
-        if not self.strategy.gpu.arch:
-            return {"out": self._tir_kernel(choice, kernel)}
         inputs = dispatch.arguments(choice, kernel)
         values = [self.values[x] if x in self.values else self._constant(x) for x in inputs]
         # An output is declared in the shape that its readers want, which saves TVM a copy.
@@ -288,6 +297,9 @@ class Emitter:
             if views and set(dims.symbols(views[0].shape)) <= set(choice.problem.symbols):
                 results[output.attrs["name"]] = views[0].shape, output.dtype
         sizes = [self.symbols[s] for s in choice.problem.symbols]
+        if choice.gpu.is_vulkan:
+            call = self._shader_call(choice, values, sizes, *results["out"])
+            return {"out": self.builder.emit(call, variable)}
         key = choice.problem, tuple(str(v.ty) for v in values), tuple(results.values())
         if key not in self.functions:
             self.functions[key] = self._function(choice, values, list(results.values()))
@@ -329,23 +341,26 @@ class Emitter:
         attrs = {"Codegen": NAME, "global_symbol": name, CHOICE: choice.dumps()}
         return self.builder.add_func(outer.with_attr(attrs), name)
 
-    def _tir_kernel(self, choice: Choice, kernel: Node) -> Any:
-        """Without CUDA there is no launcher: TVM builds the schedule with the rest of the module."""
-        problem = choice.problem
-        assert isinstance(choice.backend, TirBackend)
-        if problem not in self.functions:
-            function = choice.backend.prim_func(problem, choice.variants[0].config, choice.gpu)  # type: ignore[arg-type]
-            function = function.without_attr("global_symbol").with_attr("op_pattern", _OPAQUE)
-            self.functions[problem] = self.builder.add_func(
-                function, f"{NAME}_{choice.backend.name}"
+    def _shader_call(
+        self, choice: Choice, values: list[Any], sizes: list[Any], shape: dims.Shape, dtype: str
+    ) -> Any:
+        """Vulkan has no launchers: TVM builds the kernel with the rest of the module."""
+        problem, out = choice.problem, relax.TensorType(self.shape(shape), dtype)
+        assert isinstance(problem, Product)
+        shapes = {
+            name: tuple(int(n) if isinstance(n, tirx.IntImm) else None for n in ty.shape)
+            for name, ty in zip(
+                [*problem.inputs, "out"], [*(v.ty for v in values), out], strict=True
             )
-        specs, out = problem.inputs.values(), problem.outputs["out"]
-        inputs = [
-            self._shaped(self.values[x], s.shape) for x, s in zip(kernel.inputs, specs, strict=True)
-        ]
-        return self.builder.emit(
-            relax.call_tir(self.functions[problem], inputs, relax.TensorType(out.shape, out.dtype))
-        )
+        }
+        if (key := (problem, *shapes.values())) not in self.functions:
+            configs: dict[int, Any] = {each.up_to: each.config for each in choice.variants}
+            function = shader(problem, configs, choice.size, shapes)
+            self.functions[key] = self.builder.add_func(
+                function.with_attr({"op_pattern": _OPAQUE, CHOICE: choice.dumps()}),
+                dispatch.name_of(choice),
+            )
+        return relax.call_tir(self.functions[key], [*values, *sizes], out)
 
 
 def to_module(graph: Graph, strategy: Strategy) -> Any:

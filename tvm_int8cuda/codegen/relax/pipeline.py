@@ -1,5 +1,6 @@
 """The pipeline "int8cuda", top to bottom."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -14,11 +15,12 @@ from ...strategy.choice import Choice
 from ...strategy.selection import Strategy
 from ...support.errors import Int8CudaError
 from ...support.files import PathLike
-from ...support.gpu import Gpu
 from ...support.names import NAME
 from ...support.tracing import NO_DUMP, Dump
 from ...toolchain.build import Unit
 from ...toolchain.tvm_source import cuda_source_with_host
+from ...vulkan.device import NO_DOT_NOTE
+from ...vulkan.module import may_have_dot
 from ..faults import can_fault
 from ..model_source import executor_units
 from ..targets import backends_of, gpu_of
@@ -155,6 +157,13 @@ def build(
     return module, commands.weights if commands else []
 
 
+def build_for_vulkan(module: Any, target: Any) -> Any:
+    """The kernels stay TIR, which TVM builds when it links the module."""
+    with target:
+        finalize = tvm.transform.Sequential(gpu_generic.finalize_passes(target)[1:])
+        return finalize(plan_memory(module, target, {}))
+
+
 def pipeline(
     backends: str | Sequence[str] | None = None,
     records: PathLike | None = None,
@@ -170,8 +179,10 @@ def pipeline(
         module = partition(
             module, Strategy(gpu_of(target), backends or backends_of(target), records), float
         )
-        if gpu_of(target) == Gpu(0):
-            return gpu_generic.get_default_pipeline(target)(module)
+        if gpu_of(target).is_vulkan:
+            if not may_have_dot(target):
+                warnings.warn(f"int8cuda: the target {NO_DOT_NOTE}", stacklevel=1)
+            return build_for_vulkan(schedule(module, target)[0], target)
         return build(*schedule(module, target), target, narrows=float == "fp16")[0]
 
     return run

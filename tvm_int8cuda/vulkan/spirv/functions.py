@@ -8,10 +8,10 @@ from .assembler import Assembler
 from .codes import Decoration
 
 F32 = "float32"
-_OF_ANY_WIDTH = dict(
-    nearbyint="RoundEven", round="RoundEven", trunc="Trunc", fabs="FAbs", floor="Floor",
-    ceil="Ceil", sqrt="Sqrt", fmod="FRem",
-)  # fmt: skip
+_OF_ANY_WIDTH = {
+    "nearbyint": "RoundEven", "round": "RoundEven", "trunc": "Trunc", "fabs": "FAbs",
+    "floor": "Floor", "ceil": "Ceil", "sqrt": "Sqrt", "fmod": "FRem",
+}  # fmt: skip
 _PLAIN = "sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "exp", "log", "exp2", "log2"
 
 
@@ -54,6 +54,8 @@ def _pow(asm: Assembler, x: int, y: int) -> int:
         return asm.op("FOrdEqual", "bool", value, asm.op("Trunc", F32, value))
 
     size = asm.op("Exp2", F32, asm.op("FMul", F32, y, asm.op("Log2", F32, asm.op("FAbs", F32, x))))
+    at_zero = select(asm.op("FOrdLessThan", "bool", y, zero), asm.const(math.inf, F32), zero)
+    size = select(asm.op("FOrdEqual", "bool", x, zero), at_zero, size)
     signed = select(is_whole(asm.op("FMul", F32, y, half)), size, asm.op("FNegate", F32, size))
     power = select(asm.op("FOrdLessThan", "bool", x, zero), select(is_whole(y), signed, nan), size)
     return select(asm.op("FOrdEqual", "bool", y, zero), one, power)
