@@ -67,6 +67,8 @@ def _check(model: Model, path: PathLike) -> None:
         raise Int8CudaError(
             f"{path} is from release 0.1, which has no C interface. Compile it again."
         )
+    if model._gpu.is_vulkan:
+        raise Int8CudaError(f"{path} is for Vulkan, which has no C interface. Compile it for CUDA.")
     if any(build.needs_relay for build in builds_of(model._description)):
         raise Int8CudaError(
             f"{path} has kernels that only TVM 0.19 can launch. Compile it with today's TVM."

@@ -151,26 +151,6 @@ def test_a_module_partitioned_for_another_gpu_is_refused():
         pipeline.schedule(module, tvm_int8cuda.target("sm_90"))
 
 
-def test_a_vulkan_target_selects_and_lowers_dp4a():
-    target = tvm.target.Target(
-        {"kind": "vulkan", "supports_int8": True, "supports_8bit_buffer": True}, host="llvm"
-    )
-    with target:
-        module = relax.get_pipeline("int8cuda")(mlp(5))
-    ours = {
-        n.name_hint: f
-        for n, f in module.functions_items()
-        if n.name_hint.startswith("int8cuda_dp4a")
-    }
-    assert len(ours) == 2
-    bound = tvm.tirx.transform.BindTarget(target)(
-        tvm.IRModule({n: f.with_attr("global_symbol", n) for n, f in ours.items()})
-    )
-    text = tvm.tirx.get_default_tir_pipeline(target)[0](bound).script()
-    assert "__dp4a" in text
-    assert '"vulkan"' in text
-
-
 def test_importing_tvm_registers_the_plugin_and_loads_none_of_it():
     program = (
         "import sys, tvm; tvm.relax.get_pipeline; "

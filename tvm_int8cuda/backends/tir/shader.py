@@ -44,10 +44,6 @@ class _Writer:
     def size(self, dim: Dim) -> Any:
         return _size(dim, self.sizes)
 
-    def _divisor(self, dim: Dim) -> Any:
-        """TVM fails on a division by what may be 0, though no thread runs then."""
-        return tirx.max(self.size(dim), 1) if dims.may_be_zero(dim) else self.size(dim)
-
     def _read(self, name: str, at: Any, lanes: int) -> Any:
         return self.tensors[name][at if lanes == 1 else tirx.Ramp(at, 1, lanes)]
 
@@ -61,7 +57,7 @@ class _Writer:
 
     def _from_image(self, conv: Conv2d, row: Any, at: Any, lanes: int) -> Any:
         window, height, width = conv.window, self.size(conv.height), self.size(conv.width)
-        out_height, out_width = map(self._divisor, window.output(conv.height, conv.width))
+        out_height, out_width = map(self.size, window.output(conv.height, conv.width))
         line, tap = tirx.truncdiv(row, out_width), at // conv.channels
         places = tirx.truncmod(line, out_height), tirx.truncmod(row, out_width)
         taps = tap // window.size[1], tap % window.size[1]
@@ -149,7 +145,6 @@ class _Writer:
             T.launch_thread("threadIdx.y", c.threads) as self.y,
             T.launch_thread("threadIdx.x", c.threads) as self.x,
         ):
-            down, across = tirx.max(down, 1), tirx.max(across, 1)
             self.entry = tirx.truncdiv(tile, down * across)
             self.corner = {
                 "a": tirx.truncmod(tirx.truncdiv(tile, across), down) * side,
@@ -209,6 +204,9 @@ def shader(
         sizes = {s: T.arg(str(s), T.int64()).astype("int32") for s in problem.symbols}
         given["out"] = argument("out")
         with T.sblock("root"):
+            # Nothing needs these regions, and TVM divides by zero if it works them out.
+            T.reads()
+            T.writes()
             tensors = {}
             for name, spec in specs.items():
                 shape = [dims.product(spec.shape)] if name in ("a", "b") else spec.shape

@@ -22,7 +22,8 @@ def _why_and_cure(node: Node, strategy: Strategy) -> str:
 
 
 def note_leftovers(graph: Graph, strategy: Strategy) -> None:
-    if not strategy.gpu.arch:
+    if strategy.gpu.is_vulkan:  # where one note of the report says that nothing else is fused
+        graph.notes[:] = [note for note in graph.notes if " is not fused: " not in note]
         return
     folded, seen = folded_nodes(graph), set[str]()
     for node in graph.nodes():
