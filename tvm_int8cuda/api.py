@@ -113,7 +113,7 @@ def tune(
 
 @checked
 def target(arch: str | None = None, *, backends: Backends = None) -> Any:
-    """A CUDA target with the key "int8cuda", for `arch` or for this machine's GPU."""
+    """A target with the key "int8cuda", for `arch` ("sm_90", "vulkan") or for this machine's GPU."""
     registered_tvm()
     return make_target(choose_gpu(arch), parse_backends(backends) if backends else ())
 

@@ -6,10 +6,9 @@ import sys
 from typing import Any
 
 from ..support.errors import Int8CudaError
-from ..support.names import NAME
+from ..support.names import CHECKED_INDICES, NAME
 from ..support.tvm_version import is_relay_generation
 
-CHECKED_INDICES = f"{NAME}.checked_indices"  # compiled files call it by this name
 _VULKAN = {
     "target.build.vulkan": "module:build",
     "ffi.Module.load_from_bytes.vulkan": "runtime:load_module",

@@ -131,10 +131,10 @@ class _Writer:
         for i, (down, across) in enumerate(product(range(c.repeats), repeat=2)):
             row = self.corner["a"] + down * c.threads + self.y
             column = self.corner["b"] + across * c.threads + self.x
-            place = [self.entry, row, column]
+            place = self.entry, row, column
             with T.If(tirx.all(row < self.m, column < self.n)), T.Then():
                 value = finish(self.problem, self.tensors, self.sums[i], *place, self.k)
-                T.buffer_store(self.tensors["out"], value, place)
+                T.buffer_store(self.tensors["out"], value, list(place))
 
     def write(self) -> None:
         c, side = self.config, self.config.tile[0]

@@ -70,7 +70,10 @@ class Compiler:
     def export(self, library: Path) -> list[np.ndarray]:
         plan = self._plan
         if plan.strategy.gpu.is_vulkan:
-            built, weights = pipeline.build_for_vulkan(self._module, self._target), []
+            built, weights = (
+                pipeline.build_for_vulkan(self._module, self._target),
+                list[np.ndarray](),
+            )
         else:
             built, weights = pipeline.build(
                 self._module,

@@ -21,10 +21,9 @@ from ...strategy.choice import Choice
 from ...strategy.selection import Strategy
 from ...support import dims
 from ...support.dims import Symbol
-from ...support.names import NAME
+from ...support.names import CHECKED_INDICES, NAME
 from .. import dispatch
 from ..fusion_cuts import fusion_cuts
-from ..registration import CHECKED_INDICES
 from .provenance import variable_name
 
 CHOICE = "int8cuda.choice"  # the attribute that tells the code generator what to build

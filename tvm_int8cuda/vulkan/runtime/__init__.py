@@ -28,8 +28,9 @@ def _load(source: str, *libraries: str) -> None:
         roots = [Path(package.__file__).parent for package in (tvm, tvm_ffi)]
         folders = [flag for root in roots for flag in (f"-I{root}/include", f"-L{root}/lib")]
         flags = "-std=c++17", "-O1", "-shared", "-fPIC", "-s", "-ltvm_runtime", "-ltvm_ffi"
-        command = find_cxx(), _HERE / source, *folders, *flags, *libraries, "-o", output
-        run_tool(command, output.parent)
+        run_tool(
+            [find_cxx(), _HERE / source, *folders, *flags, *libraries, "-o", output], output.parent
+        )
 
     ctypes.CDLL(str(cached(_cache_name(source), build)))
 
