@@ -1,6 +1,6 @@
 """The cases of backends/indexing/, for kernel_cases.py."""
 
-from tvm_int8cuda.problems import NonZero, RoiAlign, Scatter, Suppress, TopK
+from tvm_int8cuda.problems import NonZero, RoiAlign, SampleGrid, Scatter, Suppress, TopK
 
 
 def indexing_cases(case):
@@ -26,6 +26,9 @@ def indexing_cases(case):
         ("int32", "mul"),
     ):
         yield case(None, Scatter(300, 7, 900, dtype, reduction))
+    yield case(None, SampleGrid(2, 500, 3, 32, 333, 100, 13, 29))
+    yield case(None, SampleGrid(2, 500, 3, 32, 333, 0, 25, 20, border=True, dtype="float16"))
+    yield case(None, SampleGrid(3, 7, 1, 3, 70, 0, 1, 7, aligned=True))
     yield case(None, RoiAlign(2, 20, 31, 8, 30, (7, 5)))
     yield case(None, RoiAlign(2, 20, 31, 3, 30, (2, 3), 2, widens=True))
     yield case(None, RoiAlign(1, 9, 12, 6, 30, (3, 3), takes_max=True))

@@ -53,7 +53,7 @@ class YoloWithSuppression(nn.Module):
         super().__init__()
         self.network = Yolo()
         for head in self.network.cls:  # as in a trained one, few boxes pass the threshold
-            nn.init.constant_(head.get_parameter("2.bias"), -1.9)
+            nn.init.constant_(head.get_parameter("2.bias"), -2.8)
         cells = [
             (x + 0.5, y + 0.5, stride)
             for stride in (8, 16, 32)

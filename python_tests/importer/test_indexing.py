@@ -200,6 +200,23 @@ def test_grid_sample_is_as_pytorchs(mode, padding, aligned):
     np.testing.assert_allclose(plan_of(b.model(out)).run_reference(b.feeds)[out], want, atol=1e-4)
 
 
+def test_deformable_attention_reads_its_levels_in_place():
+    b = Builder()
+    values, grid = (
+        b.input(b.normal(2, 26, 3, 8), free=["n"]),
+        b.input(b.normal(2, 3, 10, 2), free=["n"]),
+    )
+    levels, outputs = b.Split(values, [20, 6], axis=1, outputs=2), []
+    for level, size in zip(levels, ([4, 5], [2, 3]), strict=True):
+        heads = b.Transpose(b.Reshape(level, [0, 0, 24]), perm=[0, 2, 1])
+        outputs.append(
+            b.GridSample(b.Reshape(heads, [-1, 8, *size]), b.Reshape(grid, [-1, 5, 2, 2]))
+        )
+    plan = plan_of(model := b.model(*outputs), n=4)
+    assert [choice.problem.op for choice in plan.choices] == ["sample_grid"] * 2
+    assert_as_onnxruntime(model, plan.run_reference, b.feeds)
+
+
 def test_assigning_to_a_slice_needs_no_scatter():
     b = Builder()
     x, update = b.input(b.normal(6, 5)), b.input(b.normal(2, 5))

@@ -89,7 +89,7 @@ def compute(
         elif node.op in REDUCTIONS:
             result = REDUCTIONS[node.op](arrays[0], attrs["axes"], keepdims=True)
         elif node.op in INDEXING:
-            result = compute_indexing(node, arrays, shape)
+            result = compute_indexing(node, arrays, size)
         elif node.op == "reshape":
             result = arrays[0].reshape(shape)
         elif node.op == "broadcast":

@@ -16,6 +16,7 @@ from .kinds.quantize import DynamicQuantize, FindRange
 from .kinds.recurrence import Recurrence
 from .kinds.relative import RelativeScores
 from .kinds.row_moves import MoveRows, PlaceTokens, QuantizeRows
+from .kinds.sample_grid import SampleGrid
 from .kinds.selection import NonZero, Scatter, TopK
 from .kinds.tailed_gemms import HeadedGemm, NormedGemm
 from .window import Part, Window
@@ -55,6 +56,7 @@ __all__ = [
     "RelativeScores",
     "Result",
     "RoiAlign",
+    "SampleGrid",
     "Scatter",
     "Spec",
     "Suppress",

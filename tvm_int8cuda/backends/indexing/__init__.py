@@ -4,13 +4,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ...problems import NonZero, RoiAlign, Scatter, Suppress, TopK
+from ...problems import NonZero, RoiAlign, SampleGrid, Scatter, Suppress, TopK
 from ...support import dims
 from ...support.gpu import Gpu
 from ..base import Backend, Config, Kernel, alignment, ceil_div, workspace_bytes
 from ..source import C_TYPES
 
-IndexingProblem = TopK | NonZero | Scatter | Suppress | RoiAlign
+IndexingProblem = TopK | NonZero | Scatter | Suppress | RoiAlign | SampleGrid
 _MOST_SHARED_KEYS = 2048
 _FLAG_TILE = 8192
 _NUMBERS = {"f": "kFloat", "i": "kSigned", "u": "kUnsigned"}
@@ -45,8 +45,13 @@ def _nonzero(problem: NonZero) -> Kernel:
 
 class Indexing(Backend[IndexingProblem, RowBlock]):
     name = "cuda"
-    takes = (TopK, NonZero, Scatter, Suppress, RoiAlign)
+    takes = (TopK, NonZero, Scatter, Suppress, RoiAlign, SampleGrid)
     config_kinds = (RowBlock,)
+
+    def refusal(self, problem: IndexingProblem, gpu: Gpu) -> str | None:
+        if dims.largest(dims.product(problem.outputs["out"].shape)) >= 2**31 - 2**16:
+            return "it has 2^31 or more elements"
+        return super().refusal(problem, gpu)
 
     def configs(
         self, problem: IndexingProblem, gpu: Gpu, typical: IndexingProblem
@@ -72,6 +77,10 @@ class Indexing(Backend[IndexingProblem, RowBlock]):
             c_type = (C_TYPES | {"float64": "double"})[problem.dtype]
             function = _call("scatter", c_type, f"Combine::{problem.reduction}")
             return Kernel(problem, "indexing/scatter.cuh", function, prepares=True)
+        if isinstance(problem, SampleGrid):
+            vector = alignment(problem.channels, 32 // np.dtype(problem.dtype).itemsize)
+            given = C_TYPES[problem.dtype], vector, problem.aligned, problem.border
+            return Kernel(problem, "indexing/sample_grid.cuh", _call("sample_grid", *given))
         how = problem.samples, problem.takes_max, problem.widens
         function = _call("roi_align", alignment(problem.channels, 4), *how)
         return Kernel(problem, "indexing/roi_align.cuh", function)

@@ -29,7 +29,18 @@ def _perturbed(plan: Plan, inputs: Arrays, share: float, seed: int) -> Arrays:
         return (value.view(f"u{value.itemsize}") ^ flips).view(value.dtype)
 
     sizes = plan.signature.sizes({name: array.shape for name, array in inputs.items()})
-    return interpret(plan.graph, inputs, sizes, observe=perturb)
+    return plan.signature.trimmed(interpret(plan.graph, inputs, sizes, observe=perturb))
+
+
+def _of_one_size(plan: Plan, name: str, have: np.ndarray, want: np.ndarray) -> Trial:
+    """Rounding may change a size that depends on values. The entries that one lacks count as 0."""
+    for axis in (axis for each, axis in plan.signature.counted if each == name):
+        if have.ndim == want.ndim:
+            size, along = max(have.shape[axis], want.shape[axis]), np.arange(have.ndim) == axis
+            have, want = (
+                np.pad(x, np.outer(along, [0, size - x.shape[axis]])) for x in (have, want)
+            )
+    return have, want
 
 
 def _errors(have: np.ndarray, want: np.ndarray) -> tuple[float, float, str]:
@@ -77,11 +88,12 @@ def check_outputs(plan: Plan, inputs: Arrays, ours: Arrays, theirs: Arrays) -> l
         return x[real.ravel()] if real is not None and x.shape[:1] == (real.size,) else x
 
     def trial(name: str, seed: int) -> Trial:
-        return unpadded(run(seed)[name]), unpadded(run(0)[name])
+        moved, still = _of_one_size(plan, name, run(seed)[name], run(0)[name])
+        return unpadded(moved), unpadded(still)
 
     found = []
-    for name, have in ours.items():
-        want = theirs[name]
+    for name in ours:
+        have, want = _of_one_size(plan, name, ours[name], theirs[name])
         if have.shape == want.shape:
             verdict = _verdict(unpadded(have), unpadded(want), functools.partial(trial, name))
         else:

@@ -20,7 +20,7 @@ from .counts import Counts
 MOST_ELEMENTS = 2**30  # in a tensor with room for a bound
 _NOWHERE = 2**31  # past the end of any tensor
 _ENTRYWISE = (*ELEMENTWISE, "broadcast", "transpose", "arange", "cumsum")
-_ROWWISE = ("conv", "int_conv", "max_pool", "sum_pool", "roi_align")
+_ROWWISE = ("conv", "int_conv", "max_pool", "sum_pool", "roi_align", "sample_grid")
 
 
 def _where(condition: Node, a: Node | float, b: Node | float) -> Node:

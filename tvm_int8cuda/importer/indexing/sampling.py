@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from ...graph import ops
 from ...graph.ir import Node
+from ...graph.kernels import base
 from ...graph.ops import add, elementwise, multiply, subtract
 from ...support import dims
 from ...support.dims import Dim
@@ -72,14 +73,60 @@ def _taps(op: Operator, position: Node, extent: Dim) -> list[_Tap]:
     return taps
 
 
+def _in_pyramid(x: Node) -> tuple[Node, Dim]:
+    """Images as [batch, pixels, heads, channels], and the pixel at which they start.
+
+    Deformable attention cuts a level out of such a tensor, and makes an image of each head.
+    """
+    maps, channels, height, width = x.shape
+    turned = base(x)
+    if turned.op == "transpose" and turned.attrs["axes"] == (0, 2, 1):
+        images, pixels, depth = turned.inputs[0].shape
+        level, heads = base(turned.inputs[0]), dims.divide(depth, channels)
+        if pixels == height * width and heads is not None:
+            is_cut = level.op == "slice" and (level.attrs["axis"], level.attrs["step"]) == (1, 1)
+            if is_cut and level.shape[:2] == (images, pixels):
+                whole = ops.reshape(level.inputs[0], (images, -1, heads, channels))
+                return whole, level.attrs["start"]
+            return ops.reshape(level, (images, pixels, heads, channels)), 0
+    return ops.reshape(ops.to_nhwc(x), (maps, height * width, 1, channels)), 0
+
+
+def _bilinear(op: Operator) -> Node | None:
+    """The usual kind, which has a kernel of its own."""
+    x, grid, padding = op[0], op[1], op.attribute("padding_mode", "zeros")
+    is_usual = op.attribute("mode", "linear") in ("linear", "bilinear") and x.rank == 4
+    if not is_usual or padding not in ("zeros", "border") or x.dtype == "float64":
+        return None
+    table, start = _in_pyramid(x)
+    if op.counts.among([start, *x.shape[1:], *grid.shape[1:], *table.shape[1:]]):
+        return None
+    (images, _, heads, channels), points = table.shape, grid.shape[1] * grid.shape[2]
+    operands = table, ops.reshape(grid, (images, heads, points, 2))
+    sampled = ops.make(
+        "sample_grid",
+        [ops.cast(each, "float32") for each in operands],
+        (images, heads, channels, points),
+        "float32",
+        start=start,
+        height=x.shape[2],
+        width=x.shape[3],
+        aligned=bool(op.attribute("align_corners")),
+        border=padding == "border",
+    )
+    return ops.cast(ops.reshape(sampled, (*x.shape[:2], *grid.shape[1:3])), x.dtype)
+
+
 @converts("GridSample")
 def _grid_sample(op: Operator) -> Node:
-    """A weighted sum of lookups, each of a pixel's channels, which generated kernels then fuse."""
+    """The rarer kinds are a weighted sum of lookups, which generated kernels then fuse."""
     x, grid = op[0], op[1]
     ops.require("float" in x.dtype, f"it cannot interpolate {x.dtype}")
     misfit = f"the grid {grid.shape} does not fit the images {x.shape}"
     ops.require(x.rank == grid.rank > 2 and grid.shape[-1] == x.rank - 2, misfit)
     ops.require_equal((x.shape[0], grid.shape[0]), misfit)
+    if sampled := _bilinear(op):
+        return sampled
     wide = "float64" if x.dtype == "float64" else "float32"
     images, channels, *extents = x.shape
     points = dims.product(grid.shape[1:-1])

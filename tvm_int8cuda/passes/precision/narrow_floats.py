@@ -5,7 +5,7 @@ from dataclasses import replace
 from ...graph import ops
 from ...graph.ir import Graph, Node
 from ...graph.kernels import KernelCall, base
-from ...problems import Attention, Norm, Problem, Product, Program, QuantizeRows
+from ...problems import Attention, Norm, Problem, Product, Program, QuantizeRows, SampleGrid
 from ...problems.kinds.quantize import FlatProblem
 from ...strategy.selection import Strategy
 from .tolerances import surely_fits_half
@@ -42,7 +42,7 @@ def _narrowed(problem: Problem, slot: str) -> Problem | None:
         return replace(problem, terms=tuple(terms))
     if isinstance(problem, Program):
         return _narrowed_program(problem, slot)
-    if isinstance(problem, FlatProblem | QuantizeRows) and slot == "x":
+    if isinstance(problem, FlatProblem | QuantizeRows | SampleGrid) and slot == "x":
         return replace(problem, dtype="float16")
     return None
 

@@ -14,6 +14,7 @@ from ...graph.indexing import CHOICES
 from ...graph.ir import Graph, Node
 from ...graph.magnitude import Magnitude, Tolerance
 from ...problems.base import BYTES
+from ...support import dims
 from .forms import MOVES, NORMS, PRODUCTS, curve, depth, is_average, normalized, scale_source
 from .magnitudes import deviation, magnitude, reciprocal, terms, weights
 from .stems import keeps_offsets
@@ -131,6 +132,13 @@ def _demands(node: Node, out: Tolerance) -> Demands:
         yield given[0], Tolerance(_CEILINGS["floor"], _UNSEEN)
     elif node.dtype == "bool" or op in CHOICES:
         yield from ((x, _ANY_SIZE) for x in given)
+    elif op in ("sample_grid", "roi_align"):  # their second operand becomes places among pixels
+        extents = (node.attrs.get(name, 1) for name in ("height", "width"))
+        yield given[0], out
+        yield (
+            given[1],
+            _before(Tolerance(_CEILINGS["floor"], _UNSEEN), max(map(dims.largest, extents))),
+        )
     elif op in ("foreign", "power", "mod"):
         yield from ((x, _EXACT) for x in given)
     else:

@@ -13,6 +13,7 @@ from ..network import Network, is_constant
 from ..original import Original
 from ..running import Runner
 from ..samples.layout import Sample, without_padding
+from .choices import choices_of, taking_choices, with_choices
 
 MIN_COSINE = 0.98
 # Made-up inputs may barely move an output that real ones move a lot. So it is taken to vary by this
@@ -94,8 +95,15 @@ class Evaluator:
         self.samples, self.caveats = samples, list[str]()
         self._least_spread = MADE_UP_SPREAD if is_made_up else 0
         self._classifiers = {y.name for y in net.graph.outputs if _scores_classes(y)}
+        self._feeds = samples
         try:
-            outputs = list(map(original.session(), samples))
+            if choices_of(net):
+                self._feeds, outputs = with_choices(net, samples)
+                self.caveats.append(
+                    "it was measured with the float model's choices of rows or boxes"
+                )
+            else:
+                outputs = list(map(original.session(), samples))
         except Int8CudaError:  # it lacks many operators in half precision
             outputs = list(map(Runner(net), samples))
             self.caveats.append("onnxruntime cannot run the float file, so its fp32 copy stood in")
@@ -138,5 +146,5 @@ class Evaluator:
         }
 
     def measure(self, net: Network, places: Sequence[int]) -> Agreements:
-        run = Runner(net)
-        return self.compare({i: run(self.samples[i]) for i in places})
+        run = Runner(taking_choices(net))
+        return self.compare({i: run(self._feeds[i]) for i in places})

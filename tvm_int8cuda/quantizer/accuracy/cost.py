@@ -20,6 +20,7 @@ from ..running import Runner
 from ..samples.layout import Layout, Sample, taken, without_padding
 from ..samples.made_up import drawn
 from . import Agreements, Evaluator
+from .choices import choices_of
 
 _LAYERS = ("MatMul", "Gemm", "Conv", "ConvTranspose")
 _MOST_ROWS = 8  # of a batch, when layers are compared, as all their results are held at once
@@ -103,7 +104,12 @@ class FloatModel:
             few = layout.sample(taken(few, batch.inputs, range(_MOST_ROWS)))
         layout.release()
         evaluator = Evaluator(self._original, self._net, samples, is_made_up)
-        outputs = evaluator.compare({i: run(dict(each)) for i, each in enumerate(samples)})
+        choices = {each.name for each in choices_of(self._net)}
+        int8 = read_as_fp32(self._int8) if choices else None
+        if int8 and choices == {each.name for each in choices_of(int8)}:
+            outputs = evaluator.measure(int8, range(len(samples)))
+        else:
+            outputs = evaluator.compare({i: run(dict(each)) for i, each in enumerate(samples)})
         caveats = [
             *evaluator.caveats,
             *dict.fromkeys(x.caveat for x in outputs.values() if x.caveat),
