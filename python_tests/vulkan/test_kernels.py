@@ -15,7 +15,7 @@ from tvm_int8cuda.backends.tir import Dp4a
 from tvm_int8cuda.backends.tir.configs import Dot4
 from tvm_int8cuda.backends.tir.shader import shader
 from tvm_int8cuda.codegen.relax.schedules import plain
-from tvm_int8cuda.problems import Conv2d, Epilogue, Gemm, Window
+from tvm_int8cuda.problems import Conv2d, Epilogue, Gemm, GroupedConv2d, Window
 from tvm_int8cuda.problems.agreement import disagreement
 from tvm_int8cuda.support import dims
 from tvm_int8cuda.support.gpu import VULKAN
@@ -84,6 +84,8 @@ def test_every_config_is_exact(config):
     [
         *(Gemm(19, 21, 32, epilogue=each) for each in EPILOGUES if not each.range),
         Conv2d(1, 5, 6, 4, 7, PADDED, a_dtype="uint8", epilogue=EVERYTHING),
+        GroupedConv2d(1, 5, 6, 24, 15, PADDED, groups=3, epilogue=Epilogue(a_params=True)),
+        Gemm(19, 21, 256, epilogue=Epilogue("float32", group_scales=True)),
     ],
     ids=str,
 )

@@ -34,7 +34,8 @@ class VulkanSession:
         with self._lock:  # the machine has one stack
             result = self._main(*tensors)
             results = [result] if len(self.signature.outputs) == 1 else result
-            return {n: x.numpy() for n, x in zip(self.signature.outputs, results, strict=True)}
+            outputs = {n: x.numpy() for n, x in zip(self.signature.outputs, results, strict=True)}
+        return self.signature.trimmed(outputs)
 
     def call_into(self, inputs: dict[str, Any], buffers: dict[str, Any]) -> dict[str, Any]:
         return self.call(inputs)

@@ -4,9 +4,9 @@ import functools
 import itertools
 import threading
 from abc import abstractmethod
-from typing import Any
+from typing import Any, ClassVar
 
-from ...problems import Conv2d, Gemm, Product
+from ...problems import Conv2d, Gemm, GroupedConv2d, Problem, Product
 from ...support.dims import largest
 from ...support.gpu import Gpu
 from ...support.tvm_version import is_relay_generation
@@ -33,7 +33,7 @@ def _estimate(problem: Product, tile: tuple[int, int, int], gpu: Gpu) -> float:
 
 
 class TirBackend(Backend[Gemm, C]):
-    takes = (Product,)
+    takes: ClassVar[tuple[type[Problem], ...]] = (Product,)
 
     def refusal(self, problem: Product, gpu: Gpu) -> str | None:
         if reason := plain_int8_refusal(problem):
@@ -42,7 +42,7 @@ class TirBackend(Backend[Gemm, C]):
             return reason
         if problem.epilogue.range:
             return "its schedule gathers no range"
-        if problem.epilogue.group_scales or problem.epilogue.out_scales:
+        if problem.epilogue.out_scales or (problem.epilogue.group_scales and not gpu.is_vulkan):
             return "its schedule has no scales for groups of columns"
         if problem.epilogue.ragged:
             return "its schedule needs the number of rows at compile time"
@@ -150,12 +150,15 @@ class TensorCore(TirBackend[Wmma]):
 
 class Dp4a(TirBackend[Dot4]):
     name = "dp4a"
+    takes = (Product, GroupedConv2d)
     config_kinds = (Dot4,)
 
     def _shape_refusal(self, problem: Product, gpu: Gpu) -> str | None:
-        if gpu.is_vulkan and type(problem) in (Gemm, Conv2d):
-            return None
-        return super()._shape_refusal(problem, gpu)
+        if not gpu.is_vulkan or type(problem) not in (Gemm, Conv2d, GroupedConv2d):
+            return super()._shape_refusal(problem, gpu)
+        if isinstance(problem, GroupedConv2d) and problem.epilogue.b_zero:
+            return "the weights of groups cannot have zero points"
+        return None
 
     def configs(self, problem: Gemm, gpu: Gpu, typical: Gemm) -> list[Dot4]:
         if gpu.is_vulkan:

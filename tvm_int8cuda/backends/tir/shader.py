@@ -12,7 +12,8 @@ from tvm import tirx
 from tvm.script.ir_builder import IRBuilder
 from tvm.tirx.script import builder as T  # noqa: N812
 
-from ...problems import Conv2d, Product
+from ...problems import Conv2d, GroupedConv2d, Product
+from ...problems.rows import GROUP
 from ...support import dims
 from ...support.dims import Dim, Symbol
 from ..base import alignment
@@ -39,6 +40,9 @@ class _Writer:
     ) -> None:
         self.problem, self.config, self.tensors, self.sizes = problem, config, tensors, sizes
         self.batch, self.m, self.n, self.k = map(self.size, problem.extents)
+        self.groups = problem.groups if isinstance(problem, GroupedConv2d) else 1
+        if self.groups > 1:  # each is an entry of the batch, with its own filters
+            self.batch, self.n = self.size(self.groups), self.n // self.groups
         self.dtypes = {"a": problem.a_dtype, "b": problem.b_dtype}
 
     def size(self, dim: Dim) -> Any:
@@ -51,14 +55,19 @@ class _Writer:
         byte = value.astype(self.dtypes[name])
         return byte if lanes == 1 else tirx.Broadcast(byte, lanes)
 
-    def _from_matrix(self, name: str, entry: Any, row: Any, at: Any, lanes: int) -> Any:
-        batch, rows = self.problem.batches[name == "b"], self.n if name == "b" else self.m
-        return self._read(name, ((entry if batch != 1 else 0) * rows + row) * self.k + at, lanes)
+    def _entry_of(self, name: str) -> Any:
+        is_shared = self.problem.batches[name == "b"] == self.groups == 1
+        return 0 if is_shared else self.entry
+
+    def _from_matrix(self, name: str, row: Any, at: Any, lanes: int) -> Any:
+        first = self._entry_of(name) * (self.n if name == "b" else self.m)
+        return self._read(name, (first + row) * self.k + at, lanes)
 
     def _from_image(self, conv: Conv2d, row: Any, at: Any, lanes: int) -> Any:
         window, height, width = conv.window, self.size(conv.height), self.size(conv.width)
         out_height, out_width = map(self.size, window.output(conv.height, conv.width))
-        line, tap = tirx.truncdiv(row, out_width), at // conv.channels
+        channels = conv.channels // self.groups
+        line, tap = tirx.truncdiv(row, out_width), at // channels
         places = tirx.truncmod(line, out_height), tirx.truncmod(row, out_width)
         taps = tap // window.size[1], tap % window.size[1]
         y, x = (
@@ -66,7 +75,8 @@ class _Writer:
             for i in range(2)
         )
         pixel = (tirx.truncdiv(line, out_height) * height + y) * width + x
-        found = self._read("a", pixel * conv.channels + at % conv.channels, lanes)
+        channel = self._entry_of("a") * channels + at % channels
+        found = self._read("a", pixel * conv.channels + channel, lanes)
         if not any(window.padding):
             return found
         if conv.epilogue.a_params:
@@ -76,7 +86,7 @@ class _Writer:
         is_inside = tirx.all(y >= 0, y < height, x >= 0, x < width)
         return tirx.if_then_else(is_inside, found, self._filled("a", padding, lanes))
 
-    def _word(self, name: str, entry: Any, row: Any, at: Any) -> Any:
+    def _word(self, name: str, row: Any, at: Any) -> Any:
         """Zeros past the end of a row. Rows past the last repeat it, and give nothing that is stored."""
         problem, depth = self.problem, self.problem.extents[3]
         conv = problem if isinstance(problem, Conv2d) and name == "a" else None
@@ -86,13 +96,13 @@ class _Writer:
             if conv and not conv.is_pointwise:
                 found = self._from_image(conv, row, at, lanes)
             else:
-                found = self._from_matrix(name, entry, row, at, lanes)
+                found = self._from_matrix(name, row, at, lanes)
             if dims.divide(depth, self.config.tile_k) is not None:
                 return found
             zeros = self._filled(name, tirx.const(0, "int32"), lanes)
             return tirx.if_then_else(at < self.k, found, zeros)
 
-        if alignment(conv.channels if conv else depth) >= WORD:
+        if alignment(conv.channels // self.groups if conv else depth) >= WORD:
             return read(at, WORD)
         return tirx.Shuffle([read(at + i, 1) for i in range(WORD)], list(range(WORD)))
 
@@ -106,7 +116,7 @@ class _Writer:
     def _fetch(self, stage: Any) -> None:
         for name, i, row, word in self._shares():
             at = stage * self.config.tile_k + word * WORD
-            found = self._word(name, self.entry, self.corner[name] + row, at)
+            found = self._word(name, self.corner[name] + row, at)
             T.buffer_store(self.fetched[name], found, [i])
 
     def _share(self) -> None:
@@ -126,14 +136,35 @@ class _Writer:
                 total = tirx.call_pure_extern("int32", "__dp4a", *pair, self.sums[i])
                 T.buffer_store(self.sums, total, [i])
 
-    def _store(self) -> None:
+    def _places(self) -> Iterator[tuple[int, Any, Any]]:
+        """The number, the row and the column of each of a thread's sums."""
         c = self.config
         for i, (down, across) in enumerate(product(range(c.repeats), repeat=2)):
             row = self.corner["a"] + down * c.threads + self.y
-            column = self.corner["b"] + across * c.threads + self.x
-            place = self.entry, row, column
+            yield i, row, self.corner["b"] + across * c.threads + self.x
+
+    def _zeros(self, dtype: str) -> Any:
+        made = T.alloc_buffer((self.config.repeats**2,), dtype, scope="local")
+        for i in range(self.config.repeats**2):
+            T.buffer_store(made, tirx.const(0, dtype), [i])
+        return made
+
+    def _scale_group(self, totals: Any, stage: Any) -> None:
+        """After the last stage of a group of columns, moves the sums into float totals."""
+        stages = GROUP // self.config.tile_k
+        with T.If(stage % stages == stages - 1), T.Then():
+            for i, row, _ in self._places():
+                at = self._entry_of("a"), tirx.min(row, self.m - 1), stage // stages
+                scaled = self.sums[i].astype("float32") * self.tensors["a_scales"][at]
+                T.buffer_store(totals, totals[i] + scaled, [i])
+                T.buffer_store(self.sums, 0, [i])
+
+    def _store(self, totals: Any) -> None:
+        entry, first = (0, self.entry * self.n) if self.groups > 1 else (self.entry, 0)
+        for i, row, column in self._places():
             with T.If(tirx.all(row < self.m, column < self.n)), T.Then():
-                value = finish(self.problem, self.tensors, self.sums[i], *place, self.k)
+                place = entry, row, first + column
+                value = finish(self.problem, self.tensors, totals[i], *place, self.k)
                 T.buffer_store(self.tensors["out"], value, list(place))
 
     def write(self) -> None:
@@ -157,9 +188,8 @@ class _Writer:
                     (c.repeats * c.tile_k // WORD // c.threads, "local"),
                 )
             )
-            self.sums = T.alloc_buffer((c.repeats**2,), "int32", scope="local")
-            for i in range(c.repeats**2):
-                T.buffer_store(self.sums, 0, [i])
+            self.sums, has_scales = self._zeros("int32"), self.problem.epilogue.group_scales
+            totals = self._zeros("float32") if has_scales else self.sums
             self._fetch(0)
             with T.serial(stages) as stage:
                 self._share()
@@ -168,8 +198,10 @@ class _Writer:
                 with T.If(stage + 1 < stages), T.Then():
                     self._fetch(stage + 1)
                 self._multiply()
+                if has_scales:
+                    self._scale_group(totals, stage)
                 T.evaluate(T.tvm_storage_sync("shared"))
-            self._store()
+            self._store(totals)
 
 
 def _size(dim: Dim, sizes: Mapping[Symbol, Any]) -> Any:
