@@ -1,8 +1,8 @@
 """Times one of the zoo's detectors, with its last steps, beside PyTorch in fp16.
 
-python -m scripts.benchmark_detectors yolo-nms|rtdetr MODEL.so [--after FILE]
+python -m scripts.benchmark_detectors yolo-nms|rtdetr MODEL.so [--batch 8] [--after FILE]
 
-MODEL.so is the zoo's model, quantized and compiled for one batch size. PyTorch runs under
+MODEL.so is the zoo's model, quantized and compiled for that batch size. PyTorch runs under
 torch.compile and a CUDA graph. YOLO's suppression cannot be in that graph, and is torchvision's.
 """
 
@@ -46,14 +46,18 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("name", choices=("yolo-nms", "rtdetr"))
     parser.add_argument("model", type=Path)
+    parser.add_argument("--batch", type=int, default=8)
     parser.add_argument("--after", type=Path, help="prepare, then wait until this file exists")
     args = parser.parse_args()
-    model = tvm_int8cuda.load(args.model)
-    batch = model.inputs["pixel_values"].limits[0]
+    batch = args.batch
     images = torch.from_numpy(catalogue.sample(args.name, batch)["pixel_values"]).cuda()
-    calls = {"ours": lambda: model(pixel_values=images), **peer_calls(args.name, images)}
+    calls = peer_calls(args.name, images)
     for call in [*calls.values()] * 3:
         call()
+    while args.after and not args.model.exists():  # it may be compiled meanwhile
+        time.sleep(0.1)
+    model = tvm_int8cuda.load(args.model)
+    calls = {"ours": lambda: model(pixel_values=images), **calls}
     print(f"{args.name}:{batch} gives {tuple(calls['ours']()['output'].shape)}", flush=True)
     while args.after and not args.after.exists():
         time.sleep(0.1)
