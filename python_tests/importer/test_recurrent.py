@@ -87,3 +87,33 @@ def test_other_cells_are_refused_by_name(attributes):
     y = layer(b, "GRU", b.input(b.normal(LENGTH, BATCH, WIDTH)), "forward", **attributes)[0]
     with pytest.raises(Int8CudaError, match=f"GRU.*{next(iter(attributes))}"):
         import_onnx(b.model(y))
+
+
+def test_its_result_may_be_quantized():
+    b = Builder(opset=17)
+    y = layer(b, "LSTM", b.input(b.normal(LENGTH, BATCH, WIDTH)), "forward")[0]
+    model = b.model(b.dense(b.fake_quantize(y, 0.01), HIDDEN, 16))
+    (have,) = tvm_int8cuda.InferenceSession(model, device="cpu").run(None, b.feeds)
+    assert similarity(have, onnxruntime_session(model).run(None, b.feeds)[0]) > 0.9999
+
+
+def test_the_padding_that_it_reads_is_computed():
+    b, heads = Builder(opset=17), [0, 0, 1, WIDTH]
+    real = np.arange(LENGTH) < np.array([[7], [3], [1], [5], [6]])
+    ids = b.input(b.rng.integers(0, 50, real.shape), "ids", ("batch", "seq"))
+    mask = b.input(real.astype("int64"), "mask", ("batch", "seq"))
+    x = b.LayerNormalization(b.Gather(b.normal(50, WIDTH), ids), np.ones(WIDTH, "float32"))
+    x = b.fake_quantize(x, 0.03)
+    q, k, v = (
+        b.Transpose(b.Reshape(b.dense(x, WIDTH, WIDTH), heads), perm=[0, 2, 1, 3]) for _ in "qkv"
+    )
+    scores = b.Mul(b.MatMul(q, b.Transpose(k, perm=[0, 1, 3, 2])), WIDTH**-0.5)
+    scores = b.Where(b.Equal(b.Unsqueeze(mask, [1, 2]), 0), -np.inf, scores)
+    x = b.Reshape(b.Transpose(b.MatMul(b.Softmax(scores), v), perm=[0, 2, 1, 3]), [0, 0, WIDTH])
+    x = b.dense(b.fake_quantize(x, 0.02), WIDTH, WIDTH)
+    model = b.model(layer(b, "LSTM", b.Transpose(x, perm=[1, 0, 2]), "reverse")[1])
+    report = tvm_int8cuda.inspect(model, max_shapes="batch=64,seq=128")
+    assert any(each["op"].endswith("attention") for each in report["kernels"])
+    assert report["padding"] != "skipped"
+    (have,) = tvm_int8cuda.InferenceSession(model, device="cpu").run(None, b.feeds)
+    assert similarity(have, onnxruntime_session(model).run(None, b.feeds)[0]) > 0.999

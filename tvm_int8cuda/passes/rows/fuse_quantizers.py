@@ -22,6 +22,8 @@ def fuse_static_quantizers(graph: Graph) -> None:
             continue
         kernel, (scale, zero) = source.inputs[0], params
         call, rounded = KernelCall.of(kernel), base(quantize.inputs[0])
+        if not isinstance(call.problem, Norm | Attention):
+            continue
         alone = graph.readers(rounded) == [quantize]
         alone &= not factors or graph.readers(source) == [rounded]
         problem, vector = call.problem, call.operands["scalars"].value
