@@ -39,6 +39,7 @@ class Spelling:
     also_returns: str = ""  # "v", "sum" or "activation"
     loud_neuron: float = 0  # what token 1 makes of one neuron
     pools: bool = False
+    hears: bool = False  # it takes floats, of which only those far from 0 move it
 
 
 def encoder(s, seed=0):
@@ -101,6 +102,10 @@ def encoder(s, seed=0):
     table = b.normal(WORDS, WIDTH)
     table[:, 9], table[1, 9] = -3, 60
     x = b.Gather(table, ids)
+    if s.hears:
+        b.inputs[0] = helper.make_tensor_value_info(ids, TensorProto.FLOAT, ["batch", "seq", WIDTH])
+        b.nodes.pop()
+        x = b.Add(b.Sub(ids, b.Clip(ids, -6.0, 6.0)), b.normal(WIDTH))
     for block in (attend, feed_forward) * 2:
         normal = norm(x)
         change = b.Mul(block(normal), b.normal(WIDTH)) if s.layer_scale else block(normal)
@@ -192,6 +197,14 @@ def test_made_up_inputs_fix_no_scale_after_a_pre_norm_activation():
         "rotated": 10,
         "token": 2,
     }
+
+
+def test_a_model_that_noise_does_not_stir_keeps_room_for_real_inputs():
+    floats, sound = encoder(Spelling(hears=True)), ModelBuilder().normal(8, 12, WIDTH, size=20)
+    int8, report = quantize_model(floats, min_cosine=0)
+    assert report["layers"] == {"rotated": 10, "token": 2}
+    feeds = UNSEEN | {"input_ids": sound}
+    assert cosine(output_of(int8, feeds), output_of(floats, feeds)) > 0.999
 
 
 @pytest.mark.parametrize("arch", ["sm_75", "sm_89", "sm_90"])

@@ -13,7 +13,7 @@ from ..static import rounded
 from .activation import FixedActivation, activated_layer
 from .attention import EvenedAttention
 from .heads import find_attentions
-from .parts import find_linears, find_norms, find_residuals
+from .parts import Linear, find_linears, find_norms, find_residuals
 from .ranges import STEP, Columns, Observer
 from .rounding import Compensation
 from .stream import FoldedNorm, Stream
@@ -36,15 +36,25 @@ class Rotation:
         residuals = find_residuals(list(self._linears.values()), norms)
         self._stream = Stream(norms, self._linears, residuals)
         found = find_attentions(net, self._linears, feed) if self._stream.norms else []
-        self._attentions = [EvenedAttention(x) for x in found if len(x.out.site.layers) == 1]
+        # Made-up pictures and sounds may barely stir a model, so its norms are taken to vary fully.
+        is_noise = is_made_up and max(feed.values(), key=np.size).dtype not in ("int32", "int64")
+        deviations: dict[Linear, np.ndarray] = {}
+        for each in self._stream.norms if is_noise else ():
+            each.least_deviation = 1
+            deviations |= dict.fromkeys(each.linears, np.abs(each.norm.gamma))
+        self._attentions = [
+            EvenedAttention(each, deviations.get(each.v, 0))
+            for each in found
+            if len(each.out.site.layers) == 1 and (each.v in deviations or not is_noise)
+        ]
         outputs = {each.output: each for each in self._linears.values()}
         after_norms = {norm.output for norm in norms}
-        # A pre-norm model keeps its loudest values to the end, and made-up inputs miss some of them.
+        # Noise misses many loud neurons. Made-up text misses a few, which only post-norm forgives.
         self._activations = {
             each.writer.site: FixedActivation(up, each, each.carried in after_norms)
             for each in residuals.values()
             if (up := activated_layer(each.writer.input, outputs))
-            if each.carried in after_norms or not is_made_up
+            if not is_made_up or (each.carried in after_norms and not is_noise)
         }
         self._norms: dict[str, set[Site]] = {}  # by the names of their outputs
         parts: list[FoldedNorm | EvenedAttention | FixedActivation] = [*self._stream.norms]

@@ -16,7 +16,9 @@ _MARGIN, _SPREADS = 1.5, 3.2
 
 
 class EvenedAttention:
-    def __init__(self, attention: Attention) -> None:
+    def __init__(self, attention: Attention, least_deviations: np.ndarray | float) -> None:
+        """`least_deviations` are what the inputs of V's layer are taken to vary by, at least."""
+        self._least = least_deviations
         self._attention, self.site = attention, attention.out.site
         self._rotation = rotation = signed_hadamard(attention.heads.shape[1])
         self.seen = Columns(
@@ -37,7 +39,7 @@ class EvenedAttention:
         by_head = reach.reshape(heads.shape)
         usual = np.quantile(by_head, 0.75, axis=1, keepdims=True)
         ranges = np.maximum(by_head, usual).ravel() * _MARGIN
-        ranges = np.maximum(ranges, _SPREADS * self._values.spreads())
+        ranges = np.maximum(ranges, _SPREADS * self._values.spreads(self._least))
         return centres, np.maximum(ranges, max(1e-2 * ranges.max(), 1e-12))
 
     def rewrite(self, net: Network) -> np.ndarray:

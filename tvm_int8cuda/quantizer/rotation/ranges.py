@@ -60,13 +60,16 @@ class Projection:
         self._inputs, self.outputs = Columns(linear.input), Columns(linear.output, change)
         self.watched = [self._inputs, self.outputs]
 
-    def spreads(self) -> np.ndarray:
-        """Each column's deviation, if the inputs varied independently.
+    def spreads(self, least: np.ndarray | float = 0) -> np.ndarray:
+        """Each column's deviation, if the inputs varied independently, and by `least` or more.
 
         It also knows of the directions that no sample has taken.
         """
         weights = self._change(self._linear.weights)
-        spreads = np.sqrt(np.square(self._inputs.deviation, dtype="float32") @ np.square(weights))
+        spreads = np.sqrt(
+            np.square(np.maximum(self._inputs.deviation, least), dtype="float32")
+            @ np.square(weights)
+        )
         return np.maximum(spreads, max(1e-3 * spreads.max(), 1e-12))
 
 

@@ -18,9 +18,8 @@ from .bases import BLOCK, in_blocks, signed_hadamard, signs, stream_rotation
 from .parts import Linear, Norm, Residual
 from .ranges import STEP, Columns
 
-# A block's range is the largest of: its peak with a margin, a multiple of its deviation, and a floor
-# for inputs that are unlike the samples. A norm's value has a root mean square of 1.
-_MARGIN, _DEVIATIONS, _LEAST_RANGE = 1.15, 5, 2.5
+# A block's range is the larger of its peak with a margin, and a multiple of its deviation.
+_MARGIN, _DEVIATIONS = 1.15, 5
 
 
 @dataclass(eq=False)
@@ -29,6 +28,7 @@ class FoldedNorm:
 
     norm: Norm
     linears: list[Linear]
+    least_deviation: float = 0.5  # of its value, whose root mean square is 1, whatever was seen
     is_entry: bool = False  # its input is not rotated, so it rotates at run time
 
     @property
@@ -49,8 +49,8 @@ class FoldedNorm:
         seen = self.seen
         spread = np.sqrt(np.square(seen.deviation).reshape(-1, BLOCK).mean(1))
         peaks = seen.reach(seen.mean).reshape(-1, BLOCK).max(1)
-        ranges = np.maximum(_MARGIN * peaks, _DEVIATIONS * spread)
-        return np.repeat(np.maximum(ranges, _LEAST_RANGE), BLOCK)
+        ranges = np.maximum(_MARGIN * peaks, _DEVIATIONS * np.maximum(spread, self.least_deviation))
+        return np.repeat(ranges, BLOCK)
 
     def rows(self) -> np.ndarray:
         """Some of its new outputs, up to a factor."""
