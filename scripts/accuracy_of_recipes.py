@@ -73,7 +73,7 @@ def as_samples(path: Path, tokenizer: Path | None, pairs: bool, folder: Path) ->
 
 
 def detections(got: list[list[np.ndarray]], expected: list[list[np.ndarray]]) -> str:
-    """DETR's. One is kept if the other model finds its class, with a box that overlaps by 0.8."""
+    """DETR's. One is kept if the other model finds its class, with a box that overlaps by half."""
 
     def found(logits: np.ndarray, boxes: np.ndarray, least: float) -> list[tuple[int, np.ndarray]]:
         chances = softmax(logits, -1)[:, :-1]
@@ -87,12 +87,13 @@ def detections(got: list[list[np.ndarray]], expected: list[list[np.ndarray]]) ->
         return both / ((a[2:] - a[:2]).prod() + (b[2:] - b[:2]).prod() - both)
 
     def kept(first: list[list[np.ndarray]], second: list[list[np.ndarray]]) -> str:
-        marks = [
-            any(label == other and overlap(box, near) > 0.8 for other, near in found(*theirs, 0.5))
+        overlaps = [
+            max((overlap(box, near) for k, near in found(*theirs, 0.5) if k == label), default=0)
             for mine, theirs in zip(*(zip(*x, strict=True) for x in (first, second)), strict=True)
             for label, box in found(*mine, 0.9)
         ]
-        return f"{sum(marks)} of {len(marks)}"
+        count = sum(each > 0.5 for each in overlaps)
+        return f"{count} of {len(overlaps)} (least overlap {min(overlaps, default=1):.2f})"
 
     logits, boxes = map(compare, got, expected)
     return (

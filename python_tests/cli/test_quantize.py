@@ -138,6 +138,13 @@ def test_against_the_wrong_file(options, phrase, run):
     assert phrase in run(f"{VERIFY} {options}", status=1)
 
 
+def test_a_name_means_the_same_values_in_a_rotated_file(run):
+    onnx.save(transformer(2, loudness=5), "text.onnx")
+    assert "rotated" in run("quantize text.onnx -o out.onnx")
+    layers = run(f"{VERIFY} --against text.onnx").partition("lose most\n")[2].splitlines()
+    assert float(layers[0].split()[0]) > 0.99
+
+
 def _detector(rounded):
     """Boxes in pixels and scores from 0 to 1, in one output."""
     b = Builder()

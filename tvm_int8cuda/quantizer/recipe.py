@@ -19,7 +19,7 @@ from .statistics import Statistics, gather
 Precision = Literal["rotated", "static", "token", "float"]
 SCALES = ("token", "static")  # what users can ask for
 WORDS: dict[str, str] = {
-    "rotated": "rotated, with fixed scales",
+    "rotated": "with fixed scales (rotated)",
     "token": "with a scale for each token",
     "static": "with static scales",
     "float": "in float",
@@ -55,6 +55,9 @@ class Builder:
         deque(feeds, 0)
         if rotation and rotation.observe.has_seen_all:
             self._rotation, self._changed = rotation, rotation.rewrite()
+            # Even where a bias restores the float model's values, the product before it differs.
+            products = (y for site in self._sites if not site.is_image for y in site.layers)
+            self._changed |= {y for y in products if not self._net.values[y].is_graph_output()}
         self._changed |= smooth(self._net, list(filter(self.has_seen, others)), self._statistics)
 
     def is_rotated(self, site: Site) -> bool:

@@ -121,7 +121,9 @@ class FloatModel:
         int8, inputs = read_as_fp32(self._int8), dict(sample)
         layers = {name: node for node, name in _shared_results(self._net, int8)}
         exact = Runner(self._net, layers)(inputs)
-        results = {name: _as_stored(int8.values[name]) for name in layers}
+        theirs = Runner(int8, layers)(inputs)
+        alike = (name for name in layers if theirs[name].shape == exact[name].shape)
+        results = {name: _as_stored(int8.values[name]) for name in alike}
         for name, result in results.items():
             cut = int8.replace(result)
             cut.type, cut.shape = ir.TensorType(ir.DataType.from_numpy(exact[name].dtype)), None
