@@ -266,13 +266,10 @@ def test_a_wrong_exclusion(pattern, phrase):
 
 def test_it_says_what_compile_will_refuse():
     b = Builder()
-    x = dense(b, b.input(b.normal(5, 1, 32)))
-    model = declared(
-        b, b.RNN(x, b.normal(1, 8, 32, size=0.1), b.normal(1, 8, 8, size=0.1), hidden_size=8)
-    )
-    with pytest.warns(UserWarning, match=r"(?s)compile will refuse.*RNN"):
-        report = quantize_model(model)[1]
-    assert list(report["left_in_float"]) == ["RNN_1"]
+    x = dense(b, b.input(b.normal(1, 32, 32)))
+    with pytest.warns(UserWarning, match=r"(?s)compile will refuse.*Det"):
+        report = quantize_model(declared(b, b.Mul(x, b.Sign(b.Abs(b.Det(x))))), min_cosine=0)[1]
+    assert "Det" in report["caveats"][-1]
 
 
 @pytest.mark.parametrize(
