@@ -75,7 +75,8 @@ def as_samples(path: Path, tokenizer: Path | None, pairs: bool, folder: Path) ->
 def detections(got: list[list[np.ndarray]], expected: list[list[np.ndarray]]) -> str:
     """DETR's. One is kept if the other model finds its class, with a box that overlaps by half."""
 
-    def found(logits: np.ndarray, boxes: np.ndarray, least: float) -> list[tuple[int, np.ndarray]]:
+    def found(outputs: tuple[np.ndarray, ...], least: float) -> list[tuple[int, np.ndarray]]:
+        logits, boxes = outputs
         chances = softmax(logits, -1)[:, :-1]
         corners = np.hstack([boxes[:, :2] - boxes[:, 2:] / 2, boxes[:, :2] + boxes[:, 2:] / 2])
         return [
@@ -88,9 +89,9 @@ def detections(got: list[list[np.ndarray]], expected: list[list[np.ndarray]]) ->
 
     def kept(first: list[list[np.ndarray]], second: list[list[np.ndarray]]) -> str:
         overlaps = [
-            max((overlap(box, near) for k, near in found(*theirs, 0.5) if k == label), default=0)
+            max((overlap(box, near) for k, near in found(theirs, 0.5) if k == label), default=0)
             for mine, theirs in zip(*(zip(*x, strict=True) for x in (first, second)), strict=True)
-            for label, box in found(*mine, 0.9)
+            for label, box in found(mine, 0.9)
         ]
         count = sum(each > 0.5 for each in overlaps)
         return f"{count} of {len(overlaps)} (least overlap {min(overlaps, default=1):.2f})"

@@ -35,7 +35,7 @@ class _Resident:
     _open: ClassVar = weakref.WeakValueDictionary[int, "_Resident"]()
 
     def __init__(self, tensor: ir.TensorProtocol) -> None:
-        self.tensor, self.array = tensor, np.require(tensor.numpy(), requirements="CA")
+        self.tensor, self.array = tensor, np.require(tensor.numpy(), requirements=["C", "A"])
 
     @classmethod
     def of(cls, tensor: ir.TensorProtocol) -> "_Resident":
