@@ -257,6 +257,7 @@ def _recurrences():
         None, Recurrence("lstm", 5, 3, 390, (True,))
     )  # more weights than shared memory holds
     yield case(None, Recurrence("lstm", 5, 5, 300, both, **flags), 75)
+    yield case(None, Recurrence("lstm", 9, 6, 256, both), kept=32)
     yield case(None, Recurrence("gru", 9, 9, 100, both, **flags), cluster=4)
     yield case(None, Recurrence("gru_reset_first", 9, 5, 65, both, **flags))
     yield case(None, Recurrence("gru_reset_first", 4, 1, 3, (False,)))

@@ -1,6 +1,7 @@
 // All time steps of an LSTM, a GRU or a plain RNN, in fp32: see problems/kinds/recurrence.py.
 // A cluster takes four sequences in one direction. Each of its blocks keeps the weights of some
-// hidden units in shared memory, and after each time step hands their state to the others.
+// hidden units, and after each time step hands their state to the others. The weights' first rows
+// are in registers, the next in shared memory, and any others are read through the cache.
 #pragma once
 #include <cooperative_groups.h>
 
@@ -27,6 +28,9 @@ struct RecurrenceShared {
   float4 states[3][C::kHidden];                    // of the four sequences
   float4 sums[C::kSlices][kSequences][C::kUnits];  // of the four gates
   // C::kHeldRows x C::kUnits weights follow.
+  static constexpr int kKeptRows = C::kKept * C::kSlices;
+  using Kept = float4[C::kKept ? C::kKept : 1];
+  static_assert(!C::kKept || C::kSlices * C::kUnits <= C::kThreads, "a thread has one slice");
 
   __device__ float4* weights() { return reinterpret_cast<float4*>(this + 1); }
 
@@ -51,7 +55,7 @@ struct RecurrenceShared {
   }
 
   // Leaves in `sums` the product of a state with this block's `units` columns of the weights.
-  __device__ void multiply(int state, const float4* all_weights, int units) {
+  __device__ void multiply(int state, const Kept& kept, const float4* all_weights, int units) {
     for (int item = threadIdx.x; item < C::kSlices * C::kUnits; item += C::kThreads) {
       const int slice = item / C::kUnits, unit = item % C::kUnits;
       if (unit >= units) continue;
@@ -65,12 +69,15 @@ struct RecurrenceShared {
           total[s].z += h[s] * w.z, total[s].w += h[s] * w.w;
         }
       };
+#pragma unroll
+      for (int i = 0; i < C::kKept; ++i) add(i * C::kSlices + slice, kept[i]);
 #pragma unroll 8
-      for (int k = C::kHeldRows + slice; k < C::kHidden; k += C::kSlices)
+      for (int k = kKeptRows + C::kHeldRows + slice; k < C::kHidden; k += C::kSlices)
         add(k, all_weights[k * C::kHidden + unit]);
-#pragma unroll 8
-      for (int k = slice; k < C::kHeldRows; k += C::kSlices)
-        add(k, weights()[k * C::kUnits + unit]);
+#pragma unroll 16
+      for (int first = 0; first < C::kHeldRows; first += C::kSlices)
+        if (const int k = first + slice; C::kHeldRows % C::kSlices == 0 || k < C::kHeldRows)
+          add(kKeptRows + k, weights()[k * C::kUnits + unit]);
 #pragma unroll
       for (int s = 0; s < kSequences; ++s) sums[slice][s][unit] = total[s];
     }
@@ -98,7 +105,8 @@ struct Neuron {
 };
 
 template <class C>
-__global__ __launch_bounds__(C::kThreads) void recurrence_kernel(const RecurrenceOperands p) {
+__global__ __launch_bounds__(C::kThreads,
+                             C::kOccupancy) void recurrence_kernel(const RecurrenceOperands p) {
   using Shared = RecurrenceShared<C>;
   extern __shared__ float4 recurrence_memory[];
   Shared& shared = *reinterpret_cast<Shared*>(recurrence_memory);
@@ -122,7 +130,13 @@ __global__ __launch_bounds__(C::kThreads) void recurrence_kernel(const Recurrenc
 
   for (int i = threadIdx.x; i < C::kHeldRows * C::kUnits; i += C::kThreads)
     if (i % C::kUnits < units)
-      shared.weights()[i] = weights[i / C::kUnits * kHidden + i % C::kUnits];
+      shared.weights()[i] = weights[(Shared::kKeptRows + i / C::kUnits) * kHidden + i % C::kUnits];
+  typename Shared::Kept kept = {};
+  if (const int slice = threadIdx.x / C::kUnits, unit = threadIdx.x % C::kUnits;
+      slice < C::kSlices && unit < units) {
+#pragma unroll
+    for (int i = 0; i < C::kKept; ++i) kept[i] = weights[(i * C::kSlices + slice) * kHidden + unit];
+  }
   Shared::sync_cluster();  // no block may write to one that has not started
   Neuron neurons[kNeurons] = {};
 #pragma unroll
@@ -154,7 +168,7 @@ __global__ __launch_bounds__(C::kThreads) void recurrence_kernel(const Recurrenc
       for (int g = 0; g < C::kGates; ++g)
         if (n.live) n.x[g] = p.gates[(token_at(n, n.time) * C::kGates + g) * kHidden + n.unit];
     }
-    shared.multiply(done % 2, weights, units);
+    shared.multiply(done % 2, kept, weights, units);
     if constexpr (C::kCell == kGruResetFirst) {
 #pragma unroll
       for (Neuron& n : neurons) {
@@ -164,7 +178,7 @@ __global__ __launch_bounds__(C::kThreads) void recurrence_kernel(const Recurrenc
         shared.share(Shared::kAfterReset, n.unit, n.sequence, logistic(n.x[1] + s.y) * n.h);
       }
       Shared::sync_cluster();
-      shared.multiply(Shared::kAfterReset, weights, units);
+      shared.multiply(Shared::kAfterReset, kept, weights, units);
     }
 #pragma unroll
     for (Neuron& n : neurons) {
@@ -183,9 +197,11 @@ __global__ __launch_bounds__(C::kThreads) void recurrence_kernel(const Recurrenc
         n.h = C::kCell == kTanh ? tanhf(total) : total < 0 ? 0 : total;
       }
       shared.share(1 - done % 2, n.unit, n.sequence, n.h);
-      p.out[token_at(n, n.time) * kHidden + n.unit] = n.h;
     }
     Shared::sync_cluster();
+#pragma unroll
+    for (const Neuron& n : neurons)  // before the barrier, it would wait for these stores
+      if (n.live) p.out[token_at(n, n.time) * kHidden + n.unit] = n.h;
   }
 
 #pragma unroll

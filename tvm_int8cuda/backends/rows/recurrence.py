@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from ...problems import Recurrence
 from ...problems.kinds.recurrence import GATES
+from ...support import dims
 from ...support.gpu import Gpu
 from ..base import Backend, Config, Kernel, ceil_div
 from ..source import config_struct
@@ -18,6 +19,7 @@ class Recurrent(Config):
     kind = "recurrence"
 
     cluster: int  # blocks that share the hidden units of four sequences
+    kept: int  # rows of the weights in each thread's registers, at most
 
 
 @dataclass(frozen=True)
@@ -25,11 +27,14 @@ class _Layout:
     hidden: int
     units: int  # of each block
     slices: int  # of a unit's sum, each for one thread
+    kept: int
 
     @staticmethod
     def of(problem: Recurrence, config: Recurrent) -> "_Layout":
         units = ceil_div(problem.hidden, config.cluster)
-        return _Layout(problem.hidden, units, min(max(THREADS // units, 1), 8))
+        slices = min(max(THREADS // units, 1), 8)
+        kept = min(config.kept, problem.hidden // slices) if units <= THREADS else 0
+        return _Layout(problem.hidden, units, slices, kept)
 
     @property
     def state_bytes(self) -> int:
@@ -38,7 +43,8 @@ class _Layout:
 
     def held_rows(self, gpu: Gpu) -> int:
         """Of the weights, in shared memory. The rest are read through the cache at each step."""
-        return min((gpu.shared_bytes - self.state_bytes) // (_FLOAT4 * self.units), self.hidden)
+        room = (gpu.shared_bytes - self.state_bytes) // (_FLOAT4 * self.units)
+        return min(room, self.hidden - self.kept * self.slices)
 
 
 class FusedRecurrence(Backend[Recurrence, Recurrent]):
@@ -55,13 +61,22 @@ class FusedRecurrence(Backend[Recurrence, Recurrent]):
 
     def configs(self, problem: Recurrence, gpu: Gpu, typical: Recurrence) -> list[Recurrent]:
         # A cluster's barrier costs more than a small state's whole product.
-        sizes = (1,) if gpu.arch < 90 or problem.hidden <= 64 else (8, 4, 1)
-        every = map(Recurrent, sizes)
+        if gpu.arch < 90 or problem.hidden <= 64:
+            every = [Recurrent(1, 32), Recurrent(1, 14)]
+        else:
+            # Large clusters are quicker only while each block has an SM to itself.
+            clusters = ceil_div(dims.largest(typical.batch), 4) * len(problem.reverse)
+            is_crowded = 8 * clusters > 0.8 * gpu.sm_count and problem.hidden <= 256
+            every = [Recurrent(8, 14), Recurrent(4, 32)][:: -1 if is_crowded else 1]
+            every += [Recurrent(8, 32), Recurrent(1, 32)]
         return [c for c in every if _Layout.of(problem, c).state_bytes <= gpu.shared_bytes]
 
     def kernel(self, problem: Recurrence, config: Recurrent, gpu: Gpu) -> Kernel:
         layout = _Layout.of(problem, config)
         held = layout.held_rows(gpu)
+        shared_bytes = layout.state_bytes + _FLOAT4 * held * layout.units
+        # Clusters leave some SMs unused. With two blocks on an SM, one wave still holds them all.
+        is_small = layout.kept <= 14 and layout.units <= 64 and 2 * shared_bytes < gpu.shared_bytes
         values = {
             "Cell": list(GATES).index(problem.cell),
             "Gates": GATES[problem.cell],
@@ -73,11 +88,13 @@ class FusedRecurrence(Backend[Recurrence, Recurrent]):
             "Units": layout.units,
             "Slices": layout.slices,
             "HeldRows": held,
+            "Kept": layout.kept,
+            "Occupancy": 1 + is_small,
         }
         return Kernel(
             problem,
             "rows/recurrence.cuh",
             "recurrence<Config, kSharedBytes>",
             config_struct({}, values),
-            shared_bytes=layout.state_bytes + _FLOAT4 * held * layout.units,
+            shared_bytes=shared_bytes,
         )
