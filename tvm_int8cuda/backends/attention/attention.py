@@ -28,6 +28,11 @@ def _reads_matrices(problem: Attention) -> bool:
     return bool(problem.bias or (problem.mask and problem.mask[2] != 1))
 
 
+def _grid_bytes(problem: Attention, warps: int) -> int:
+    """As in grid_terms.cuh."""
+    return 16 + warps * 64 * (ceil_div(sum(problem.grid) - 8, 16) * 16 + 8) if problem.grid else 0
+
+
 def _key_metadata_bytes(problem: Attention, keys: int) -> int:
     return 4 * keys * (1 + bool(problem.band) + problem.needs_places) + 32
 
@@ -48,7 +53,9 @@ class MmaTiling(Config):
         warps = self.row_warps * self.key_warps
         chunk = self.keys * self.key_warps
         metadata = _key_metadata_bytes(problem, chunk) * (1 if self.one_chunk else 2)
-        return 2 * chunk * pitch + metadata + partials + 136 * warps + 16
+        return (
+            2 * chunk * pitch + metadata + partials + 136 * warps + 16 + _grid_bytes(problem, warps)
+        )
 
 
 @dataclass(frozen=True)
@@ -95,7 +102,8 @@ class TmaTiling(Config):
 
     def shared_bytes(self, problem: Attention) -> int:
         stage = self.keys * (4 * problem.head_size + 4) + 20
-        return self.stages * stage + self.warpgroups * (128 * problem.head_size + 48) + 16
+        own = self.warpgroups * (128 * problem.head_size + 48)
+        return self.stages * stage + own + 16 + _grid_bytes(problem, 4 * self.warpgroups)
 
 
 AnyConfig = MmaTiling | WgmmaTiling | WgmmaFp16Tiling | TmaTiling
@@ -106,6 +114,9 @@ def _tma_configs(problem: Attention, gpu: Gpu) -> list[TmaTiling]:
         return []
     if problem.band or _reads_matrices(problem):
         return []
+    if problem.grid:  # its terms take the place of some stages
+        every = (TmaTiling(128, 3, stages) for stages in (6, 5, 4, 3))
+        return [c for c in every if c.shared_bytes(problem) <= gpu.shared_bytes][:1]
     if problem.head_size == 32:
         return [TmaTiling(128, 3, 8), TmaTiling(96, 4, 12)]
     return [TmaTiling(128, 3, 6), TmaTiling(64, 4, 11)]
@@ -113,6 +124,8 @@ def _tma_configs(problem: Attention, gpu: Gpu) -> list[TmaTiling]:
 
 def _wgmma_fp16_configs(problem: Attention, gpu: Gpu, typical: Attention) -> list[WgmmaFp16Tiling]:
     if not gpu.has_wgmma or problem.probability_dtype in BYTES or problem.head_size % 32:
+        return []
+    if problem.grid:
         return []
     queries, length = dims.largest(typical.queries), dims.largest(typical.keys)
     chunks = [(32 * ceil_div(length, 32), True)] if length <= 128 else []
@@ -164,6 +177,8 @@ class FusedAttention(Backend[Attention, AnyConfig]):
             return "Q, K or V does not start at a multiple of 8 columns"
         if problem.ragged and problem.queries != problem.keys:
             return "a ragged batch needs as many queries as keys"
+        if problem.grid and (problem.dtype in BYTES or not self.configs(problem, gpu, problem)):
+            return "a grid's terms need fp16, and room in shared memory"
         return None
 
     def configs(self, problem: Attention, gpu: Gpu, typical: Attention) -> list[AnyConfig]:
@@ -207,6 +222,7 @@ class FusedAttention(Backend[Attention, AnyConfig]):
         registers += problem.head_size // 8 if problem.dtype == "float16" else 0
         registers += 6 * problem.zero_points + 3 * (problem.roundings + problem.rounds_masked)
         registers += 8 * (bool(problem.band) + bool(problem.bias) + problem.ragged)
+        registers += 16 * bool(problem.grid)
         # Each of an SM's four register files holds 512 for every lane.
         by_registers = 4 * min(512 // registers, 8) // (key_warps * row_warps)
         shared = MmaTiling(keys, key_warps, row_warps, 1, one_chunk).shared_bytes(problem)
@@ -278,6 +294,7 @@ class FusedAttention(Backend[Attention, AnyConfig]):
             "RoundsMasked": problem.rounds_masked,
             "OutZero": problem.out_zero,
             "Range": problem.range,
+            **dict(zip(("GridHeight", "GridWidth"), problem.grid or (0, 0), strict=True)),
         }
         if not isinstance(config, TmaTiling):
             values["Occupancy"] = config.occupancy

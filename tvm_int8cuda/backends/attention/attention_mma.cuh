@@ -7,6 +7,7 @@
 // Either way no score reaches memory.
 #pragma once
 #include "attention_rows.cuh"
+#include "grid_terms.cuh"
 
 namespace int8cuda {
 
@@ -31,6 +32,8 @@ struct MmaAttention : AttentionRows<C> {
     float2 statistics[C::kRowWarps][C::kKeyWarps][16];
     float2 ranges[kThreads / 32];
   };
+
+  using Grid = WithGridTerms<C, Shared>;
 
   Shared& shared;
   const int row_warp = threadIdx.x / 32 / C::kKeyWarps, key_warp = threadIdx.x / 32 % C::kKeyWarps;
@@ -110,6 +113,8 @@ struct MmaAttention : AttentionRows<C> {
         Rows::finish_scores(s[j + t], sums[t], metadata, at, first_key + at);
       }
     }
+    if constexpr (Grid::kExist)
+      Grid::of_warp(shared).template add_to<8 * kTiles>(s, 1, first_key + first);
   }
 
   // The factor that turns exp(score - maximum) into a probability, over its quantization scale.
@@ -222,6 +227,7 @@ struct MmaAttention : AttentionRows<C> {
       alignas(16) Outputs out = {};
       float maximum[2] = {-FLT_MAX, -FLT_MAX}, total[2] = {}, factor[2];
       Rows::begin_rows(row);
+      if constexpr (Grid::kExist) Grid::of_warp(shared).find(q, p.distances, row);
       score(s, q, shared.k, shared.metadata[0], 0);
       if (block + kRows < end) Rows::load_queries(q, head, row + kRows);
       online_softmax<true>(s, maximum, total, factor);
@@ -272,6 +278,7 @@ struct MmaAttention : AttentionRows<C> {
     Queries q;
     Rows::load_queries(q, head, row);
     Rows::begin_rows(row);
+    if constexpr (Grid::kExist) Grid::of_warp(shared).find(q, p.distances, row);
     alignas(16) Outputs out = {};
     float maximum[2], total[2], factor[2];
     KeyRange keys = Rows::template band_of<kChunk>(head, first, kRows);
@@ -347,7 +354,8 @@ __global__ __launch_bounds__(MmaAttention<C>::kThreads, C::kOccupancy) void atte
 template <class C, int kSharedBytes>
 Status attention_mma(const Arguments& arguments, void*, Stream stream) {
   using K = MmaAttention<C>;
-  using L = Launch<attention_mma_kernel<C>, K::kThreads, sizeof(typename K::Shared), kSharedBytes>;
+  using L =
+      Launch<attention_mma_kernel<C>, K::kThreads, K::Grid::bytes(K::kThreads / 32), kSharedBytes>;
   const AttentionOperands p(arguments, sizeof(typename C::T));
   if (C::kOneChunk && p.keys > K::kChunk) return kTooManyKeys;
   int resident;

@@ -16,6 +16,7 @@ struct AttentionOperands {
   const uint8_t *q, *k, *v;
   const float *mask, *outside, *bias, *scalars;
   const int *starts, *places;
+  const void* distances;
   void* out;
   float2* range;
   int batch, heads, queries, keys;
@@ -35,6 +36,7 @@ struct AttentionOperands {
         scalars((float*)a.scalars),
         starts((int*)a.starts),
         places((int*)a.places),
+        distances(a.distances),
         out(a.out),
         range((float2*)a.range),
         batch(a.batch),

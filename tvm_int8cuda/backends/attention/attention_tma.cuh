@@ -11,6 +11,7 @@
 
 #include "../gemm/tensor_maps.cuh"
 #include "attention_rows.cuh"
+#include "grid_terms.cuh"
 #include "ring.cuh"
 #include "wgmma_fp16.cuh"
 
@@ -54,6 +55,8 @@ struct TmaAttention : AttentionRows<C> {
     float2 ranges[kConsumers / 32];
     int unmasked[C::kStages];  // the first keys, whose mask is 0
   };
+
+  using Grid = WithGridTerms<C, Shared>;
 
   Shared& shared;
   const Items& items;
@@ -143,8 +146,10 @@ struct TmaAttention : AttentionRows<C> {
   // Leaves exp(score - shift) in `s`.
   template <int kTiles>
   __device__ void exponentiate(float (&s)[kTiles][4], Outputs& out, float (&shift)[2],
-                               float (&total)[2], int stage) const {
+                               float (&total)[2], int first_key, int stage) const {
     float scale = Rows::score_scale;
+    if constexpr (Grid::kExist)
+      Grid::of_warp(shared).template add_to<kKeys>(s, scale, first_key), scale = 1;
     if (shared.unmasked[stage] < 8 * kTiles)
       scale_and_mask(s, scale, shared.mask[stage]), scale = 1;
     float top[2];
@@ -192,7 +197,7 @@ struct TmaAttention : AttentionRows<C> {
     cute::warpgroup_wait<0>();
     fence_operands(q), fence_sums(s);
 
-    exponentiate(s, out, shift, total, stage);
+    exponentiate(s, out, shift, total, Rows::keys(head) - left, stage);
     uint32_t weights[kUsed / 16][4];
 #pragma unroll
     for (int i = 0; i < kUsed / 16; ++i) Rows::pack_weights(weights[i], s, 2 * i, {1.0f, 1.0f});
@@ -232,6 +237,8 @@ struct TmaAttention : AttentionRows<C> {
       for (; mine < fragments; mine += C::kWarpgroups, phase ^= 1) {
         Queries q;
         read_queries(q, phase);
+        if constexpr (Grid::kExist)
+          Grid::of_warp(shared).find(q, p.distances, first + 64 * mine + warp % 4 * 16);
         Outputs out = {};
         float shift[2] = {-FLT_MAX, -FLT_MAX}, total[2] = {};
         at = start;
@@ -313,7 +320,8 @@ Status map_sequences(CUtensorMap* map, const uint8_t* data, cuuint64_t heads, cu
 template <class C, int kSharedBytes>
 Status attention_tma(const Arguments& arguments, void*, Stream stream) {
   using K = TmaAttention<C>;
-  using L = Launch<attention_tma_kernel<C>, K::kThreads, sizeof(typename K::Shared), kSharedBytes>;
+  using L = Launch<attention_tma_kernel<C>, K::kThreads, K::Grid::bytes(K::kConsumers / 32),
+                   kSharedBytes>;
   const AttentionOperands p(arguments, 2);
   int resident;
   INT8CUDA_TRY(L::prepare(&resident));

@@ -1,6 +1,6 @@
 """Turns two products around a softmax into one attention kernel."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from ..canonical.find_integer_products import describe
 from ..canonical.simplify import simplify
 from ..match import FLOAT_TYPES, is_same_matrix, is_zero, scaled, static_params
 from ..precision.tolerances import fits_half
+from .grid_terms import find_grid_terms
 from .masks import sort_masks
 from .operands import OperandReader, Part, by_token, head_count, without_gain
 from .pad_heads import padded_heads, padded_size, read_padded_heads
@@ -223,13 +224,18 @@ def _fuse(
         rounds_masked=scores.masked_rounding is not None,
         **masks.fields,
     )
+    added = masks.operands
+    if dtype == "float16" and (terms := find_grid_terms(scores.masks, qkv[0], keys, reader)):
+        on_grid = replace(problem, mask=None, bias=None, band=None, grid=terms.grid)
+        if (table := terms.table(gains[0])) and strategy.takes(on_grid):
+            problem, added = on_grid, {"distances": table}
     if not strategy.takes(problem):
         raise UnfusableError(strategy.why_not(problem))
     rest = [*(zeros if any(zeros) else ()), *scores.rounding_scalars]
     score_scale, out_scale = scores.scale * gains[0] * gains[1], weighing.out_scale * gains[2]
     scalars = AttentionScalars(score_scale, weighing.gain, out_scale, out_zero=0, rest=rest)
     given = {name: part.source for name, part in zip("qkv", parts, strict=True)}
-    given |= {"scalars": ops.const(floats(scalars)), **masks.operands}
+    given |= {"scalars": ops.const(floats(scalars)), **added}
     unquantized = scores.unquantized + (second.op == "matmul" and second is not weighing.result)
     int8_ops = [first.op, second.op].count("int_matmul") + unquantized
     stored = KernelCall(problem, given, int8_ops, softmax.name).outputs()["out"]

@@ -49,7 +49,7 @@ def join_projections(graph: Graph, strategy: Strategy) -> None:
         return
     for kernel in graph.find("kernel"):
         call = KernelCall.of(kernel)
-        if not isinstance(attention := call.problem, Attention):
+        if not isinstance(attention := call.problem, Attention) or attention.grid:
             continue
         if not (projection := _projection(graph, kernel, attention)):
             continue

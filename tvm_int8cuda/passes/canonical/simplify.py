@@ -13,6 +13,7 @@ from ...graph.ir import VIEWS, Graph, Node
 from ...graph.kernels import base
 from ...graph.pattern import Op, matches, rule
 from ...problems.elementwise import ELEMENTWISE, REDUCTIONS
+from ..attention.strided_reads import Strides, strides_through
 from ..match import ROW_MAJOR_INDEX, peel_views, shrink, static_params
 from . import channels_last
 
@@ -28,6 +29,15 @@ def join_views(node: Node) -> Node | None:
     if node.op == "transpose" and x.op == "transpose":
         return ops.transpose(x, node.attrs["axes"])
     return None
+
+
+@rule(Op("transpose", Op("reshape", Op("transpose", "x", named="turned"), named="split")))
+def _turn_back(node: Node, x: Node, turned: Node, split: Node) -> Node | None:
+    """Two transposes may cancel across a reshape, as when attention's tokens become an image."""
+    if x.size == 0 or x.size != node.size:
+        return None
+    stays = strides_through(x, (turned, split, node)) == Strides.of(node.shape)
+    return ops.reshape(x, node.shape) if stays else None
 
 
 def _sink_broadcast(node: Node) -> Node | None:
@@ -153,6 +163,7 @@ def simplify(graph: Graph) -> None:
     graph.rewrite(
         ops.fold,
         join_views,
+        _turn_back,
         _identity,
         _sink_broadcast,
         _requantize_alike,

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from ...graph import ops
 from ...graph.ir import Graph, Node
-from ...graph.kernels import KernelCall, base
+from ...graph.kernels import KernelCall, base, substitute
 from ...problems import Attention, Norm, Problem, Product, Program, QuantizeRows, SampleGrid
 from ...problems.kinds.quantize import FlatProblem
 from ...strategy.selection import Strategy
@@ -51,6 +51,14 @@ def _is_cast_to_half(node: Node) -> bool:
     return node.op == "cast" and node.dtype == "float16"
 
 
+def _only_rounds(program: Program, source: Node) -> bool:
+    """Whether all that it does is to store `source` in fp16."""
+    (load, *steps), (result, *more) = program.lines, program.results
+    is_whole = load.op == "load" and load.at == result.at and load.guard is None and not more
+    is_cast = all(line.op == "round_to_half" for line in steps) and result.dtype == "float16"
+    return is_whole and is_cast and result.size == source.size
+
+
 def _changes(graph: Graph, tensor: Node) -> dict[Node, Problem] | None:
     """Each kernel that touches the tensor, with its new problem; None if one of them cannot."""
     touches = [(tensor.inputs[0], tensor.attrs["name"])] if tensor.op == "output" else []
@@ -90,3 +98,6 @@ def narrow_floats(graph: Graph, strategy: Strategy) -> None:
             views += [user for user in graph.users(view) if user.op == "reshape"]
         for cast in filter(_is_cast_to_half, graph.readers(tensor)):
             graph.replace(cast, cast.inputs[0])
+        for kernel in generated:
+            if kernel is not tensor.inputs[0] and _only_rounds(kernel.attrs["problem"], tensor):
+                substitute(graph, graph.users(kernel)[0], tensor)

@@ -8,6 +8,7 @@ import numpy as np
 from ...support import dims
 from ...support.dims import Dim
 from ..base import BYTES, RANGE, Arrays, Problem, Spec, enabled, middle, range_of, rungs, store
+from ..grid_terms import Grid, grid_terms, table_shape
 from ..rows import with_unwritten_rows
 
 # Unquantized probabilities are scaled by this, which keeps small ones normal in fp16.
@@ -51,7 +52,7 @@ class Attention(Problem):
     op = "attention"
     slots = (
         *("q", "k", "v", "mask", "outside", "bias", "starts", "places"),
-        *("scalars", "out", "range"),
+        *("scalars", "out", "range", "distances"),
     )
 
     batch: Dim
@@ -77,6 +78,7 @@ class Attention(Problem):
     band: tuple[int, int] | None = None
     bias: tuple[Dim, Dim] | None = None  # its batch, which repeats, and its heads
     ragged: bool = False
+    grid: Grid | None = None  # then grid_terms(q, distances) is added to the scores too
 
     @property
     def head_counts(self) -> tuple[int, int, int]:
@@ -100,6 +102,8 @@ class Attention(Problem):
                 specs["outside"] = specs["mask"]
         if self.bias:
             specs["bias"] = Spec((*self.bias, self.queries, self.keys), "float32")
+        if self.grid:
+            specs["distances"] = Spec(table_shape(self.grid, self.head_size), "float16")
         if self.ragged:
             specs["starts"] = Spec((self.batch + 1,), "int32")
         if self.needs_places:
@@ -129,7 +133,7 @@ class Attention(Problem):
         }
 
     def packed(self, rows: Dim) -> tuple["Attention", tuple[str, ...]] | None:
-        fits = self.batch * self.queries == self.batch * self.keys == rows
+        fits = self.batch * self.queries == self.batch * self.keys == rows and not self.grid
         return (replace(self, ragged=True), ("q", "k", "v")) if fits else None
 
     def typical_sizes(self) -> tuple[Dim, list[tuple[int, "Attention"]]]:
@@ -219,6 +223,8 @@ class Attention(Problem):
         for _ in range(self.roundings):
             scores = rounded(scores)
         scores = scores * score_scale + added
+        if self.grid:
+            scores += grid_terms(q, operands["distances"], self.grid)
         if self.rounds_masked:
             scores = rounded(scores) * next(rest)
         with np.errstate(invalid="ignore", over="ignore"):
@@ -236,6 +242,8 @@ class Attention(Problem):
             hidden = rng.random(drawn["mask"].shape) < 0.2
             hidden[1:2] = True  # one batch entry is fully masked
             drawn["mask"][hidden] = -np.inf if self.empty_rows_zero else np.finfo("float32").min
+        if self.grid:
+            drawn["distances"] *= np.float16(self.head_size**-0.5)
         if self.band:
             drawn["outside"][...] = drawn["mask"].min()
         if self.ragged:
@@ -262,6 +270,7 @@ class Attention(Problem):
         flags += enabled(zero_points=self.zero_points) + ["rounded"] * self.roundings
         flags += enabled(masked=self.mask) + ([_band_name(*self.band)] if self.band else [])
         flags += enabled(biased=self.bias, rounded=self.rounds_masked)
+        flags += ["grid({},{})".format(*self.grid)] if self.grid else []
         if self.dtype not in BYTES and self.probability_dtype in BYTES:
             flags.append(f"{self.probability_dtype}_probabilities")
         return " ".join([" x ".join(map(str, extents)), self.dtype, *flags, ">", out])
