@@ -41,8 +41,9 @@ def test_a_detector_is_quantized_whole_and_verifies(ending, on_gpu, tmp_path):
     cells = b.Transpose(b.Reshape(maps, [0, 16, -1]), perm=[0, 2, 1])
     model = b.model(name := ending(b, cells, b.Gather(cells, 5, axis=2)))
     model.graph.output[0].CopyFrom(helper.make_tensor_value_info(name, TensorProto.FLOAT, None))
-    int8, report = quantize_model(model, [{"image": b.normal(1, 16, 16, 16)} for _ in range(12)])
+    int8, report = quantize_model(model, {"image": b.normal(12, 16, 16, 16)})
     assert report["layers"] == {"static": 2}
+    assert report["calibrated_on"] == 9
     assert 0.99 < report["cosine"] < 1
     plan = make_plan(int8, devices()[0].gpu if on_gpu else Gpu(90), Options({"batch": 1}))
     assert [each for each in verify(int8, plan, b.feeds, on_gpu) if not each.agrees] == []

@@ -7,6 +7,7 @@ from operator import itemgetter
 import onnx
 
 from ..graph import ops
+from ..graph.counts import Counts
 from ..graph.ir import Graph, Node, Origin
 from ..support.errors import Int8CudaError
 from . import (  # noqa: F401 - they fill CONVERTERS
@@ -23,7 +24,6 @@ from . import (  # noqa: F401 - they fill CONVERTERS
 from .caches import refuse_caches
 from .derived import activations, einsum, recurrent, reductions  # noqa: F401 - likewise
 from .indexing import sampling, scatter, selection  # noqa: F401 - likewise
-from .indexing.counts import Counts
 from .indexing.padding import padded_graph
 from .operator import CONVERTERS, TYPES, Operator, array_of, describe, key_of
 from .shapes import Shapes, equated, input_nodes

@@ -8,9 +8,9 @@ import onnx
 from onnx import TensorProto
 
 from ..graph import ops
+from ..graph.counts import Counts
 from ..graph.ir import Node
 from ..support.errors import Int8CudaError
-from .indexing.counts import Counts
 
 TYPES: dict[int, str] = {
     TensorProto.BOOL: "bool", TensorProto.FLOAT16: "float16", TensorProto.FLOAT: "float32",

@@ -9,13 +9,13 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 
 from ...graph import ops
+from ...graph.counts import Counts
 from ...graph.ir import Graph, Node, in_order
 from ...problems.elementwise import ELEMENTWISE, REDUCTIONS, extremes
 from ...support import dims
 from ...support.dims import Dim, Shape
 from ...support.errors import Int8CudaError
 from ...support.names import COUNTS
-from .counts import Counts
 
 MOST_ELEMENTS = 2**30  # in a tensor with room for a bound
 _NOWHERE = 2**31  # past the end of any tensor

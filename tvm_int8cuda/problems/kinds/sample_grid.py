@@ -62,7 +62,7 @@ class SampleGrid(Problem):
     def evaluate(self, operands: Arrays) -> Arrays:
         x, grid = operands["x"], operands["grid"]
         start, height, width = map(dims.largest, (self.start, self.height, self.width))
-        image, group, _ = np.indices(grid.shape[:3], sparse=True)
+        image, group = np.arange(len(x))[:, None, None], np.arange(x.shape[2])[:, None]
         total = np.zeros((*grid.shape[:3], x.shape[3]), "float32")
         with np.errstate(all="ignore"):
             for (row, by_row), (column, by_column) in itertools.product(

@@ -119,7 +119,13 @@ class Layout:
 
     @cached_property
     def run(self) -> Callable[[Arrays], Arrays]:
-        return Runner(self._net)
+        """The rows that suppression keeps follow no axis, so what goes into it stands in for them."""
+        first = next((x for x in self._net.graph if x.op_type == "NonMaxSuppression"), None)
+        if first is None:
+            return Runner(self._net)
+        names = [each.name for each in first.inputs[:2]]
+        run = Runner(self._net, names)
+        return lambda feed: {name: x for name, x in run(feed).items() if name in names}
 
     def release(self) -> None:
         """Frees the session, until it is needed again."""

@@ -1,6 +1,6 @@
 """Sizes that depend on values, such as the number of boxes that suppression keeps.
 
-While a model is read, such a count is a symbol, so converters need know nothing of it. `padding.py`
+While a model is read, such a count is a symbol, so converters need know nothing of it. The importer
 then gives each tensor room for the count's bound, and leaves the count itself on the GPU.
 """
 
@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...graph import ops
-from ...graph.ir import Node
-from ...support import dims
-from ...support.dims import Dim, Polynomial, Quotient, Symbol
+from ..support import dims
+from ..support.dims import Dim, Polynomial, Quotient, Symbol
+from . import ops
+from .ir import Node
 
 _FIRST_INDEX = 1000  # after the inputs' symbols
 
