@@ -38,6 +38,14 @@ def projected(problem, k=256, a_dtype="int8", **epilogue):
     return ProjectedAttention(gemm, problem, may_overflow=e.row_scales or e.a_params)
 
 
+def rotating(problem, **more):
+    a = problem.attention
+    turned = heads(a.head_size, "float32", a.dtype, (a.heads,) * 3, a.batch, a.keys, **more)
+    turned = dataclasses.replace(turned, rotary_size=a.head_size, ragged=a.ragged)
+    gemm = problem.gemm.with_epilogue(out_dtype="float32")
+    return ProjectedAttention(gemm, a, may_overflow=a.dtype == "float16", heads=turned)
+
+
 def heads(size, dtype, out, counts, batch=3, length=37, **more):
     offsets = tuple(size * sum(counts[:i]) for i in range(len(counts)))
     widths = (size * sum(counts),) * len(counts)
@@ -78,6 +86,12 @@ VARIANTS = [
         90,
         {"warpgroups": 2},
     ),
+    (projected(attention(5, 50, 64, "float16", "int8", bias=(1, 4))), 90, {"cluster": 2}),
+    (
+        rotating(projected(attention(90, 41, 32, "int8", band=CAUSAL)), interleaved=True),
+        90,
+        {"teams": 3},
+    ),
     (heads(64, "float16", "int8", (12, 12, 12), rotary_size=64), 90, {}),
     (heads(80, "float32", "float16", (4, 1), norm="rms", rotary_size=40, ragged=True), 80, {}),
     (
@@ -112,6 +126,11 @@ RAGGED = [
         90,
         {"teams": 3},
     ),
+    (
+        rotating(projected(attention(60, 128, 64, "float16", "int8", ragged=True, band=(20, 9)))),
+        90,
+        {"teams": 2},
+    ),
     (projected(attention(7, 128, 32, "int8", ragged=True)), 90, {"cluster": 2}),
 ]
 
@@ -123,7 +142,7 @@ def ragged_operands(problem, rng):
     real[2], real[3], real[-1] = False, True, False
     places = np.flatnonzero(real)
     operands["starts"] = np.cumsum([0, *real.sum(1)]).astype("int32")
-    if problem.needs_places:
+    if "places" in operands:
         operands["places"][:] = 2**31 - 1
         operands["places"][: len(places)] = places
     if "live" in operands:

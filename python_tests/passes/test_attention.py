@@ -1,11 +1,14 @@
 """Masks and terms that depend on positions, which must never be held for every pair of tokens."""
 
+import re
+
 import numpy as np
 import pytest
 from onnx import TensorProto
 
 from python_tests.onnx_builder import Builder
 from python_tests.similarity import similarity
+from tvm_int8cuda.codegen import dispatch
 from tvm_int8cuda.codegen.plan import Options, make_plan
 from tvm_int8cuda.driver.verify import run_onnxruntime
 from tvm_int8cuda.problems.kinds.attention import UNBOUNDED
@@ -66,6 +69,11 @@ def relative(b, scores, q, k, ahead, quantized):
     return b.Add(scores, b.Add(term(q), b.Transpose(term(k), perm=[0, 1, 3, 2])))
 
 
+def bands(plan):
+    every = (getattr(choice.problem, "attention", choice.problem) for choice in plan.choices)
+    return [problem.band for problem in every if problem.op == "attention"]
+
+
 def agreeing_plan(model, feeds, **options):
     plan = make_plan(model, Gpu(90), Options(**options))
     (got,), (want,) = (
@@ -80,7 +88,7 @@ def agreeing_plan(model, feeds, **options):
 @pytest.mark.parametrize(("spell", "band"), [(causal, (UNBOUNDED, 0)), (window, (3, 3))])
 def test_a_band_is_computed_from_indices_so_memory_is_linear_in_length(spell, band, padding):
     plan = agreeing_plan(*layer(spell), max_shapes="batch=8,seq=8192", padding=padding)
-    assert [c.problem.band for c in plan.choices if c.problem.op == "attention"] == [band]
+    assert bands(plan) == [band]
     assert max(dims.largest(node.size) for node in plan.graph.nodes()) <= 8 * 8192 * 3 * WIDTH
 
 
@@ -90,7 +98,7 @@ def test_keys_behind_a_mild_mask_are_skipped_only_if_no_score_can_outweigh_it(ga
         return b.Add(b.Mul(scores, gain), b.Where(b.Greater(ahead, 0), -1e4, 0.0))
 
     plan = make_plan(layer(mild)[0], Gpu(90), Options(max_shapes="batch=8,seq=512"))
-    assert [c.problem.band for c in plan.choices if c.problem.op == "attention"] == [band]
+    assert bands(plan) == [band]
 
 
 @pytest.mark.parametrize("padding", ["keep", "skip"])
@@ -101,3 +109,36 @@ def test_debertas_two_relative_terms_are_one_kernel(quantized, sizes, padding):
     plan = agreeing_plan(model, feeds, **sizes, padding=padding)
     assert {"relative", "attention"} <= {choice.problem.op for choice in plan.choices}
     assert not list(plan.graph.find("matmul", "int_matmul", "softmax", "transpose"))
+
+
+def rotary(b, parts, at):
+    angles = b.Mul(b.Unsqueeze(b.Cast(at, to=TensorProto.FLOAT), [1]), np.tile(b.normal(32), 2))
+
+    def turned(x):
+        low, high = b.Split(x, axis=-1, num_outputs=2, outputs=2)
+        partners = b.Concat(b.Neg(high), low, axis=-1)
+        return b.Add(b.Mul(x, b.Cos(angles)), b.Mul(partners, b.Sin(angles)))
+
+    return map(turned, parts)
+
+
+@pytest.mark.parametrize("padding", ["keep", "skip"])
+def test_rotation_and_a_window_are_inside_the_kernel_that_projects(padding):
+    model, feeds = layer(window, False, rotary)
+    plan = agreeing_plan(model, feeds, max_shapes="batch=4,seq=200", padding=padding)
+    (choice,) = (c for c in plan.choices if c.problem.op == "projected_attention")
+    assert choice.problem.heads.rotary_size == SIZE
+    assert [part.problem.op for part in choice.parts] == ["gemm_heads", "attention"]
+
+
+def test_each_of_the_two_launches_gets_its_own_bias():
+    def added(b, scores, q, k, ahead):
+        distance = b.Cast(b.Abs(ahead), to=TensorProto.FLOAT)
+        return b.Add(scores, b.Mul(distance, np.float32([[[-0.5]], [[-0.25]]])))
+
+    plan = agreeing_plan(*layer(added), max_shapes="batch=4,seq=200")
+    (choice,) = (c for c in plan.choices if c.parts)
+    lists = re.findall(r"tensors\[\] = \{(.*)\};", dispatch.dispatcher(choice))
+    for part, given, name in zip(choice.parts, lists, ("bias", "score_bias"), strict=False):
+        pointer = given.split(", ")[part.problem.slots.index("bias")]
+        assert pointer == f"arguments[{dispatch.operand_slots(choice).index(name)}]"

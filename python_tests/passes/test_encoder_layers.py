@@ -99,7 +99,13 @@ def test_q_k_and_v_of_short_sequences_never_reach_memory(form, options):
 
 @pytest.mark.parametrize(
     ("form", "options"),
-    [({}, {"arch": 89}), ({"size": 48}, {}), ({"zero": 5}, {}), ({}, {"backends": "cublas"})],
+    [
+        ({}, {"arch": 89}),
+        ({"size": 48}, {}),
+        ({"size": 64}, {}),
+        ({"zero": 5}, {}),
+        ({}, {"backends": "cublas"}),
+    ],
 )
 def test_two_launches_remain_where_the_one_kernel_does_not_serve(form, options):
     plan = agreeing_plan(*layer(**form), **FIXED, **options)

@@ -74,14 +74,16 @@ def dispatcher(choice: Choice) -> str:
         [f"  if ({size(elements)} == 0) return nullptr;"] if dims.may_be_zero(elements) else []
     )
 
-    if_large = []
+    if_split = []
     if split := problem.split:
         (first, second), passed = choice.parts, pointers["workspace"]
         pointers["workspace"] = f"static_cast<char*>({passed}) + {choice.passed_bytes}"
-        if_large = [
-            f"  if ({size(split.size)} > {split.up_to}) {{",
+        renamed = {slot: pointers[name] for slot, name in split.renamed.items() if name in pointers}
+        condition = " || ".join(f"{size(x)} > {size(y)}" for x, y in split.when)
+        if_split = [
+            f"  if ({condition}) {{",
             *_launch(first, pointers | {"out": passed}, size),
-            *_launch(second, pointers | dict.fromkeys(split.slots, passed), size),
+            *_launch(second, pointers | renamed | dict.fromkeys(split.slots, passed), size),
             "  return nullptr;",
             "  }",
         ]
@@ -96,7 +98,7 @@ def dispatcher(choice: Choice) -> str:
             for i, s in enumerate(problem.symbols)
         ),
         *if_empty,
-        *if_large,
+        *if_split,
         *_launch(choice, pointers, size),
         "  return nullptr;",
         "}",

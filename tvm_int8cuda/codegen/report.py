@@ -47,7 +47,7 @@ def _entries(call: Call) -> list[Launch]:
     after = [Launch(op="epilogue", backend="cuda", node=node)] if kernel.finishes else []
     if split := problem.split:
         (first,), (second,) = (_entries(replace(call, choice=part)) for part in choice.parts)
-        above = f"where {split.size} is above {split.up_to}"
+        above = "where " + " or ".join(f"{x} > {y}" for x, y in split.when)
         del first["call"]
         first["problem"] += f", only {above}"
         main["config"] += f"; {above}, {second['config']}"

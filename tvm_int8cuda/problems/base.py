@@ -40,16 +40,20 @@ RANGE = Spec((RANGE_SLOTS, 2), "float32")
 
 @dataclass(frozen=True)
 class Split:
-    """Two problems that do the work of one, in calls whose `size` is above `up_to`.
+    """Two problems that do the work of one, in calls where x > y for any (x, y) in `when`.
 
     They take its operands by name. The first one's only output is these `slots` of the second.
     """
 
-    size: Dim
-    up_to: int
+    when: tuple[tuple[Dim, Dim], ...]
     first: Problem
     second: Problem
     slots: tuple[str, ...]
+    renamed: Mapping[str, str]  # slots of the second that the whole has under another name
+
+    @property
+    def is_always(self) -> bool:
+        return any(dims.bounds(x - y)[0] > 0 for x, y in self.when)
 
 
 @dataclass(frozen=True)
@@ -120,7 +124,7 @@ class Problem(ABC):
 
     @property
     def split(self) -> Split | None:
-        """For a problem whose kernels take only some of its sizes."""
+        """For a problem whose kernels suit only some of its sizes."""
         return None
 
     def typical_sizes(self: P) -> tuple[Dim, list[tuple[int, P]]]:

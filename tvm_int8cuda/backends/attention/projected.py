@@ -25,27 +25,21 @@ def _has_offset(problem: ProjectedAttention) -> bool:
 class Teams(Config):
     kind = "projected_attention"
 
-    columns: int  # of each of Q, K and V, for one block
     teams: int  # that take turns on tiles
     warpgroups: int  # in a team
     stages: int
     holds_weights: bool = False  # all of a block's stay in shared memory
     cluster: int = 1  # blocks that share a tile
-    looks_ahead: bool = False
 
     def shared_bytes(self, problem: ProjectedAttention) -> int:
-        weights = (
-            (_k_tiles(problem) if self.holds_weights else self.stages) * 3 * self.columns * _DEPTH
-        )
-        team = MOST_TOKENS * (4 * self.columns + 4) + 56 + 32 * self.warpgroups
-        columns = 3 * self.columns * (12 if _has_offset(problem) else 8)
-        return (
-            weights
-            + self.stages * (MOST_TOKENS // self.cluster * _DEPTH + 16)
-            + self.teams * team
-            + columns
-            + 80
-        )
+        attention, size = problem.attention, problem.attention.head_size
+        weights = (_k_tiles(problem) if self.holds_weights else self.stages) * 3 * size * _DEPTH
+        tokens = self.stages * (MOST_TOKENS // self.cluster * _DEPTH + 16)
+        has_positions = bool(attention.band or attention.bias or problem.heads)
+        keys = MOST_TOKENS * (4 + 4 * bool(attention.band) + has_positions) + 32
+        team = MOST_TOKENS * 4 * size + keys + 24 + 32 * self.warpgroups * attention.range
+        columns = 3 * size * (12 if _has_offset(problem) else 8)
+        return weights + tokens + self.teams * team + columns + 64
 
 
 class FusedProjections(Backend[ProjectedAttention, Teams]):
@@ -63,57 +57,59 @@ class FusedProjections(Backend[ProjectedAttention, Teams]):
             return "heads must be 32 or 64 columns"
         if gemm.is_float or not gemm.constant_b or alignment(gemm.k) < 16:
             return "the weights must be constant bytes, in rows that are multiples of 16"
-        if e.b_zero or e.group_scales or e.out_zero:
-            return "the projection has zero points, or a scale for each group"
+        if e.b_zero or e.group_scales or e.out_zero or e.table:
+            return "the projection has zero points, a table, or a scale for each group"
         if attention.zero_points or attention.roundings or attention.rounds_masked:
             return "the attention has zero points, or rounds its scores"
         if attention.dtype == "uint8" or (attention.dtype in BYTES) != (
             attention.probability_dtype in BYTES
         ):
             return "both products must be of int8, or both of fp16"
-        if attention.band or attention.bias or (attention.mask and attention.mask[1:] != (1, 1)):
-            return "it takes only a mask of the keys"
+        if attention.mask and attention.mask[1:] != (1, 1):
+            return "its mask differs by head or by query"
+        if attention.grid or (attention.bias and attention.bias[0] != 1):
+            return "what it adds to the scores differs by entry of the batch"
+        if heads := problem.heads:
+            if heads.norm or heads.rotary_size != heads.head_size or heads.tables != 1:
+                return "heads must turn whole, with no norm, by one table for the batch"
+            if heads.head_size == 32 and not heads.interleaved:
+                return "no thread holds both halves of a head of 32"
         return None
 
     def configs(
         self, problem: ProjectedAttention, gpu: Gpu, typical: ProjectedAttention
     ) -> list[Teams]:
-        size, attention = problem.attention.head_size, typical.attention
-        fitting = []
-        for teams, cluster in (2 if size == 64 else 3, 1), (1, 2):
+        def fitted(teams: int, warpgroups: int, cluster: int = 1, may_hold: bool = True) -> Teams:
             sized = (
-                Teams(size, teams, 1, stages, held, cluster)
-                for held in (True, False)
+                Teams(teams, warpgroups, stages, holds, cluster)
+                for holds in (may_hold, False)
                 for stages in (6, 5, 4, 3)
             )
-            fitting.append(next(c for c in sized if c.shared_bytes(problem) <= gpu.shared_bytes))
-        persistent, halves = fitting
-        if (
-            attention.range
-            and 2 * dims.largest(problem.attention.batch) * attention.heads > RANGE_SLOTS
-        ):
-            return [persistent]
-        # Halves finish sooner while the GPU holds them all at once.
-        tiles = ceil_div(
-            dims.largest(attention.batch),
-            MOST_TOKENS // min(dims.largest(attention.keys), MOST_TOKENS),
-        )
-        is_small = 2 * tiles * attention.heads * size <= 64 * gpu.sm_count
-        return [halves, persistent] if is_small else [persistent, halves]
+            return next(c for c in sized if c.shared_bytes(problem) <= gpu.shared_bytes)
+
+        attention, batch = typical.attention, dims.largest(problem.attention.batch)
+        turns, halves = fitted(2 if attention.head_size == 64 else 3, 1), fitted(1, 1, cluster=2)
+        together = fitted(1, 2, may_hold=False)
+        if attention.range and 2 * batch * attention.heads > RANGE_SLOTS:
+            return [turns, together]
+        # While the GPU holds all items at once, what counts is how soon one is done.
+        per_tile = max(MOST_TOKENS // dims.largest(attention.keys), 1)
+        items = ceil_div(dims.largest(attention.batch), per_tile) * attention.heads
+        if 2 * items * attention.head_size <= 64 * gpu.sm_count:
+            return [halves, turns, together]
+        return [together, turns, halves] if items <= gpu.sm_count else [turns, together, halves]
 
     def kernel(self, problem: ProjectedAttention, config: Teams, gpu: Gpu) -> Kernel:
         gemm, attention = problem.gemm, problem.attention
         types = {
-            "Atom": wgmma_atom(3 * config.columns, gemm.a_dtype, gemm.b_dtype),
+            "Atom": wgmma_atom(3 * attention.head_size, gemm.a_dtype, gemm.b_dtype),
             "Out": C_TYPES[attention.out_dtype],
         }
         values = {
             "HeadSize": attention.head_size,
-            "Columns": config.columns,
             "Teams": config.teams,
             "Warpgroups": config.warpgroups,
             "Cluster": config.cluster,
-            "LooksAhead": config.looks_ahead,
             "Stages": config.stages,
             "HeldTiles": _k_tiles(problem) if config.holds_weights else 0,
             "Offset": _has_offset(problem),
@@ -122,6 +118,10 @@ class FusedProjections(Backend[ProjectedAttention, Teams]):
             "Bytes": attention.dtype in BYTES,
             "TopWeight": 127 if attention.probability_dtype == "int8" else 255,
             "KeyMask": attention.mask is not None,
+            "Band": attention.band is not None,
+            "ScoreBias": attention.bias is not None,
+            "Rotates": problem.heads is not None,
+            "Interleaved": bool(problem.heads and problem.heads.interleaved),
             "Ragged": attention.ragged,
             "EmptyRowsZero": attention.empty_rows_zero,
             "OutZero": attention.out_zero,

@@ -1,12 +1,12 @@
 // Q, K, V and attention in one kernel, on Hopper, for sequences of up to 128 tokens.
 //
-// A block keeps to 64 columns of heads, and takes one tile of tokens after another. A team of
-// warpgroups multiplies the tile by those columns' weights. Q stays in registers, and K and V go to
-// shared memory. Two teams take turns, so that one's softmax hides behind the other's projection.
-// Where there are few tiles, the two blocks of a cluster take half of one each, and trade K and V.
+// A block keeps to one head, and takes one tile of tokens after another. A team of warpgroups
+// multiplies the tile by that head's weights. Q stays in registers, and K and V go to shared
+// memory. The teams take turns, so that one's softmax hides behind another's projection. Where
+// there are few tiles, the two blocks of a cluster take half of one each, and trade K and V.
 //
-// Attention's own products are always in fp16. Where the model has bytes there, they are whole
-// numbers in fp16, whose sums in fp32 are exact.
+// Attention's own products are always in fp16. Where the model has bytes there, they are multiples
+// of the smallest fp16: converting to that rounds them, and their sums in fp32 are exact.
 #pragma once
 #include <cutlass/arch/barrier.h>
 #include <cutlass/arch/reg_reconfig.h>
@@ -21,23 +21,21 @@
 #include "../include/mma.cuh"
 #include "../include/output.cuh"
 #include "ring.cuh"
-#include "softmax.cuh"
-#include "token_tiles.cuh"
+#include "tile_keys.cuh"
 #include "wgmma_fp16.cuh"
 
 namespace int8cuda {
 
 struct ProjectedOperands {
-  const float *scale, *bias, *a_params, *a_scales, *mask, *scalars;
-  const int *offset, *b_sums, *places;
+  const float *scale, *bias, *a_params, *a_scales, *scalars, *cos, *sin, *head_scalars;
+  const int *offset, *b_sums;
   void* out;
   float2* range;
+  MaskOperands masks;
   Sequences sequences;
   int first_columns[3];  // of Q, K and V
-  int width, k_tiles;
-  bool mask_by_entry;
-  cutlass::FastDivmod by_length, by_groups;
-  int tile_stride;
+  int width, k_tiles, tile_stride;
+  cutlass::FastDivmod by_heads;
   Fault* fault = current_fault();
 };
 
@@ -46,47 +44,47 @@ struct ProjectedAttention {
   using FullBarrier = cutlass::arch::ClusterTransactionBarrier;
   using Barrier = cutlass::arch::ClusterBarrier;
   using Major = cute::SM90::GMMA::Major;
-  static constexpr int kColumns = C::kColumns, kHeads = kColumns / C::kHeadSize, kDepth = 128;
+  static constexpr int kColumns = C::kHeadSize, kDepth = 128;
   static constexpr int kRows = kTileTokens / C::kCluster;         // of a block
   static constexpr int kFragments = kRows / 64 / C::kWarpgroups;  // of a warpgroup
   static constexpr int kTeamThreads = 128 * C::kWarpgroups, kConsumers = kTeamThreads * C::kTeams;
   static constexpr int kThreads = kConsumers + 128;
   static constexpr int kTokenBytes = kRows * kDepth, kWeightBytes = 3 * kColumns * kDepth;
   static constexpr int kRowBytes = 2 * C::kHeadSize;  // of K and V
-  static constexpr int kHeadChunks = C::kHeadSize / 16, kPartChunks = kColumns / 16;
+  static constexpr int kChunks = kColumns / 16;       // of Q, K or V
+  // The weights' map shuffles each 32 columns, so that a thread ends up with 8 neighbours.
+  static constexpr int kRun = 8;
   static constexpr bool kHoldsWeights = C::kHeldTiles > 0;
   // A scale of 0 keeps what lies in the rows after a tile from overflowing.
   static constexpr bool kScalesRows = C::kRowScales || C::kMayOverflow;
   static constexpr int kTeamBarrier = 1, kConsumerBarrier = 1 + C::kTeams;
   static constexpr uint64_t kHint = uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL);
-  // Between 1024 and 2048, fp16 holds just the whole numbers.
-  static constexpr float kWhole = 1536.0f;
+  static constexpr float kUnit = C::kBytes ? 0x1p-24f : 1.0f;
   static_assert(C::kHeadSize == 32 || C::kHeadSize == 64, "a head's row is one swizzle");
   static_assert(C::kCluster == 1 || kConsumers == 128, "half a tile is one fragment");
+  static_assert(!C::kRotates || C::kInterleaved || kColumns == 64, "a thread holds both partners");
   static_assert(C::kStages >= 2, "a stage is released one k-tile late");
 
-  struct alignas(16) Keys {
-    float mask[kTileTokens];  // in quad_order
-    uint32_t boundaries[kTileTokens / 32];
-    TokenTile tile;
+  struct Scalars {
+    float score_scale, probability_gain, out_scale, out_zero;
   };
 
   struct Shared {
     uint8_t a[C::kStages][kTokenBytes];
     uint8_t b[kHoldsWeights ? C::kHeldTiles : C::kStages][kWeightBytes];
-    uint8_t kv[C::kTeams][2][kHeads][kTileTokens * kRowBytes];
-    float scale[3 * kColumns], bias[3 * kColumns];  // in the order of Keys::mask
-    int offset[C::kOffset ? 3 * kColumns : 4];
-    float scalars[4];  // the first in units of log 2
-    Keys keys[C::kTeams];
+    uint8_t kv[C::kTeams][2][kTileTokens * kRowBytes];
+    // By chunk and lane: the scales, the biases, and the bits of the offsets.
+    float columns[2 + C::kOffset][3 * kColumns];
+    TileKeys<C> keys[C::kTeams];
+    Scalars scalars;
     uint64_t full[C::kStages], empty[C::kStages], held, traded;
     uint64_t described[C::kTeams], attended[C::kTeams], turn[C::kTeams];
-    float2 ranges[kConsumers / 32];
+    float2 ranges[C::kRange ? kConsumers / 32 : 1];
   };
 
   using Position = RingPosition<C::kStages>;
   using Sums = uint32_t[kFragments][3 * kColumns / 2];
-  using Queries = uint32_t[kFragments * kColumns / 16][4];
+  using Queries = uint32_t[kFragments * kChunks][4];
   using Scores = float[kTileTokens / 8][4];
   using Weights = uint32_t[kTileTokens / 16][4];
   using Outputs = float[C::kHeadSize / 8][4];
@@ -98,23 +96,24 @@ struct ProjectedAttention {
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
 
   __device__ static int rank() { return blockIdx.x % C::kCluster; }
-  __device__ int first_column() const {
-    return p.by_groups.rem(blockIdx.x / C::kCluster) * kColumns;
+  __device__ int head() const { return p.by_heads.rem(blockIdx.x / C::kCluster); }
+  __device__ int first_column(int part) const { return p.first_columns[part] + head() * kColumns; }
+  // The first of the four that a lane holds of a chunk.
+  __device__ static int column_in_head(int chunk, int lane) {
+    return chunk / 2 * 32 + lane % 4 * kRun + chunk % 2 * 4;
   }
   __device__ int tile_index(int nth) const {
-    return p.by_groups.div(blockIdx.x / C::kCluster) + nth * p.tile_stride;
+    return p.by_heads.div(blockIdx.x / C::kCluster) + nth * p.tile_stride;
   }
   __device__ int team() const { return C::kTeams > 1 ? warp / (4 * C::kWarpgroups) : 0; }
   __device__ int fragment_row(int f) const { return (warp / 4 % C::kWarpgroups + f) * 64; }
   __device__ int warp_row(int f) const { return rank() * kRows + fragment_row(f) + warp % 4 * 16; }
 
-  // The map shuffles each head's columns, so that a thread ends up with neighbouring outputs.
   __device__ void load_weights(const CUtensorMap* map, int k_tile, int slot, uint64_t* full) const {
 #pragma unroll
     for (int part = 0; part < 3; ++part)
       cute::SM90_TMA_LOAD_5D::copy(map, full, kHint, shared.b[slot] + part * kColumns * kDepth,
-                                   k_tile * kDepth, 0, 0, 0,
-                                   (p.first_columns[part] + first_column()) / C::kHeadSize);
+                                   k_tile * kDepth, 0, 0, 0, first_column(part) / (4 * kRun));
   }
 
   __device__ void produce(const CUtensorMap* map_a, const CUtensorMap* map_b) const {
@@ -163,12 +162,6 @@ struct ProjectedAttention {
       load_tokens(stage, stage, 0), FullBarrier::wait(&shared.full[stage], 0);
   }
 
-  __device__ float mask_of(int row) const {
-    if constexpr (!C::kKeyMask) return 0.0f;
-    const int place = C::kRagged ? p.places[row] : row;
-    return mask_in_log2(p.mask[p.mask_by_entry ? place : p.by_length.rem(place)]);
-  }
-
   // A warp of its own gathers each tile's masks, so that no team waits for memory.
   __device__ void describe_tiles() const {
     await_inputs();
@@ -177,40 +170,31 @@ struct ProjectedAttention {
     for (int nth = 0, past_end = 0; past_end < C::kTeams; ++nth) {
       past_end += !walk.advance_to(tile_index(nth));
       if (!C::kRagged && past_end) break;  // the teams can tell that themselves
-      float masks[4];
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const int key = quad_order(4 * lane + i);
-        masks[i] = key < walk.tile.rows ? mask_of(walk.tile.first_row + key) : -INFINITY;
-      }
-      Keys& keys = shared.keys[nth % C::kTeams];
+      const typename TileKeys<C>::Four fetched(p.masks, walk.tile);
       Barrier::wait(&shared.attended[nth % C::kTeams], nth / C::kTeams % 2 ^ 1);
-      Packed<float, 4>::from(masks).store_unwatched(keys.mask, 4 * lane);
-#pragma unroll
-      for (int word = 0; word < kTileTokens / 32; ++word) {
-        const uint32_t bits = walk.boundaries(word);
-        if (lane == 0) keys.boundaries[word] = bits;
-      }
-      if (lane == 0) keys.tile = walk.tile;
+      shared.keys[nth % C::kTeams].set(fetched, walk);
       Barrier::arrive(&shared.described[nth % C::kTeams]);
       if constexpr (C::kCluster > 1) break;  // a cluster takes one tile
     }
   }
 
-  __device__ void gather_columns() const {
+  __device__ void gather_constants() const {
+    if (threadIdx.x == 0)
+      shared.scalars = {p.scalars[0] * (1.44269504f / kUnit / kUnit), p.scalars[1] * kUnit,
+                        p.scalars[2] / kUnit / kUnit, p.scalars[3]};
     const bool is_dynamic = C::kOffset && p.a_params;
     if (is_dynamic) await_inputs();
 #pragma unroll
     for (int i = threadIdx.x; i < 3 * kColumns; i += kConsumers) {
-      const int chunk = i / 16 % kPartChunks;
-      const int column = p.first_columns[i / kColumns] + first_column() +
-                         chunk / kHeadChunks * C::kHeadSize + i / 4 % 4 * (C::kHeadSize / 4) +
-                         chunk % kHeadChunks * 4 + i % 4;
-      shared.scale[i] = p.scale[column] * (is_dynamic ? p.a_params[0] : 1.0f);
-      shared.bias[i] = p.bias[column];
+      const int column =
+          first_column(i / kColumns) + column_in_head(i / 16 % kChunks, i / 4) + i % 4;
+      const float gain = kUnit * (C::kRotates ? p.head_scalars[column / p.width * 4 + 1] : 1.0f);
+      shared.columns[0][i] = p.scale[column] * (is_dynamic ? p.a_params[0] : 1.0f) * gain;
+      shared.columns[1][i] = p.bias[column] * gain;
       if constexpr (C::kOffset)
-        shared.offset[i] = (p.offset ? p.offset[column] : 0) -
-                           (is_dynamic ? int(p.a_params[1]) * p.b_sums[column] : 0);
+        shared.columns[2][i] =
+            __int_as_float((p.offset ? p.offset[column] : 0) -
+                           (is_dynamic ? int(p.a_params[1]) * p.b_sums[column] : 0));
     }
     sync_group(kConsumerBarrier, kConsumers);
   }
@@ -256,60 +240,108 @@ struct ProjectedAttention {
     arrive_for_warp(shared.empty[previous]);
   }
 
-  // Two values, each with kWhole added, as whole numbers from `low` to `high`.
-  template <bool kMayBeLow>
-  __device__ static uint32_t whole_numbers(float a, float b, float low, float high) {
-    __half2 pair = __hmin2(__floats2half2_rn(a, b), __float2half2_rn(kWhole + high));
-    if constexpr (kMayBeLow) pair = __hmax2(pair, __float2half2_rn(kWhole + low));
-    pair = __hsub2(pair, __float2half2_rn(kWhole));
+  // Two values in fp16. For bytes they are clipped, in units of kUnit.
+  template <int kLow, int kHigh>
+  __device__ static uint32_t rounded(float a, float b) {
+    __half2 pair = __floats2half2_rn(a, b);
+    if constexpr (C::kBytes) pair = __hmin2(pair, __float2half2_rn(kHigh * kUnit));
+    if constexpr (C::kBytes && kLow < 0) pair = __hmax2(pair, __float2half2_rn(kLow * kUnit));
     return reinterpret_cast<uint32_t&>(pair);
   }
 
-  // The epilogue, by chunks of 16 columns. Each leaves what is a left operand of wgmma.
-  __device__ void finish_projection(Queries& q, const Sums& sums,
-                                    const float (&row_scales)[kFragments][2]) const {
-    [[maybe_unused]] uint32_t largest = 0;
+  // The epilogue works on chunks of 16 columns. Value i of one is in the thread's row i / 2 % 2,
+  // and in this one of its four columns.
+  __device__ static constexpr int column_of(int i) { return i / 4 * 2 + i % 2; }
+
+  struct Projection {
+    const ProjectedAttention& kernel;
+    const Sums& sums;
+    const float (&row_scales)[kFragments][2];
+    Queries& q;
+    uint32_t largest = 0;
+
+    __device__ void read(float (&v)[8], int f, int part, int chunk) const {
+      const auto& columns = kernel.shared.columns;
+      const int first = 8 * (part * kChunks + chunk), at = 2 * first + kernel.lane % 4 * 4;
+      const auto scale = Packed<float, 4>::load(columns[0], at);
+      const auto bias = Packed<float, 4>::load(columns[1], at);
+      const auto offset =
+          C::kOffset ? Packed<int, 4>::load(columns[2 * C::kOffset], at) : Packed<int, 4>{};
 #pragma unroll
-    for (int chunk = 3 * kColumns / 16 - 1; chunk >= 0; --chunk) {
-      const int at = 16 * chunk + lane % 4 * 4, part = chunk / kPartChunks;
-      const auto scale = Packed<float, 4>::load(shared.scale, at);
-      const auto bias = Packed<float, 4>::load(shared.bias, at);
-      const auto offset = C::kOffset ? Packed<int, 4>::load(shared.offset, at) : Packed<int, 4>{};
-#pragma unroll
-      for (int f = 0; f < kFragments; ++f) {
-        uint32_t words[4];
-#pragma unroll
-        for (int i = 0; i < 4; ++i) {
-          float v[2];
-#pragma unroll
-          for (int e = 0; e < 2; ++e) {
-            const int column = i / 2 * 2 + e;
-            v[e] = int(sums[f][8 * chunk + 2 * i + e] + offset.words[column]);
-            if constexpr (kScalesRows) v[e] *= row_scales[f][i % 2];
-            v[e] = fmaf(v[e], scale.get(column),
-                        C::kBytes ? bias.get(column) + kWhole : bias.get(column));
-          }
-          words[i] =
-              C::kBytes ? whole_numbers<true>(v[0], v[1], -128, 127) : pack_half2(v[0], v[1]);
-          if (part == 0) q[kPartChunks * f + chunk][i] = words[i];
-        }
-        if constexpr (C::kMayOverflow) largest = max_abs_half2(words, largest);
-        if (part == 0) continue;
-        uint8_t* to =
-            shared.kv[team()][part - 1][chunk % kPartChunks / kHeadChunks] +
-            swizzled<kRowBytes>(warp_row(f) + lane % 16, chunk % kHeadChunks * 32 + lane / 16 * 16);
-        cute::SM90_U32x4_STSM_N::copy(words[0], words[1], words[2], words[3],
-                                      *reinterpret_cast<cute::uint128_t*>(to));
+      for (int i = 0; i < 8; ++i) {
+        v[i] = int(sums[f][first + i] + offset.words[column_of(i)]);
+        if constexpr (kScalesRows) v[i] *= row_scales[f][i / 2 % 2];
+        v[i] = fmaf(v[i], scale.get(column_of(i)), bias.get(column_of(i)));
       }
     }
-    if constexpr (C::kMayOverflow) report_overflow(largest, p.fault);
-    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-  }
+
+    // A chunk's four words are a left operand of wgmma, and what stmatrix takes.
+    __device__ void write(const float (&v)[8], int f, int part, int chunk) {
+      uint32_t words[4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        words[i] = rounded<-128, 127>(v[2 * i], v[2 * i + 1]);
+        if (part == 0) q[kChunks * f + chunk][i] = words[i];
+      }
+      if constexpr (C::kMayOverflow) largest = max_abs_half2(words, largest);
+      if (part == 0) return;
+      const int row = kernel.warp_row(f) + kernel.lane % 16,
+                byte = 32 * chunk + kernel.lane / 16 * 16;
+      uint8_t* to = kernel.shared.kv[kernel.team()][part - 1] + swizzled<kRowBytes>(row, byte);
+      cute::SM90_U32x4_STSM_N::copy(words[0], words[1], words[2], words[3],
+                                    *reinterpret_cast<cute::uint128_t*>(to));
+    }
+
+    // Two chunks of Q and of K, half a head apart.
+    __device__ void rotate(int f, int first_chunk) {
+      Packed<float, 4> cos[2][2], sin[2][2];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const int row = kernel.warp_row(f) + kernel.lane / 4 + i % 2 * 8;
+        const int at = kernel.shared.keys[kernel.team()].position(row) * kColumns +
+                       column_in_head(first_chunk + i / 2 * kChunks / 2, kernel.lane);
+        cos[i / 2][i % 2] = Packed<float, 4>::load(kernel.p.cos, at);
+        sin[i / 2][i % 2] = Packed<float, 4>::load(kernel.p.sin, at);
+      }
+#pragma unroll
+      for (int part = 1; part >= 0; --part) {
+        float v[2][8], turned[8];
+#pragma unroll
+        for (int side = 0; side < 2; ++side)
+          read(v[side], f, part, first_chunk + side * kChunks / 2);
+#pragma unroll
+        for (int side = 0; side < 2; ++side) {
+#pragma unroll
+          for (int i = 0; i < 8; ++i)
+            turned[i] = fmaf(v[side][i], cos[side][i / 2 % 2].get(column_of(i)),
+                             (C::kInterleaved ? v[side][i ^ 1] : v[side ^ 1][i]) *
+                                 sin[side][i / 2 % 2].get(column_of(i)));
+          write(turned, f, part, first_chunk + side * kChunks / 2);
+        }
+      }
+    }
+
+    __device__ void finish() {
+#pragma unroll
+      for (int i = 3 * kChunks - 1; i >= (C::kRotates ? 2 * kChunks : 0); --i) {
+        float v[kFragments][8];
+#pragma unroll
+        for (int f = 0; f < kFragments; ++f) read(v[f], f, i / kChunks, i % kChunks);
+#pragma unroll
+        for (int f = 0; f < kFragments; ++f) write(v[f], f, i / kChunks, i % kChunks);
+      }
+#pragma unroll
+      for (int i = 0; C::kRotates && i < kFragments * kChunks / 2; ++i)
+        rotate(i / (kChunks / 2), i % (kChunks / 2));
+      if constexpr (C::kMayOverflow) report_overflow(largest, kernel.p.fault);
+      asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+    }
+  };
 
   __device__ void trade_keys_and_values() const {
-    if (threadIdx.x < 2 * kHeads) {
-      const uint32_t mine = cute::cast_smem_ptr_to_uint(
-          shared.kv[0][threadIdx.x / kHeads][threadIdx.x % kHeads] + rank() * kRows * kRowBytes);
+    if (threadIdx.x < 2) {
+      const uint32_t mine =
+          cute::cast_smem_ptr_to_uint(shared.kv[0][threadIdx.x] + rank() * kRows * kRowBytes);
       asm volatile(
           "cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
               "r"(cute::set_block_rank(mine, rank() ^ 1)),
@@ -322,132 +354,94 @@ struct ProjectedAttention {
     cute::cluster_arrive_relaxed();
   }
 
-  // A unit is one head of one fragment.
-  __device__ void start_scores(Scores& s, Queries& q, int unit) const {
-    const uint64_t k = smem_descriptor<kRowBytes>(shared.kv[team()][0][unit % kHeads]);
+  __device__ void start_scores(Scores& s, Queries& q, int f) const {
+    const uint64_t k = smem_descriptor<kRowBytes>(shared.kv[team()][0]);
 #pragma unroll
-    for (int i = 0; i < kHeadChunks; ++i)
-      wgmma_fp16<kTileTokens, Major::K>(s, q[unit * kHeadChunks + i], k + 2 * i, i > 0,
+    for (int i = 0; i < kChunks; ++i)
+      wgmma_fp16<kTileTokens, Major::K>(s, q[f * kChunks + i], k + 2 * i, i > 0,
                                         std::make_index_sequence<kTileTokens / 2>());
     cute::warpgroup_commit_batch();
   }
 
-  __device__ void start_outputs(Outputs& out, Weights& weights, int unit) const {
-    const uint64_t v = smem_descriptor<kRowBytes>(shared.kv[team()][1][unit % kHeads]);
+  __device__ void start_outputs(Outputs& out, Weights& weights) const {
+    const uint64_t v = smem_descriptor<kRowBytes>(shared.kv[team()][1]);
 #pragma unroll
     for (int i = 0; i < kTileTokens / 16; ++i)
-      wgmma_fp16<C::kHeadSize, Major::MN>(out, weights[i], v + i * kRowBytes, i > 0,
-                                          std::make_index_sequence<C::kHeadSize / 2>());
+      wgmma_fp16<kColumns, Major::MN>(out, weights[i], v + i * kRowBytes, i > 0,
+                                      std::make_index_sequence<kColumns / 2>());
     cute::warpgroup_commit_batch();
   }
 
-  __device__ void hide_other_sequences(Scores& s, int row) const {
-    // A bit for each of this thread's keys before `key`.
-    auto before = [&](int key) {
-      return __funnelshift_lc(~0u, 0, key / 8 * 2 + min(max(key % 8 - lane % 4 * 2, 0), 2));
-    };
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int2 own = sequence_around(shared.keys[team()].boundaries, row + lane / 4 + 8 * half);
-      const uint32_t seen = before(own.y) & ~before(own.x);
-#pragma unroll
-      for (int i = 0; i < kTileTokens / 4; ++i)
-        if (!(seen >> i & 1)) s[i / 2][2 * half + i % 2] = -INFINITY;
-    }
-  }
-
-  // Leaves in `factor` what turns the exponentials in `s` into probabilities, times their gain.
-  __device__ void softmax(float (&factor)[2], Scores& s, const TokenTile& tile, int row) const {
-    scale_and_mask(s, shared.scalars[0], shared.keys[team()].mask);
-    if (tile.sequences > 1) hide_other_sequences(s, row);
+  // Leaves in `factor` what turns the product of the weights and V into outputs.
+  __device__ void softmax(Weights& weights, float (&factor)[2], Scores& s, int f) const {
+    const Scalars& scalars = shared.scalars;
+    shared.keys[team()].finish_scores(s, scalars.score_scale, p.masks, head(),
+                                      warp_row(f) + lane / 4);
     float maximum[2] = {-FLT_MAX, -FLT_MAX}, total[2] = {};
     online_softmax<true>(s, maximum, total, factor);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const float sum = quad_sum(total[half]);
       const bool is_zero = (C::kEmptyRowsZero || C::kBytes) && sum == 0;
-      factor[half] = is_zero ? 0.0f : __fdividef(shared.scalars[1], sum);
+      factor[half] = is_zero ? 0.0f : __fdividef(scalars.probability_gain, sum);
     }
-  }
-
-  // Leaves in `factor` what turns the product of the weights and V into outputs.
-  __device__ void pack(Weights& weights, float (&factor)[2], const Scores& s) const {
 #pragma unroll
     for (int i = 0; i < kTileTokens / 4; ++i) {
-      const float a = s[i / 2][i % 2 * 2], b = s[i / 2][i % 2 * 2 + 1], f = factor[i % 2];
-      weights[i / 4][i % 4] =
-          C::kBytes ? whole_numbers<false>(fmaf(a, f, kWhole), fmaf(b, f, kWhole), 0, C::kTopWeight)
-                    : pack_half2(a, b);
+      const float gain = C::kBytes ? factor[i % 2] : 1.0f, *pair = s[i / 2] + i % 2 * 2;
+      weights[i / 4][i % 4] = rounded<0, C::kTopWeight>(pair[0] * gain, pair[1] * gain);
     }
 #pragma unroll
-    for (float& each : factor) each = (C::kBytes ? 1.0f : each) * shared.scalars[2];
+    for (float& each : factor) each = (C::kBytes ? 1.0f : each) * scalars.out_scale;
   }
 
-  __device__ void store(Stores& stores, const Outputs& out, const float (&factor)[2],
-                        const TokenTile& tile, int unit) const {
-    constexpr int kRun = C::kHeadSize / 4;
+  __device__ void store(Stores& stores, const Outputs& out, const float (&factor)[2], int f) const {
     using Run = Packed<typename C::Out, kRun>;
+    const TokenTile tile = shared.keys[team()].tile;
+    const float zero = shared.scalars.out_zero;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int row = warp_row(unit / kHeads) + lane / 4 + 8 * half;
-      const int column = first_column() + unit % kHeads * C::kHeadSize + lane % 4 * kRun;
-      float v[kRun];
+      const int row = warp_row(f) + lane / 4 + 8 * half;
+      const int64_t first = int64_t(tile.first_row + row) * p.width + head() * kColumns;
 #pragma unroll
-      for (int i = 0; i < kRun; ++i) v[i] = out[i / 2][2 * half + i % 2] * factor[half];
-      const Run run = C::kOutZero ? Run::from(v, shared.scalars[3]) : Run::from(v);
-      if (row >= tile.rows) continue;
-      if constexpr (C::kRange) stores.add(v);
-      stores.store(run, p.out, int64_t(tile.first_row + row) * p.width + column);
+      for (int chunk = 0; chunk < kChunks; chunk += 2) {
+        float v[kRun];
+#pragma unroll
+        for (int i = 0; i < kRun; ++i)
+          v[i] = out[2 * chunk + i / 2][2 * half + i % 2] * factor[half];
+        const Run run = C::kOutZero ? Run::from(v, zero) : Run::from(v);
+        if (row >= tile.rows) continue;
+        if constexpr (C::kRange) stores.add(v);
+        stores.store(run, p.out, first + column_in_head(chunk, lane));
+      }
     }
   }
 
-  __device__ static void await_products(int pending) {
-    if (pending == 0) cute::warpgroup_wait<0>();
-    if (pending == 1) cute::warpgroup_wait<1>();
-    if (pending == 2) cute::warpgroup_wait<2>();
-  }
-
-  __device__ void attend(Stores& stores, Queries& q, const TokenTile& tile) const {
-    constexpr int kUnits = kFragments * kHeads;
-    Scores s[2];
-    Weights weights;
-    Outputs out;
-    float factors[2][2];
+  // A fragment's outputs are stored while the next one's scores are multiplied.
+  __device__ void attend(Stores& stores, Queries& q) const {
+    Scores s;
     fence_operands(q);
-    cute::warpgroup_arrive(), start_scores(s[0], q, 0);
+    cute::warpgroup_arrive(), start_scores(s, q, 0);
 #pragma unroll
-    for (int unit = 0; unit < kUnits; ++unit) {
-      const bool has_next = unit + 1 < kUnits;
-      Scores& now = s[C::kLooksAhead ? unit % 2 : 0];
-      if constexpr (C::kLooksAhead) {
-        if (has_next) cute::warpgroup_arrive(), start_scores(s[unit % 2 ^ 1], q, unit + 1);
-        await_products(has_next + (unit > 0));
-      } else {
-        await_products(0);
-      }
-      fence_sums(now);
-      softmax(factors[unit % 2], now, tile, warp_row(unit / kHeads));
-      if (C::kLooksAhead && unit > 0) {
-        fence_sums(now);
-        await_products(has_next), fence_sums(out);
-        store(stores, out, factors[unit % 2 ^ 1], tile, unit - 1);
-      }
-      pack(weights, factors[unit % 2], now);
+    for (int f = 0; f < kFragments; ++f) {
+      Weights weights;
+      Outputs out;
+      float factor[2];
+      cute::warpgroup_wait<0>(), fence_sums(s);
+      softmax(weights, factor, s, f);
       fence_operands(weights);
-      cute::warpgroup_arrive();
-      start_outputs(out, weights, unit);
-      if (!C::kLooksAhead && has_next) start_scores(now, q, unit + 1);
-      if (!C::kLooksAhead || !has_next) {
-        await_products(has_next), fence_sums(out);
-        store(stores, out, factors[unit % 2], tile, unit);
+      cute::warpgroup_arrive(), start_outputs(out, weights);
+      if (f + 1 < kFragments) {
+        start_scores(s, q, f + 1), cute::warpgroup_wait<1>();
+      } else {
+        cute::warpgroup_wait<0>();
       }
+      fence_sums(out);
+      store(stores, out, factor, f);
     }
   }
 
   __device__ void consume() const {
-    if (threadIdx.x < 4)
-      shared.scalars[threadIdx.x] = p.scalars[threadIdx.x] * (threadIdx.x ? 1.0f : 1.44269504f);
-    gather_columns();
+    gather_constants();
     await_inputs();
     if constexpr (kHoldsWeights) FullBarrier::wait(&shared.held, 0);
     Stores stores(p.fault);
@@ -470,11 +464,11 @@ struct ProjectedAttention {
       Queries q;
       project(sums, nth);
       sync_group(kTeamBarrier + team(), kTeamThreads);  // all are done with the last K and V
-      finish_projection(q, sums, row_scales);
       if constexpr (!C::kRagged) await_keys();
+      Projection{*this, sums, row_scales, q}.finish();
       sync_group(kTeamBarrier + team(), kTeamThreads);
       if constexpr (C::kCluster > 1) trade_keys_and_values();
-      attend(stores, q, shared.keys[team()].tile);
+      attend(stores, q);
       if constexpr (C::kCluster > 1) {
         cute::cluster_wait();  // the other block has its copy
         break;
@@ -525,12 +519,12 @@ __global__ __launch_bounds__(ProjectedAttention<C>::kThreads, 1) void projected_
   kernel.initialize();
   if (kernel.warp >= K::kConsumers / 32) {
     if constexpr (C::kCluster == 1)
-      cutlass::arch::warpgroup_reg_dealloc<C::kLooksAhead ? 24 : 32>();
+      cutlass::arch::warpgroup_reg_dealloc<K::kConsumers == 384 ? 32 : 40>();
     if (kernel.warp % 4 == 0) kernel.produce(&map_a, &map_b);
     if (kernel.warp % 4 == 1) kernel.describe_tiles();
   } else {
     if constexpr (C::kCluster == 1)
-      cutlass::arch::warpgroup_reg_alloc<K::kConsumers == 384 ? 160 : C::kLooksAhead ? 240 : 232>();
+      cutlass::arch::warpgroup_reg_alloc<K::kConsumers == 384 ? 160 : 232>();
     kernel.consume();
   }
 }
@@ -546,24 +540,31 @@ Status projected_attention(const Arguments& a, void*, Stream stream) {
   INT8CUDA_TRY(L::prepare(&resident));
   ProjectedOperands p;
   p.scale = (float*)a.scale, p.bias = (float*)a.bias, p.a_params = (float*)a.a_params;
-  p.a_scales = (float*)a.a_scales, p.mask = (float*)a.mask, p.scalars = (float*)a.scalars;
-  p.offset = (int*)a.offset, p.b_sums = (int*)a.b_sums, p.places = (int*)a.places;
+  p.a_scales = (float*)a.a_scales, p.scalars = (float*)a.scalars;
+  p.cos = (float*)a.cos, p.sin = (float*)a.sin, p.head_scalars = (float*)a.head_scalars;
+  p.offset = (int*)a.offset, p.b_sums = (int*)a.b_sums;
+  p.masks = {(float*)a.mask,
+             (float*)a.outside,
+             (float*)a.score_bias,
+             (int*)a.places,
+             a.mask_batch_stride != 0,
+             int(a.bias_heads),
+             int(a.before),
+             int(a.after),
+             cutlass::FastDivmod(a.length)};
   p.out = a.out, p.range = (float2*)a.range;
   p.sequences = {(int*)a.starts, int(a.batch), int(a.length),
                  std::min<int>(kTileTokens / a.length, kTileSequences)};
   p.first_columns[0] = a.q_offset, p.first_columns[1] = a.k_offset, p.first_columns[2] = a.v_offset;
   p.width = a.heads * C::kHeadSize, p.k_tiles = ceil_div<int>(a.k, K::kDepth);
-  p.mask_by_entry = a.mask_batch_stride != 0;
-  const int groups = p.width / K::kColumns;
-  p.by_length = cutlass::FastDivmod(a.length), p.by_groups = cutlass::FastDivmod(groups);
-  p.tile_stride =
-      C::kCluster > 1 ? p.sequences.tiles() : std::clamp(resident / groups, 1, p.sequences.tiles());
+  p.by_heads = cutlass::FastDivmod(a.heads);
+  p.tile_stride = C::kCluster > 1 ? p.sequences.tiles()
+                                  : std::clamp<int>(resident / a.heads, 1, p.sequences.tiles());
 
   CUtensorMap map_a, map_b;
   INT8CUDA_TRY(map_rows<K::kDepth>(&map_a, a.a, a.batch * a.length, a.k, K::kRows));
-  INT8CUDA_TRY(
-      map_shuffled_rows<K::kDepth>(&map_b, a.b, 3 * p.width, a.k, K::kColumns, C::kHeadSize / 4));
-  const int64_t blocks = int64_t(groups) * p.tile_stride * C::kCluster;
+  INT8CUDA_TRY(map_shuffled_rows<K::kDepth>(&map_b, a.b, 3 * p.width, a.k, K::kColumns, K::kRun));
+  const int64_t blocks = a.heads * p.tile_stride * C::kCluster;
   if (blocks > block_limit(C::kRange)) return "more blocks than the range has slots";
   return L::run(blocks, stream, map_a, map_b, p);
 }

@@ -1,42 +1,33 @@
 """Moves the GEMM that makes Q, K and V into their attention, so that they never reach memory."""
 
+from collections.abc import Mapping
+
 import numpy as np
 
 from ...graph.ir import Graph, Node
 from ...graph.kernels import KernelCall, base, upgrade
-from ...problems import Attention, Gemm, ProjectedAttention
+from ...problems import Attention, Gemm, HeadedGemm, ProjectedAttention
+from ...problems.kinds.heads import PartScalars
+from ...problems.kinds.projected_attention import RENAMED
 from ...strategy.selection import Strategy
 
 _COLUMNS = "b", "scale", "bias", "offset"
 
 
-def _projection(graph: Graph, kernel: Node, attention: Attention) -> KernelCall | None:
-    """The GEMM whose columns are Q, K and V, if nothing else reads them."""
-    sources = {base(KernelCall.of(kernel).operands[name]) for name in "qkv"}
-    tensor, width = sources.pop(), attention.heads * attention.head_size
-    if sources or tensor.op != "output" or graph.readers(tensor) != [kernel]:
-        return None
-    call = KernelCall.of(tensor.inputs[0])
-    gemm = call.problem
-    if type(gemm) is not Gemm or list(gemm.outputs) != ["out"] or gemm.epilogue.steps:
-        return None
-    # The kernel reads these before the kernels ahead of it have ended.
-    if not all(call.operands[name].is_constant for name in _COLUMNS if name in gemm.inputs):
-        return None
-    is_whole = gemm.extents[:3] == (1, attention.batch * attention.keys, 3 * width)
-    is_split = sorted(attention.offsets) == [0, width, 2 * width] and attention.group == 1
-    is_alike = attention.queries == attention.keys and attention.ragged == gemm.epilogue.ragged
-    return call if is_whole and is_split and is_alike else None
+def _turns_q_and_k(call: KernelCall, attention: Attention) -> bool:
+    assert isinstance(call.problem, HeadedGemm)
+    heads, parts = (
+        call.problem.heads,
+        (PartScalars(*x) for x in call.operands["head_scalars"].value),
+    )
+    is_alike = heads.heads == (attention.heads,) * 3 and heads.length == attention.keys
+    is_v_last = heads.changed == 2 and attention.offsets[2] == max(attention.offsets)
+    return is_alike and is_v_last and not any(part.zero or part.out_zero for part in parts)
 
 
-def _may_overflow(projection: KernelCall) -> bool:
+def _may_overflow(gemm: Gemm, operands: Mapping[str, Node]) -> bool:
     """Whether any bytes could give a value that is too large for fp16."""
-    gemm, operands = projection.problem, projection.operands
-    assert isinstance(gemm, Gemm)
-    e = gemm.epilogue
-    if e.out_dtype != "float16":
-        return False
-    if e.row_scales or e.a_params:
+    if gemm.epilogue.row_scales or gemm.epilogue.a_params:
         return True
     columns = (operands[name] for name in _COLUMNS if name in gemm.inputs)
     weights, scale, bias, *offset = (np.abs(x.value.astype("float32")) for x in columns)
@@ -44,18 +35,44 @@ def _may_overflow(projection: KernelCall) -> bool:
     return not (sums * scale.ravel() + bias.ravel()).max() < np.finfo("float16").max / 2
 
 
+def _joined(projection: KernelCall, call: KernelCall) -> KernelCall | None:
+    attention, gemm, heads = call.problem, projection.problem, None
+    assert isinstance(attention, Attention)
+    if isinstance(gemm, HeadedGemm) and _turns_q_and_k(projection, attention):
+        heads, gemm = gemm.heads, gemm.gemm
+    if type(gemm) is not Gemm or list(gemm.outputs) != ["out"]:
+        return None
+    if gemm.epilogue.steps or gemm.epilogue.residual_dtype:
+        return None
+    # The kernel reads these before the kernels ahead of it have ended.
+    if not all(projection.operands[name].is_constant for name in _COLUMNS if name in gemm.inputs):
+        return None
+    width = attention.heads * attention.head_size
+    is_whole = gemm.extents[:3] == (1, attention.batch * attention.keys, 3 * width)
+    is_split = sorted(attention.offsets) == [0, width, 2 * width] and attention.group == 1
+    is_alike = attention.queries == attention.keys and attention.ragged == gemm.epilogue.ragged
+    if not (is_whole and is_split and is_alike):
+        return None
+    may_overflow = attention.dtype == "float16" and (
+        heads is not None or _may_overflow(gemm, projection.operands)
+    )
+    operands = {**projection.operands, **{RENAMED.get(n, n): x for n, x in call.operands.items()}}
+    problem = ProjectedAttention(gemm, attention, may_overflow, heads)
+    if problem.split and problem.split.is_always:
+        return None
+    return KernelCall(problem, operands, projection.int8_ops + call.int8_ops, call.name)
+
+
 def join_projections(graph: Graph, strategy: Strategy) -> None:
     if "cutlass" not in strategy.allowed[:1]:
         return
     for kernel in graph.find("kernel"):
         call = KernelCall.of(kernel)
-        if not isinstance(attention := call.problem, Attention) or attention.grid:
+        if not isinstance(call.problem, Attention):
             continue
-        if not (projection := _projection(graph, kernel, attention)):
+        tensor, *others = {base(call.operands[name]) for name in "qkv"}
+        if others or tensor.op != "output" or graph.readers(tensor) != [kernel]:
             continue
-        assert isinstance(projection.problem, Gemm)
-        problem = ProjectedAttention(projection.problem, attention, _may_overflow(projection))
-        if strategy.takes(problem):
-            operands = {**projection.operands, **call.operands}
-            int8_ops = projection.int8_ops + call.int8_ops
-            upgrade(graph, kernel, KernelCall(problem, operands, int8_ops, call.name))
+        joined = _joined(KernelCall.of(tensor.inputs[0]), call)
+        if joined and strategy.takes(joined.problem):
+            upgrade(graph, kernel, joined)
