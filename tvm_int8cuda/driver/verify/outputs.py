@@ -19,11 +19,12 @@ Trial = tuple[np.ndarray, np.ndarray]  # an output with perturbed rounding, and 
 
 
 def _perturbed(plan: Plan, inputs: Arrays, share: float, seed: int) -> Arrays:
-    """With that share of each kernel's results moved by a step, as rounding another way would."""
+    """With that share of the rounded results moved by a step, as rounding another way would."""
     rng = np.random.default_rng(seed)
 
     def perturb(node: Node, value: np.ndarray) -> np.ndarray:
-        if node.op != "output" or node.dtype not in (*BYTES, "float16") or not share:
+        rounds = node.op in ("output", "quantize") and node.dtype in (*BYTES, "float16")
+        if not (rounds and share):
             return value
         flips = (rng.random(value.shape, "float32") < share) & np.isfinite(value)
         return (value.view(f"u{value.itemsize}") ^ flips).view(value.dtype)
