@@ -19,7 +19,10 @@ from python_tests.onnx_builder import Builder, encoder
 from python_tests.resnets import quantized_resnet
 from tvm_int8cuda import Int8CudaError
 from tvm_int8cuda.cli import main
+from tvm_int8cuda.codegen.plan import Options, make_plan
 from tvm_int8cuda.driver.verify import cosine, run_onnxruntime
+from tvm_int8cuda.driver.verify.outputs import _perturbed
+from tvm_int8cuda.support.gpu import VULKAN
 from tvm_int8cuda.toolchain.locate import find_cxx
 
 pytestmark = pytest.mark.vulkan
@@ -47,6 +50,13 @@ def test_a_small_bert_with_free_sizes_agrees_with_onnxruntime(capsys):
     assert "under Vulkan" in said
     for name, want in run_onnxruntime(model, feeds, set()).items():
         assert cosine(np.load("out.npz")[name], want) > 0.9995
+
+
+def test_verify_allows_for_the_rounding_of_plain_quantizers():
+    model, feeds = encoder(layers=1, dynamic=True)
+    plan = make_plan(model, VULKAN, Options("batch=2,seq=9"))
+    (still,), (moved,) = (_perturbed(plan, feeds, share, 0).values() for share in (0, 0.05))
+    assert 0.99 < cosine(still, moved) < 0.99999
 
 
 def test_a_small_resnet_passes_verify(tmp_path, capsys):
