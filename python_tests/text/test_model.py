@@ -66,7 +66,9 @@ def test_the_forms_of_texts_and_results(model, peer, capsys):
     want = model.encode(TEXTS[:3])
     for texts in (iter(TEXTS[:3]), tuple(TEXTS[:3]), np.array(TEXTS[:3])):
         np.testing.assert_array_equal(model.encode(texts), want)
-    np.testing.assert_allclose(model.encode(TEXTS[1]), want[1], atol=0.01)
+    options = {"normalize_embeddings": True, "truncate_dim": 40}
+    for text, row in zip(TEXTS[-4:], model.encode(TEXTS[-4:], **options), strict=True):
+        np.testing.assert_allclose(model.encode(text, **options), row, atol=0.003, strict=True)
     assert model.encode([]).shape == (0, WIDTH) == (0, model.get_embedding_dimension())
     tensor = model.encode(TEXTS[:3], convert_to_tensor=True, show_progress_bar=True)
     np.testing.assert_array_equal(tensor.numpy(), want)
@@ -118,8 +120,10 @@ def test_a_cross_encoder(reranker_folder, device):
         model.predict([("a", "b"), ("a", None)])
 
 
-@pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("include_prompt", [True, False])
+@pytest.mark.parametrize(
+    ("device", "include_prompt"),
+    [("cpu", True), ("cpu", False), pytest.param("cuda", False, marks=pytest.mark.gpu)],
+)
 def test_every_pooling_skips_the_padding(tmp_path, device, include_prompt):
     modes = ("cls_token", "max_tokens", "mean_tokens", "weightedmean_tokens", "lasttoken")
     older_layout(

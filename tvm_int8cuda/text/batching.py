@@ -46,6 +46,12 @@ def windows(items: list[Any]) -> Iterator[slice]:
         yield slice(start, start := start + min(count, len(some)))
 
 
+def padded(longest: int, limits: list[Limits]) -> tuple[int, Limits]:
+    """The length that a batch is padded to, and what runs it."""
+    fitting = next(each for each in limits if each.length >= longest)
+    return min(longest + -longest % _ROUND_TO or _ROUND_TO, fitting.length), fitting
+
+
 def batches(
     lengths: np.ndarray, limits: list[Limits], budget: int, most_texts: int | None
 ) -> Iterator[tuple[np.ndarray, int, Limits]]:
@@ -53,9 +59,7 @@ def batches(
     a batch of more than one has at most `budget` tokens with its padding."""
     order, start = np.argsort(-lengths), 0
     while start < len(order):
-        longest = max(int(lengths[order[start]]), 1)
-        fitting = next(each for each in limits if each.length >= longest)
-        width = min(longest + -longest % _ROUND_TO, fitting.length)
+        width, fitting = padded(int(lengths[order[start]]), limits)
         count = min(fitting.texts, max(budget // width, 1), most_texts or fitting.texts)
         yield order[start : start + count], width, fitting
         start += count

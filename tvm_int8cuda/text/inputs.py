@@ -8,6 +8,8 @@ from ..support.errors import Int8CudaError
 
 def as_list(given: Any, what: str) -> list[Any]:
     """Of a list, a generator, an array, or a column of pandas or Arrow."""
+    if isinstance(given, list):
+        return given
     if isinstance(given, str | bytes | Mapping) or not isinstance(given, Iterable):
         raise Int8CudaError(f"the {what} are a {type(given).__name__}. Give a list.")
     if hasattr(given, "columns"):
@@ -15,7 +17,7 @@ def as_list(given: Any, what: str) -> list[Any]:
     for method in ("to_pylist", "tolist"):
         if hasattr(given, method):
             return list(getattr(given, method)())
-    return given if isinstance(given, list) else list(given)
+    return list(given)
 
 
 def as_texts(given: Any) -> list[str]:

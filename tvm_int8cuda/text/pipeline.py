@@ -17,6 +17,7 @@ from .batching import Limits
 from .head import PROMPT_LENGTH
 from .prepare import input_types
 from .saved import Parts
+from .tokens import Tokens
 
 Finish = Callable[[np.ndarray], np.ndarray]
 _GPU_BUDGET, _CPU_BUDGET = 1 << 15, 1 << 11  # tokens in a batch
@@ -79,6 +80,19 @@ class Pipeline:
                 }
                 self._session(limits).run(None, feed)
 
+    def _run(
+        self,
+        tokens: Tokens,
+        rows: np.ndarray | None,
+        width: int,
+        limits: Limits,
+        skipped: int | None,
+    ) -> np.ndarray:
+        feed = self._tokenizer.arrays(tokens, self._types, rows, width)
+        if skipped is not None:
+            feed[PROMPT_LENGTH] = np.full((len(feed["input_ids"]), 1), skipped)
+        return self._session(limits).run(None, feed)[0]
+
     def __call__(
         self,
         items: list[Any],
@@ -89,11 +103,15 @@ class Pipeline:
         shows_progress: bool = False,
     ) -> Results:
         """`finish` turns a batch's outputs into `dimension` values for each item."""
-        count = len(items)
-        results = Results(
-            np.empty((count, dimension), "float32"), np.empty(count, "int32"), np.empty(count, bool)
-        )
         skipped = self._tokenizer.prompt_length(prompt) if PROMPT_LENGTH in self._types else None
+        if (count := len(items)) == 1:  # sorting and gathering would take as long as the GPU does
+            tokens = self._tokenizer(items, prompt)
+            shape = batching.padded(len(tokens.encodings[0]), self._limits)
+            values = finish(self._run(tokens, None, *shape, skipped))
+            return Results(values, tokens.lengths, tokens.cut)
+        results = Results(
+            np.empty((count, dimension), "float32"), np.empty(count, "int64"), np.empty(count, bool)
+        )
 
         def run(window: slice, turn: AbstractContextManager[Any]) -> int:
             with turn:
@@ -103,10 +121,7 @@ class Pipeline:
             for rows, width, limits in batching.batches(
                 lengths, self._limits, self._budget, most_texts
             ):
-                feed = self._tokenizer.arrays(tokens, self._types, rows, width)
-                if skipped is not None:
-                    feed[PROMPT_LENGTH] = np.full((len(rows), 1), skipped)
-                values[rows] = finish(self._session(limits).run(None, feed)[0])
+                values[rows] = finish(self._run(tokens, rows, width, limits, skipped))
             return len(lengths)
 
         windows = list(batching.windows(items))

@@ -6,6 +6,8 @@ import numpy as np
 
 
 def normalized(vectors: np.ndarray) -> np.ndarray:
+    if len(vectors) == 1:  # with fewer calls of NumPy, as a lone text waits for each
+        return vectors / max(float(vectors[0] @ vectors[0]) ** 0.5, 1e-12)
     lengths = np.sqrt(np.einsum("ij,ij->i", vectors, vectors))
     return vectors / np.maximum(lengths, 1e-12)[:, None]
 

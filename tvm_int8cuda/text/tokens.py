@@ -141,20 +141,23 @@ class Tokenizer:
         width: int | None = None,
     ) -> Arrays:
         """Padded on the right. `types` has the NumPy type of each input that the model takes."""
-        rows = np.arange(len(tokens.lengths)) if rows is None else rows
-        encodings = [tokens.encodings[row] for row in rows.tolist()]
-        places = np.arange(width or tokens.lengths[rows].max())
-        real = places < tokens.lengths[rows, None]
-        made = {name: np.zeros(real.shape, types[name]) for name in INPUTS if name in types}
+        encodings, lengths = tokens.encodings, tokens.lengths
+        if rows is not None:
+            encodings, lengths = [encodings[row] for row in rows.tolist()], lengths[rows]
+        shape = len(encodings), width or int(lengths.max())
+        real: Any = (0, slice(len(encodings[0])))  # quicker than a mask, for one text
+        if len(encodings) > 1:
+            real = np.arange(shape[1]) < lengths[:, None]
+        made = {name: np.zeros(shape, types[name]) for name in INPUTS if name in types}
         if self._pad_id:
             made["input_ids"].fill(self._pad_id)
-        made["attention_mask"][:] = real
+        made["attention_mask"][real] = 1
         made["input_ids"][real] = _joined(encodings, "ids")
         has_types = self._has_types if tokens.are_pairs else self._types_one_text
         if has_types and "token_type_ids" in made:
             made["token_type_ids"][real] = _joined(encodings, "type_ids")
         if "position_ids" in made:
-            made["position_ids"][:] = places
+            made["position_ids"][:] = np.arange(shape[1])
         return made
 
 
