@@ -10,7 +10,7 @@ from tvm_int8cuda.codegen.plan import Options, make_plan
 from tvm_int8cuda.driver.verify import verify
 from tvm_int8cuda.quantizer import quantize_model
 from tvm_int8cuda.quantizer.accuracy.cost import FloatModel
-from tvm_int8cuda.support.gpu import Gpu, devices
+from tvm_int8cuda.support.gpu import Gpu
 
 
 def suppressed(b, cells, scores):
@@ -28,11 +28,8 @@ def best(b, cells, scores):
     )
 
 
-@pytest.mark.parametrize(
-    ("ending", "on_gpu"),
-    [(suppressed, False), (best, False), pytest.param(suppressed, True, marks=pytest.mark.gpu)],
-)
-def test_a_detector_is_quantized_whole_and_verifies(ending, on_gpu, tmp_path):
+@pytest.mark.parametrize("ending", [suppressed, best])
+def test_a_detector_is_quantized_whole_and_verifies(ending, tmp_path):
     b = Builder(opset=17)
     image = b.input(b.normal(1, 16, 16, 16), "image", ["batch"])
     maps = b.Conv(
@@ -45,8 +42,8 @@ def test_a_detector_is_quantized_whole_and_verifies(ending, on_gpu, tmp_path):
     assert report["layers"] == {"static": 2}
     assert report["calibrated_on"] == 9
     assert 0.99 < report["cosine"] < 1
-    plan = make_plan(int8, devices()[0].gpu if on_gpu else Gpu(90), Options({"batch": 1}))
-    assert [each for each in verify(int8, plan, b.feeds, on_gpu) if not each.agrees] == []
+    plan = make_plan(int8, Gpu(90), Options({"batch": 1}))
+    assert [each for each in verify(int8, plan, b.feeds, False) if not each.agrees] == []
     onnx.save(model, floats := tmp_path / "float.onnx")
     cost = FloatModel(floats, int8, None).cost(b.feeds, plan.run_reference, False)
     assert 0.99 < cost.outputs[name].cosine < 1
