@@ -71,5 +71,19 @@ def _mixed_residuals(case):
     yield case("cutlass", down.with_epilogue(**of_halves), 75, tile_m=64, tile_n=64)
 
 
+def _stationary(case):
+    gains = Epilogue("uint8", steps=("gelu", "gain"), out_zero=True, ragged=True)
+    up = Gemm(5000, 1664, 400, constant_b=True, epilogue=gains)
+    yield case("cutlass", up, stationary=True, tile_n=96, consumers=3)
+    yield case("cutlass", replace(up, epilogue=Epilogue(), k=1040), stationary=True, tile_n=128)
+    yield case("cutlass", replace(up, m=300), 89)
+
+
 def product_cases(case):
-    return [*_floats(case), *_gates(case), *_pipelines(case), *_mixed_residuals(case)]
+    return [
+        *_stationary(case),
+        *_floats(case),
+        *_gates(case),
+        *_pipelines(case),
+        *_mixed_residuals(case),
+    ]

@@ -6,8 +6,11 @@ from tvm_int8cuda.problems import Epilogue, Gemm, HeadedGemm, Norm, NormedGemm, 
 
 def _norms(case):
     def normed(m, n, k, residual, out="int8", opens_board=True, ragged=False, **more):
-        steps = ("residual",) * bool(residual)
-        epilogue = Epilogue("float32", steps=steps, residual_dtype=residual, ragged=ragged)
+        mixed = more.pop("mixed", False)
+        steps = ("residual",) * bool(residual and not mixed)
+        epilogue = Epilogue(
+            "float32", steps=steps, residual_dtype=residual, ragged=ragged, mixed_residual=mixed
+        )
         norm = Norm(m, n, (Term("float32", m),), None, out, ragged=ragged, **more)
         return NormedGemm(Gemm(m, n, k, constant_b=True, epilogue=epilogue), norm, opens_board)
 
@@ -18,6 +21,14 @@ def _norms(case):
     yield case(None, normed(130, 768, 1536, "int8", opens_board=False), split=4)
     yield case(None, normed(1, 96, 48, None), tile_n=32)
     yield case(None, normed(5000, 384, 384, "float16", centres=False), occupancy=2)
+    yield case(None, normed(7001, 768, 400, "int8", mixed=True, ragged=True), **large)
+    yield case(None, normed(3001, 384, 400, "float16", sum_dtype="float16"), tile_m=128, tile_n=96)
+    held = {"stationary": True, "tile_n": 192, "row_cluster": False}
+    yield case(None, normed(9001, 768, 400, "int8"), **held)
+    clustered = {"tile_m": 64, "tile_n": 192, "row_cluster": True, "stationary": False}
+    yield case(None, normed(30001, 384, 144, "int8", mixed=True, ragged=True), **clustered)
+    # No GPU holds these blocks all at once, so it takes two passes.
+    yield case(None, normed(1500, 768, 1536, "int8"), tile_n=32, split=4)
 
 
 def _heads(case):

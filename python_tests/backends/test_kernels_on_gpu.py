@@ -67,6 +67,21 @@ def test_gelu_keeps_its_documented_bound():
     assert (error <= 1e-4 + fp16_rounding).all()
 
 
+@pytest.mark.parametrize("out", ["int8", "uint8"])
+@pytest.mark.parametrize("gain", [1e-4, 37.3, 9000])
+def test_gelu_into_bytes_keeps_its_documented_bound(out, gain):
+    far = [-3e30, -1e6, -6e4, -300, 300, 6e4, 1e6, 3e30] * 16
+    x = np.concatenate([np.linspace(-9, 9, 1 << 16), far]).astype("float32")
+    epilogue = Epilogue(out, steps=("gelu", "gain"), out_zero=True)
+    problem, limits = Gemm(1, len(x), 16, epilogue=epilogue), np.iinfo(out)
+    operands, zero = problem.sample(np.random.default_rng(0)), limits.min + 91
+    operands |= {"scale": 0 * x, "bias": x, "gain": np.full_like(x, gain)}
+    operands["scalars"] = np.array([1, 0, 1, 0, zero], "float32")
+    exact = np.clip(gelu(x.astype("float64")) * gain + zero, limits.min, limits.max)
+    error = np.abs(run(case("cutlass", problem), operands)["out"].ravel() - exact)
+    assert error.max() <= 0.5 + 1e-4 * gain + 1e-3
+
+
 @pytest.mark.parametrize("values", [[0] * 9, [-3] * 9, np.arange(-101, 410) / 2])
 def test_dynamic_quantization_of_flat_tensors_and_ties(values):
     x = np.array(values, "float32")

@@ -78,8 +78,9 @@ def test_compile_writes_a_file_that_inspect_reads(capsys):
         assert main(["inspect", *arguments, "--json"]) == 0
         reports.append(json.loads(capsys.readouterr().out))
     assert reports[0] == reports[1]
-    layer = ["projected_attention", "gemm", "norm", "gemm", "gemm", "norm"]
-    assert [k["op"] for k in reports[0]["kernels"]] == ["generated", "norm", *layer, *layer]
+    layer = ["projected_attention", "gemm_norm", "gemm"]
+    ops = [k["op"] for k in reports[0]["kernels"] if k["op"] != "prepare"]
+    assert ops == ["generated", "norm", *layer, "gemm_norm", *layer, "gemm", "norm"]
 
 
 def test_inspect_gives_reasons_and_env_lists_the_parts(capsys):

@@ -47,7 +47,7 @@ def test_gelu_is_recognized_by_what_it_computes(spell, steps):
 
 
 @pytest.mark.parametrize("sizes", [{"shapes": "batch=2,seq=9"}, {"max_shapes": "batch=3,seq=40"}])
-@pytest.mark.parametrize(("dynamic", "per_layer"), [(False, 6), (True, 10)])
+@pytest.mark.parametrize(("dynamic", "per_layer"), [(False, 4), (True, 10)])
 def test_an_encoder_layer_is_a_few_launches(dynamic, per_layer, sizes):
     models = [encoder(layers, dynamic=dynamic) for layers in (1, 3)]
     short, long = (make_plan(model, Gpu(90), Options(**sizes)) for model, _ in models)

@@ -47,6 +47,20 @@ def test_a_tensor_on_the_way_is_still_right_for_its_other_readers(returned, widt
         assert similarity(got, want[name]) > 0.9999
 
 
+def test_a_pre_norm_stream_is_stored_by_the_gemm_that_norms_it():
+    b = Builder()
+    stream = b.LayerNormalization(b.input(b.normal(130, 96)), b.normal(96))
+    for _ in range(4):
+        x = b.fake_quantize(b.LayerNormalization(stream, 1 + b.normal(96, size=0.1)), 0.03)
+        stream = b.Add(b.dense(x, 96, 96), stream)
+    model = b.model(b.LayerNormalization(stream, b.normal(96)))
+    plan = make_plan(model, Gpu(90), Options())
+    assert [call.problem.norm.sum_dtype for call in calls(plan, "gemm_norm")] == ["float16"] * 3
+    want = run_onnxruntime(model, b.feeds, set())
+    for name, got in plan.run_reference(b.feeds).items():
+        assert similarity(got, want[name]) > 0.9999
+
+
 def rotated(b, parts, positions):
     rates = np.tile(100.0 ** -(np.arange(32) / 32), 2).astype("float32")
     angles = b.Mul(b.Unsqueeze(b.Cast(positions, to=TensorProto.FLOAT), [1]), rates)

@@ -104,8 +104,9 @@ def test_a_residual_stream_starts_in_the_first_norm_and_goes_on_in_products(reci
     for _ in range(2):
         x = b.Add(x, dense(b, b.RMSNormalization(x, gain(b)), recipe))
     problems = checked(b, b.RMSNormalization(x, gain(b)), **sizes)
-    assert {problem.op for problem in problems} <= {"norm", "gemm", "quantize"}
-    norms = [problem for problem in problems if problem.op == "norm"]
-    assert [norm.sum_dtype for norm in norms] == ["float16", None, None]
+    assert {problem.op for problem in problems} <= {"norm", "gemm", "gemm_norm", "quantize"}
+    norms = [getattr(problem, "norm", problem) for problem in problems if "norm" in problem.op]
+    joined = "float16" if recipe == "static" else None  # the product's kernel stores the stream
+    assert [norm.sum_dtype for norm in norms] == ["float16", joined, None]
     assert norms[0].terms[0].table_rows == 50
-    assert len(problems) == (7 if recipe == "dynamic" else 5)
+    assert len(problems) == {"static": 4, "dynamic": 7, "token": 5}[recipe]

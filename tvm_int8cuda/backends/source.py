@@ -55,6 +55,12 @@ def config_struct(
     return "\n".join(["namespace {", f"struct {struct} {{", *lines, "};", "}"])
 
 
+def _folds_gelu(e: Epilogue) -> bool:
+    """See folded_gelu() in include/gelu.cuh. An fp32 output gets the exact form."""
+    alone = e.steps in (("gelu",), ("gelu", "gain")) and not (e.gate or e.mixed_residual)
+    return alone and e.out_dtype != "float32"
+
+
 def product_struct(
     e: Epilogue, types: Mapping[str, str], values: Mapping[str, int], float_sums: bool = False
 ) -> str:
@@ -80,6 +86,7 @@ def product_struct(
             "ResidualFirst": e.residual_part.first if e.residual_part else 0,
             "ResidualWidth": e.residual_part.width if e.residual_part else 0,
             "MixedResidual": e.mixed_residual,
+            "FoldsGelu": _folds_gelu(e),
             "FloatSums": float_sums or e.group_scales,
             "ColumnsPerOutput": e.columns_per_output,
             **dict(zip(("FirstOddStep", "FirstPairStep"), e.gate or (0, 0), strict=True)),

@@ -194,7 +194,8 @@ def test_a_partitioned_encoder_builds_into_one_library(tmp_path):
     module = tvm_int8cuda.partition_for_int8cuda(
         tvm_int8cuda.relay_from_onnx(encoder()[0], "batch=2,seq=9"), target
     )
-    assert [kinds_in(module)[kind] for kind in ("gemm", "projected_attention", "norm")] == [6, 2, 5]
+    kinds = "gemm", "gemm_norm", "projected_attention", "norm"
+    assert [kinds_in(module)[kind] for kind in kinds] == [3, 3, 2, 2]
     assert len(embedded(exported(module, target, tmp_path))) >= 5
 
 

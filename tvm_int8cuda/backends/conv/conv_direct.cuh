@@ -82,7 +82,7 @@ __global__ __launch_bounds__(Direct<C>::kThreads, C::kOccupancy) void conv_direc
   await_inputs();
   if constexpr (!C::kConstantB) K::load_filters(shared, p, column);
   for (int i = threadIdx.x; i < C::kTileN; i += K::kThreads)
-    shared.columns.gather(i, p, 0, column + i);
+    E::gather(shared.columns, i, p, 0, column + i);
   __syncthreads();
 
   const unsigned stride = gridDim.x / tiles_n * C::kWarps * K::kWarpRows;

@@ -170,7 +170,7 @@ __global__ __launch_bounds__(Resident<C>::kThreads, C::kOccupancy) void conv_res
   unsigned index = warp * bands + blockIdx.x / grid.tiles_n;
   auto gather_columns = [&] {
     for (int i = threadIdx.x; i < C::kTileN; i += K::kThreads)
-      shared.columns.gather(i, p, 0, column + i);
+      E::gather(shared.columns, i, p, 0, column + i);
   };
 
   E epilogue(p);

@@ -59,12 +59,13 @@ struct Depthwise {
       const auto offset = p.offset ? Packed<int, 4>::load(p.offset, channel) : Packed<int, 4>{};
 #pragma unroll
       for (int c = 0; c < 4; ++c) {
-        columns.scale[c] = scale.get(c), columns.bias[c] = bias.get(c);
+        columns.scale[c] = scale.get(c) * E::kColumnFactor;
+        columns.bias[c] = bias.get(c) * E::kColumnFactor;
         columns.offset[c] = offset.words[c];
       }
     } else {
 #pragma unroll
-      for (int c = 0; c < 4; ++c) columns.gather(c, p, 0, channel + c);
+      for (int c = 0; c < 4; ++c) E::gather(columns, c, p, 0, channel + c);
     }
     return columns;
   }

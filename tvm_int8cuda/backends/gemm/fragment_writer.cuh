@@ -27,15 +27,15 @@ struct SpacedRows {
 };
 
 // For one warp with kTiles fragments of 16 × kWidth, kRowStride rows apart. It stores kVector
-// elements at a time: kRun, or 1 when N is odd.
+// elements at a time: kRun, or 1 when N is odd. With kWhole, no column lies past N.
 template <class E, int kTiles, int kRowStride, int kWidth, int kRun, int kVector,
-          class Rows = SpacedRows<kRowStride>>
+          class Rows = SpacedRows<kRowStride>, bool kWhole = false, int kSpareRegisters = 32>
 struct FragmentWriter {
   using Residual = Packed<typename E::Residual, kVector>;
   static constexpr int kRows = 2 * kTiles, kVectors = kWidth / 4 / kVector;
   using Values = float[kRows][kVectors][kVector / E::kColumnsPerOutput];
   // As much of a residual as fits beside the accumulators is fetched while the product runs.
-  static constexpr int kAhead = std::min(kVectors, 32 / (kRows * Residual::kWords));
+  static constexpr int kAhead = std::min(kVectors, kSpareRegisters / (kRows * Residual::kWords));
   static_assert(kWidth % (4 * kRun) == 0 && kRun % kVector == 0, "a quad stores whole runs");
   static_assert(!E::kMixedResidual || kVector == MixBlock::kRun, "a quad's runs are one block");
 
@@ -58,15 +58,19 @@ struct FragmentWriter {
     }
   }
 
-  __device__ static int column(int v) {
-    return v * kVector / kRun * 4 * kRun + threadIdx.x % 4 * kRun + v * kVector % kRun;
+  __device__ static constexpr int past_first(int v) {
+    return v * kVector / kRun * 4 * kRun + v * kVector % kRun;
   }
+  __device__ static int column(int v) { return threadIdx.x % 4 * kRun + past_first(v); }
   __device__ bool inside(int r, int v) const {
-    return row(r) < rows && first_column + column(v) < p.n;
+    return row(r) < rows && (kWhole || first_column + column(v) < p.n);
   }
+  // What depends on v is added last, so that it becomes the constant offset of an instruction.
   __device__ int64_t index(int r, int v) const {
     constexpr int kShift = E::kColumnsPerOutput - 1;
-    return int64_t(entry * p.m + row(r)) * (p.n >> kShift) + ((first_column + column(v)) >> kShift);
+    const uint64_t first = uint64_t(unsigned(entry * p.m + row(r))) * unsigned(p.n >> kShift) +
+                           unsigned((first_column + column(0)) >> kShift);
+    return first + (past_first(v) >> kShift);
   }
 
   __device__ int64_t residual_index(int r, int v) const {
@@ -79,6 +83,16 @@ struct FragmentWriter {
     for (int r = 0; r < kRows; ++r)
       residuals[r][v] =
           inside(r, v) ? Residual::load(p.residual, residual_index(r, v)) : Residual{};
+  }
+
+  __device__ void prefetch_mix() const {
+    constexpr int kLine = 128 / sizeof(uint4), kBlock = kMixBlock * MixBlock::kVectorsPerColumn;
+#pragma unroll
+    for (int first = 0; first < kVectors * kBlock; first += 32 * kLine) {
+      const int at =
+          min(first + int(threadIdx.x % 32) * kLine, min(kVectors, last_block + 1) * kBlock - 1);
+      asm volatile("prefetch.global.L1 [%0];" ::"l"(mix + at));
+    }
   }
 
   __device__ void read_mix_from(const uint4* copy) { mix = copy, last_block = kVectors - 1; }
@@ -113,7 +127,7 @@ struct FragmentWriter {
 #pragma unroll
         for (int r = 0; r < kRows; r += 2) {
           auto upper = mine, lower = mine;
-          block.add(upper.bias, lower.bias, residuals[r][v], residuals[r + 1][v]);
+          block.add(upper.bias.values, lower.bias.values, residuals[r][v], residuals[r + 1][v]);
           visit_row(r, upper), visit_row(r + 1, lower);
         }
       } else {

@@ -12,7 +12,7 @@ template <class C, class T>
 struct HeadsTail {
   static constexpr int kConcurrentTiles = 1, kRun = C::kRun, kSize = T::kHeadSize;
   static constexpr int kRuns = kSize / (4 * kRun), kHeads = C::kTileN / kSize;
-  static constexpr bool kKeepsValues = true;
+  static constexpr bool kKeepsValues = true, kClustered = false;
   static_assert(C::kVector == kRun && kSize % (4 * kRun) == 0, "a head is whole runs of a quad");
   static_assert(C::kTileN % kSize == 0, "a tile is whole heads");
   static_assert(kRuns == 1 || kRuns % 2 == 0, "half a head is whole runs, or half a quad");
@@ -27,7 +27,7 @@ struct HeadsTail {
     int starts[2];  // the first columns of the second and third parts
     cutlass::FastDivmod by_table_rows;
   };
-  struct Shared {};
+  using Shared = StoreTile::Shared;
 
   const Product& p;
   const Operands& o;

@@ -53,7 +53,8 @@ struct Mma {
     __device__ HeldColumns(const Product& p, int entry, int first) {
 #pragma unroll
       for (int i = 0; i < kCount; ++i)
-        held[i].gather(0, p, entry, first + min(i * kThreads + int(threadIdx.x), C::kTileN - 1));
+        C::Epilogue::gather(held[i], 0, p, entry,
+                            first + min(i * kThreads + int(threadIdx.x), C::kTileN - 1));
     }
 
     __device__ void share(Columns<C::kTileN>& columns) const {
@@ -253,6 +254,7 @@ __global__ __launch_bounds__(Mma<C>::kThreads,
 
     FragmentWriter<E, K::kWarpM / 16, 16, K::kWarpN, C::kRun, C::kVector> writer(
         p, entry, row + warp_row, column + warp_column);
+    if constexpr (E::kMixedResidual) writer.prefetch_mix();
     const typename K::HeldColumns columns(p, entry, column);
     typename K::Sums sums = {};
     pipeline.start();

@@ -3,6 +3,7 @@
 #pragma once
 #include <cutlass/arch/barrier.h>
 #include <cutlass/arch/reg_reconfig.h>
+#include <cutlass/fast_math.h>
 
 #include <algorithm>
 #include <cute/arch/cluster_sm90.hpp>
@@ -17,10 +18,13 @@ namespace int8cuda {
 
 // A tail is what follows a tile's epilogue. This one only stores: see gemm_norm.cuh for another.
 struct StoreTile {
-  static constexpr int kConcurrentTiles = 1;  // neighbouring tiles that must run at the same time
+  static constexpr int kConcurrentTiles = 1;  // neighbouring tiles that wait for one another
+  static constexpr bool kClustered = false;   // they are a cluster; else the grid is cooperative
   static constexpr bool kKeepsValues = false;
   struct Operands {};
-  struct Shared {};
+  struct Shared {
+    __device__ void initialize() {}
+  };
 
   __device__ StoreTile(const Product&, const Operands&, Shared&, int first_column) {}
 
@@ -41,23 +45,36 @@ struct Wgmma {
   static constexpr int kTurns = C::kConsumers / kSharing;
   static constexpr int kFragments = C::kTileM / kSharing / 64;
   static constexpr int kConsumerThreads = 128 * C::kConsumers;
-  // Registers are handed over by whole warpgroups, and only two consumers need the producer's.
-  static constexpr bool kMoveRegisters = C::kConsumers == 2 && C::kOccupancy == 1;
+  // Registers are handed over by whole warpgroups.
+  static constexpr bool kMoveRegisters = (C::kConsumers == 2 || C::kPingPong) && C::kOccupancy == 1;
+  static constexpr int kConsumerRegisters = C::kConsumers == 2 ? 232 : 160;
+  static constexpr int kProducerRegisters = C::kConsumers == 2 ? 40 : 32;
+  static constexpr int kResidualRegisters =
+      Tail::kKeepsValues && kMoveRegisters && C::kConsumers == 2 && kFragments * C::kTileN <= 192
+          ? 48
+          : 32;
   static constexpr int kThreads = kConsumerThreads + (kMoveRegisters ? 128 : 32);
-  static constexpr int kCluster = C::kMulticast * C::kSplit;
+  static constexpr int kBlocksPerTile = C::kMulticast * C::kSplit;
+  static constexpr int kCluster = Tail::kClustered ? Tail::kConcurrentTiles : kBlocksPerTile;
+  static constexpr bool kStationary = C::kHeldKTiles > 0;  // a block loads B with its first tile
   static constexpr int kDepth = C::kDepth;
   static constexpr int kStageBytes = (C::kTileM + C::kTileN) * kDepth;
   static constexpr int kPartialVectors = kFragments * C::kTileN / 8;
-  // Keep the columns' scales and biases from tile to tile. It pays where the epilogue dominates.
-  static constexpr bool kHoldsColumns = C::kConvolution || kDepth == 64 || E::kResidual;
   // All tiles of a block lie in the same columns.
-  static constexpr bool kFixedColumns = E::kMixedResidual || Tail::kConcurrentTiles > 1;
-  static constexpr int kColumnBarrier = 1, kTurnBarrier = 3, kRangeBarrier = 5;
+  static constexpr bool kFixedColumns =
+      kStationary || E::kMixedResidual || Tail::kConcurrentTiles > 1;
+  // Keep the columns' scales and biases from tile to tile. It pays where the epilogue dominates.
+  static constexpr bool kHoldsColumns =
+      kFixedColumns || C::kConvolution || kDepth == 64 || E::kResidual;
+  static constexpr int kColumnBarrier = 1, kTurnBarrier = 4, kRangeBarrier = 7;
   static constexpr uint64_t kHint = uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL);
   static_assert(kDepth == 64 || kDepth == 128, "a stage's row is one swizzle");
   static_assert(C::kTileM == 64 * kFragments * kSharing, "a consumer takes whole fragments");
   static_assert(C::kStages >= 2, "a stage is released one k-tile late");
-  static_assert(!C::kPingPong || C::kConsumers == 2, "two consumers take turns");
+  static_assert(!C::kPingPong || C::kConsumers > 1, "consumers take turns");
+  static_assert(!Tail::kClustered || kBlocksPerTile == 1, "the tail has the cluster to itself");
+  static_assert(!kStationary || (kBlocksPerTile == 1 && !C::kConvolution),
+                "a block holds all of K");
   static_assert(C::kSplit == 1 || (C::kConsumers == 1 && C::kMulticast == 1),
                 "split-K has one consumer, and the cluster to itself");
   static_assert(C::kConsumers <= 3, "each has a barrier for its columns");
@@ -78,7 +95,7 @@ struct Wgmma {
 
   struct Shared {
     uint8_t a[C::kStages][C::kTileM * kDepth];
-    uint8_t b[C::kStages][C::kTileN * kDepth];
+    uint8_t b[kStationary ? C::kHeldKTiles : C::kStages][C::kTileN * kDepth];
     Columns<C::kTileN> columns[C::kConsumers];
     uint4 partials[C::kSplit > 1 ? (C::kSplit - 1) * kPartialVectors * 128 : 1];
     uint64_t full[C::kStages], empty[C::kStages], reduced;
@@ -91,6 +108,7 @@ struct Wgmma {
     int tiles_m, tiles_n, tiles;  // counted in clusters
     int k_tiles;                  // that one block multiplies for a tile
     int k_tiles_per_tap;
+    cutlass::FastDivmod by_tiles_m, by_tiles_n;
     int part_channels[kJoined ? C::kParts : 1];
   };
 
@@ -98,10 +116,11 @@ struct Wgmma {
     int entry, row, column;
     __device__ Tile(const Grid& grid, int index) {
       if constexpr (C::kBackwards) index = grid.tiles - 1 - index;
-      int band = index / grid.tiles_n;
-      entry = band / grid.tiles_m;
-      row = (band % grid.tiles_m * C::kMulticast + blockIdx.x % C::kMulticast) * C::kTileM;
-      column = index % grid.tiles_n * C::kTileN;
+      int band;
+      grid.by_tiles_n(band, column, index);
+      grid.by_tiles_m(entry, row, band);
+      row = (row * C::kMulticast + blockIdx.x % C::kMulticast) * C::kTileM;
+      column *= C::kTileN;
     }
   };
 
@@ -114,8 +133,8 @@ struct Wgmma {
     }
   };
 
-  __device__ static int first_tile() { return blockIdx.x / kCluster; }
-  __device__ static int tile_stride() { return gridDim.x / kCluster; }
+  __device__ static int first_tile() { return blockIdx.x / kBlocksPerTile; }
+  __device__ static int tile_stride() { return gridDim.x / kBlocksPerTile; }
   __device__ static int split_rank() { return blockIdx.x % C::kSplit; }
 
   // A block loads its first tile's weights before the row count is known, so that tile always runs.
@@ -180,7 +199,7 @@ struct Wgmma {
       constexpr uint16_t kEveryone = (1 << C::kMulticast) - 1;
       int share = blockIdx.x % C::kMulticast * (C::kTileN / C::kMulticast);
       int row = p.b_row(tile.entry) + tile.column + share, group = row / (4 * C::kRun);
-      uint8_t* to = shared.b[stage] + share * kDepth;
+      uint8_t* to = shared.b[kStationary ? depth / kDepth : stage] + share * kDepth;
       uint64_t* full = &shared.full[stage];
       FullBarrier::arrive_and_expect_tx(full, kStageBytes);
       if constexpr (C::kRun == 2 && C::kMulticast == 1) {
@@ -234,7 +253,11 @@ struct Wgmma {
             --early;
           } else {
             EmptyBarrier::wait(&shared.empty[state.stage], state.phase ^ 1);
-            load_b(tile, at.depth, state.stage);
+            if (kStationary && index != first_tile()) {
+              FullBarrier::arrive_and_expect_tx(&shared.full[state.stage], C::kTileM * kDepth);
+            } else {
+              load_b(tile, at.depth, state.stage);
+            }
           }
           load_a(tile, origin, at, state.stage);
         }
@@ -259,11 +282,11 @@ struct Wgmma {
     C::Atom::fma(a, b, sums[I]..., cute::SM90::GMMA::ScaleOut(accumulate));
   }
 
-  __device__ static void multiply_stage(Shared& shared, PipelineState state, int first_row,
-                                        Sums& sums, bool accumulate) {
+  __device__ static void multiply_stage(Shared& shared, PipelineState state, int k_tile,
+                                        int first_row, Sums& sums, bool accumulate) {
     FullBarrier::wait(&shared.full[state.stage], state.phase);
     uint64_t a = smem_descriptor<kDepth>(shared.a[state.stage] + first_row * kDepth);
-    uint64_t b = smem_descriptor<kDepth>(shared.b[state.stage]);
+    uint64_t b = smem_descriptor<kDepth>(shared.b[kStationary ? k_tile : state.stage]);
     cute::warpgroup_arrive();
 #pragma unroll
     for (int k = 0; k < kDepth / 32; ++k)
@@ -341,7 +364,7 @@ struct Wgmma {
     const int thread = threadIdx.x % 128, turn = C::kPingPong ? group : 0;
     const int first_row = C::kPingPong ? 0 : group * kFragments * 64;
     E epilogue(p);
-    const Tail tail(p, tail_operands, shared.tails[group], Tile(grid, first_tile()).column);
+    Tail tail(p, tail_operands, shared.tails[group], Tile(grid, first_tile()).column);
     for (int i = thread; i < C::kTileN; i += 128)
       prefetch_column(p, Tile(grid, first_tile()).column + i);
     await_inputs();
@@ -356,10 +379,11 @@ struct Wgmma {
       const bool gathers = !kHoldsColumns || columns != held_columns;
       held_columns = columns;
       if (gathers && nth >= kTurns) sync_group(kColumnBarrier + group, 128);
-      FragmentWriter<E, kFragments, 64, C::kTileN, C::kRun, C::kVector> writer(
-          p, tile.entry, warp_row, tile.column);
+      FragmentWriter<E, kFragments, 64, C::kTileN, C::kRun, C::kVector, SpacedRows<64>,
+                     C::kWholeTiles, kResidualRegisters>
+          writer(p, tile.entry, warp_row, tile.column);
       for (int i = thread; gathers && i < C::kTileN; i += 128)
-        shared.columns[group].gather(i, p, tile.entry, tile.column + i);
+        E::gather(shared.columns[group], i, p, tile.entry, tile.column + i);
       if (const int next = index + kTurns * tile_stride(); E::kResidual && next < tiles)
         prefetch_residual(p, Tile(grid, next), first_row);
 
@@ -370,7 +394,8 @@ struct Wgmma {
       if (C::kPingPong && nth > 0) await_turn(group);
       PipelineState state(nth * grid.k_tiles);
       const auto pass_turn = [&] {
-        if (C::kPingPong && index + tile_stride() < tiles) give_turn(group ^ 1);
+        if (C::kPingPong && index + tile_stride() < tiles)
+          give_turn(group + 1 < kTurns ? group + 1 : 0);
       };
       if constexpr (E::kGroupScales) {
         GroupSums<kFragments, 64, C::kTileN> groups(p.a_scales, p.m, p.k / kGroup, warp_row,
@@ -378,7 +403,7 @@ struct Wgmma {
 #pragma unroll 1
         for (int k_tile = 0; k_tile < grid.k_tiles; ++k_tile, state.advance()) {
           fence_operands(sums);
-          multiply_stage(shared, state, first_row, sums, false);
+          multiply_stage(shared, state, k_tile, first_row, sums, false);
           cute::warpgroup_wait<0>();
           fence_operands(sums);
           release(shared, state.stage);
@@ -391,7 +416,7 @@ struct Wgmma {
         fence_operands(sums);
 #pragma unroll 1
         for (int k_tile = 0; k_tile < grid.k_tiles; ++k_tile, state.advance()) {
-          multiply_stage(shared, state, first_row, sums, k_tile > 0);
+          multiply_stage(shared, state, k_tile, first_row, sums, k_tile > 0);
           cute::warpgroup_wait<1>();
           if (k_tile > 0) release(shared, previous);
           previous = state.stage;
@@ -431,6 +456,7 @@ struct Wgmma {
         FullBarrier::init(&shared.reduced, 1);
         FullBarrier::arrive_and_expect_tx(&shared.reduced, sizeof(shared.partials));
       }
+      for (auto& tail : shared.tails) tail.initialize();
       cutlass::arch::fence_barrier_init();
       cutlass::arch::fence_view_async_shared();
     }
@@ -459,11 +485,11 @@ __global__ __launch_bounds__(Wgmma<C, Tail>::kThreads, C::kOccupancy) void gemm_
   }
   K::initialize(shared);
   if (warp >= 4 * C::kConsumers) {
-    if constexpr (K::kMoveRegisters) cutlass::arch::warpgroup_reg_dealloc<40>();
+    if constexpr (K::kMoveRegisters) cutlass::arch::warpgroup_reg_dealloc<K::kProducerRegisters>();
     if (warp == 4 * C::kConsumers && cute::elect_one_sync())
       typename K::Producer{maps_a.parts, &map_b, p, grid, shared}.run();
   } else {
-    if constexpr (K::kMoveRegisters) cutlass::arch::warpgroup_reg_alloc<232>();
+    if constexpr (K::kMoveRegisters) cutlass::arch::warpgroup_reg_alloc<K::kConsumerRegisters>();
     K::consume(p, tail_operands, grid, shared, warp / 4);
   }
 }
@@ -482,6 +508,8 @@ Status launch_wgmma(const Arguments& arguments, const typename Tail::Operands& t
   grid.tiles_m = ceil_div(p.m, C::kTileM * C::kMulticast);
   grid.tiles_n = ceil_div(p.n, C::kTileN);
   grid.tiles = p.batch * grid.tiles_m * grid.tiles_n;
+  grid.by_tiles_m = cutlass::FastDivmod(std::max(grid.tiles_m, 1));
+  grid.by_tiles_n = cutlass::FastDivmod(std::max(grid.tiles_n, 1));
   typename K::MapsOfA maps_a;
   const Window& w = p.window;
   if constexpr (K::kJoined) {
@@ -508,12 +536,10 @@ Status launch_wgmma(const Arguments& arguments, const typename Tail::Operands& t
   grid.k_tiles /= C::kSplit;
 
   const int limit = block_limit(C::Epilogue::kRange) / C::kMulticast;
-  int clusters = std::min({grid.tiles, resident / K::kCluster, limit});
-  if (resident / K::kCluster < Tail::kConcurrentTiles)
-    return "this GPU cannot hold the tiles of one row";
+  int clusters = std::min({grid.tiles, resident / K::kBlocksPerTile, limit});
   if constexpr (K::kFixedColumns) {
     if (grid.tiles_n > limit) return "too many columns for a block to keep its own";
-    clusters = std::max(clusters / grid.tiles_n, 1) * grid.tiles_n;
+    clusters = std::min(std::max(clusters / grid.tiles_n, 1) * grid.tiles_n, grid.tiles);
   }
   if constexpr (C::kSplit > 1) {
     if (grid.tiles > limit) return "too many tiles for split-K";
@@ -525,7 +551,15 @@ Status launch_wgmma(const Arguments& arguments, const typename Tail::Operands& t
   INT8CUDA_TRY(C::kRun == 2
                    ? map_rows<C::kDepth>(&map_b, p.b, p.b_rows(), p.k, kShare)
                    : map_shuffled_rows<C::kDepth>(&map_b, p.b, p.b_rows(), p.k, kShare, C::kRun));
-  return L::run(clusters * K::kCluster, stream, maps_a, map_b, p, grid, tail_operands);
+  const int blocks = clusters * K::kBlocksPerTile;
+  if constexpr (Tail::kConcurrentTiles > 1 && !Tail::kClustered) {
+    if (blocks <= resident)
+      return L::template run<true>(blocks, stream, maps_a, map_b, p, grid, tail_operands);
+    // This GPU cannot hold them all at once. After a first pass, the second has nothing to wait
+    // for.
+    INT8CUDA_TRY(L::run(blocks, stream, maps_a, map_b, p, grid, tail_operands.for_first_pass()));
+  }
+  return L::run(blocks, stream, maps_a, map_b, p, grid, tail_operands);
 }
 
 template <class C, int kSharedBytes>

@@ -29,6 +29,7 @@ _TILES = (
 )  # fmt: skip
 _GROUP_TILES = ((128, 128, 4, 1), (64, 128, 4, 1), (32, 128, 2, 1))  # for out_scales
 _NARROW_TILES = ((128, 48, 4, 1), (128, 32, 4, 1), (128, 16, 4, 1))  # for grouped convolutions
+_MIX_TILES = ((192, 128, 4, 2), (128, 96, 4, 1))  # warps hold whole blocks
 _SIDES, _WARPS = (16, 32, 48, 64, 96, 128, 192, 256), (1, 2, 4)
 _REGISTERS = 65536  # of an SM
 _BOOKKEEPING = 48  # a thread's registers for addresses and counters, roughly
@@ -169,6 +170,8 @@ def configs(problem: Product, gpu: Gpu, typical: Product) -> list[Mma]:
     tiles = list(_GROUP_TILES if problem.epilogue.out_scales else _TILES)
     if groups_of(problem) > 1:
         tiles += _NARROW_TILES
+    if problem.epilogue.mixed_residual:
+        tiles += _MIX_TILES
     shapes = (Mma(*tile, 0, *layout) for tile in tiles for layout in layouts)
     legal = [c for shape in shapes for c in _pipelines(problem, shape, gpu)]
     return sorted(legal, key=lambda c: estimate(typical, c, gpu))

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from dataclasses import replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from ...problems import Gemm, HeadedGemm, NormedGemm
 from ...problems.base import BYTES
@@ -10,8 +10,8 @@ from ...problems.kinds.tailed_gemms import BOARD_LINES, TailedGemm
 from ...support import dims
 from ...support.gpu import Gpu
 from ..base import Backend, Kernel
-from ..source import config_struct
-from . import wgmma
+from ..source import C_TYPES, config_struct
+from . import norm_cost, wgmma
 from .shared import shared_budget, store_layout
 from .wgmma import Wgmma
 
@@ -31,8 +31,11 @@ class _Tailed(Backend[P, Wgmma]):
     def _tile_refusal(self, problem: P, config: Wgmma) -> str | None: ...
 
     @abstractmethod
-    def _nanoseconds(self, problem: P, config: Wgmma) -> float:
-        """The time that the tail adds to a tile. Fitted to encoders' layers on Hopper."""
+    def _estimate(self, problem: P, config: Wgmma, gpu: Gpu) -> Any:
+        """What configs are sorted by."""
+
+    def _candidates(self, problem: P, gpu: Gpu, typical: P) -> list[Wgmma]:
+        return wgmma.configs(self._as_gemm(problem), gpu, self._as_gemm(typical))
 
     def _shared_bytes(self, problem: P, c: Wgmma) -> int:
         return c.shared_bytes(problem.gemm) + c.consumers * c.tile_n * self.column_bytes
@@ -40,19 +43,18 @@ class _Tailed(Backend[P, Wgmma]):
     def _fits(self, problem: P, c: Wgmma, gpu: Gpu) -> bool:
         return self._shared_bytes(problem, c) <= shared_budget(gpu, c.occupancy)
 
+    def _fitted(self, problem: P, c: Wgmma, gpu: Gpu) -> Wgmma:
+        while c.stages > 2 and not self._fits(problem, c, gpu):
+            c = replace(c, stages=c.stages - 1)
+        return c
+
     def refusal(self, problem: P, gpu: Gpu) -> str | None:
         return None if self.configs(problem, gpu, problem) else "no wgmma tile suits it"
 
     def configs(self, problem: P, gpu: Gpu, typical: P) -> list[Wgmma]:
-        gemm = self._as_gemm(typical)
-        fitted = (
-            c if self._fits(problem, c, gpu) else replace(c, stages=c.stages - 1)
-            for c in wgmma.configs(self._as_gemm(problem), gpu, gemm)
-        )
+        fitted = (self._fitted(problem, c, gpu) for c in self._candidates(problem, gpu, typical))
         legal = [c for c in fitted if not self.config_refusal(problem, c, gpu, typical)]
-        return sorted(
-            legal, key=lambda c: wgmma.estimate(gemm, c, gpu, self._nanoseconds(typical, c))
-        )
+        return sorted(legal, key=lambda c: self._estimate(typical, c, gpu))
 
     def config_refusal(self, problem: P, config: Wgmma, gpu: Gpu, typical: P) -> str | None:
         if reason := wgmma.refusal(self._as_gemm(problem), config, gpu):
@@ -79,19 +81,31 @@ class CutlassNormed(_Tailed[NormedGemm]):
     column_bytes = 8
 
     def _as_gemm(self, problem: NormedGemm) -> Gemm:
-        epilogue = replace(problem.gemm.epilogue, out_dtype=str(problem.norm.quantized_dtype))
-        return replace(problem.gemm, epilogue=epilogue)
+        return problem.gemm.with_epilogue(
+            out_dtype=problem.norm.sum_dtype or problem.norm.quantized_dtype
+        )
+
+    def _shared_bytes(self, problem: NormedGemm, c: Wgmma) -> int:
+        slots = 16 * c.rows_per_consumer * (problem.norm.width // c.tile_n) + 64
+        return super()._shared_bytes(problem, c) + c.row_cluster * c.consumers * slots
 
     def _tile_refusal(self, problem: NormedGemm, config: Wgmma) -> str | None:
         parts, rest = divmod(dims.largest(problem.gemm.n), config.tile_n)
         if rest or parts > BOARD_LINES:
             return f"a row must be whole tiles, and at most {BOARD_LINES} of them"
+        if config.row_cluster and not 2 <= parts <= 8:
+            return "a cluster has 2 to 8 blocks"
         return None
 
-    def _nanoseconds(self, problem: NormedGemm, config: Wgmma) -> float:
-        parts = problem.norm.width / config.tile_n
-        rows = config.tile_m * (0.18 if config.tile_n in (96, 256) else 0.03)
-        return 30 * parts + (rows + 0.05 * config.rows_per_consumer) * config.tile_n
+    def _candidates(self, problem: NormedGemm, gpu: Gpu, typical: NormedGemm) -> list[Wgmma]:
+        usual = super()._candidates(problem, gpu, typical)
+        gemms = self._as_gemm(problem), self._as_gemm(typical)
+        measured = (wgmma.with_stages(shape, *gemms, gpu) for shape in norm_cost.MEASURED)
+        every = list(dict.fromkeys([*measured, *usual]))
+        return every + [replace(c, row_cluster=True) for c in every]
+
+    def _estimate(self, problem: NormedGemm, config: Wgmma, gpu: Gpu) -> tuple[bool, float]:
+        return norm_cost.rank(problem, config, gpu)
 
     def kernel(self, problem: NormedGemm, config: Wgmma, gpu: Gpu) -> Kernel:
         norm = problem.norm
@@ -99,9 +113,15 @@ class CutlassNormed(_Tailed[NormedGemm]):
             "Parts": norm.width // config.tile_n,
             "Centres": norm.centres,
             "OutZero": norm.out_zero,
+            "Clustered": config.row_cluster,
         }
-        traits = config_struct({}, values, "TailTraits")
-        return replace(self._kernel(problem, config, traits), prepares=problem.opens_board)
+        traits = config_struct(
+            {"Sum": C_TYPES[norm.sum_dtype], "Quantized": C_TYPES[norm.quantized_dtype]},
+            values,
+            "TailTraits",
+        )
+        clears_first = problem.opens_board and not config.row_cluster
+        return replace(self._kernel(problem, config, traits), prepares=clears_first)
 
 
 class CutlassHeaded(_Tailed[HeadedGemm]):
@@ -110,6 +130,9 @@ class CutlassHeaded(_Tailed[HeadedGemm]):
     def _as_gemm(self, problem: HeadedGemm) -> Gemm:
         epilogue = replace(problem.gemm.epilogue, out_dtype=problem.heads.out_dtype)
         return replace(problem.gemm, epilogue=epilogue)
+
+    def _candidates(self, problem: HeadedGemm, gpu: Gpu, typical: HeadedGemm) -> list[Wgmma]:
+        return [c for c in super()._candidates(problem, gpu, typical) if not c.stationary]
 
     def _tile_refusal(self, problem: HeadedGemm, config: Wgmma) -> str | None:
         heads, size = problem.heads, problem.heads.head_size
@@ -122,9 +145,11 @@ class CutlassHeaded(_Tailed[HeadedGemm]):
             return "a tile must hold whole heads of one part"
         return None
 
-    def _nanoseconds(self, problem: HeadedGemm, config: Wgmma) -> float:
+    def _estimate(self, problem: HeadedGemm, config: Wgmma, gpu: Gpu) -> float:
+        """The time that the tail adds to a tile is fitted to encoders' layers on Hopper."""
         angles = config.rows_per_consumer * max(problem.heads.rotary_size - 64, 0)
-        return 0.02 * config.tile_m * config.tile_n + 0.3 * angles - 300 * config.multicast
+        tail = 0.02 * config.tile_m * config.tile_n + 0.3 * angles - 300 * config.multicast
+        return wgmma.estimate(self._as_gemm(problem), config, gpu, tail)
 
     def kernel(self, problem: HeadedGemm, config: Wgmma, gpu: Gpu) -> Kernel:
         heads = problem.heads

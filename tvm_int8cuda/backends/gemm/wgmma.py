@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from ...problems import Conv2d, JoinedConv2d, Product
+from ...problems import Conv2d, Gemm, JoinedConv2d, Product
 from ...problems.base import RANGE_SLOTS
 from ...problems.epilogue import MIX_BLOCK
 from ...problems.rows import GROUP
@@ -41,19 +41,28 @@ class Wgmma(Config):
     multicast: int = 1  # blocks of a cluster, along M, that share their loads of B
     split: int = 1  # blocks of a cluster that share one tile's K
     occupancy: int = 1  # blocks on an SM
+    stationary: bool = False  # a block keeps its columns of B in shared memory, for all its tiles
+    row_cluster: bool = False  # under a norm: the blocks that share rows are a cluster
 
     @property
     def rows_per_consumer(self) -> int:
         return self.tile_m // (1 if self.ping_pong else self.consumers)
 
     def stage_bytes(self, problem: Product) -> int:
-        return (self.tile_m + self.tile_n) * _depth(problem) + 16
+        return (self.tile_m + (0 if self.stationary else self.tile_n)) * _depth(problem) + 16
 
     def shared_bytes(self, problem: Product) -> int:
         ring = self.stages * self.stage_bytes(problem)
+        ring += self.stationary * k_tile_count(problem) * self.tile_n * _depth(problem)
         partials = (self.split - 1) * self.tile_m * self.tile_n * 4
         mix = problem.epilogue.mixed_residual * (self.tile_n * MIX_BLOCK * 2 + 32)
-        return ring + partials + mix + self.consumers * self.tile_n * COLUMN_BYTES + 128
+        return (
+            ring
+            + partials
+            + mix
+            + self.consumers * self.tile_n * COLUMN_BYTES
+            + max(128, 64 * self.consumers)
+        )
 
 
 def _runs(problem: Product) -> list[int]:
@@ -68,13 +77,13 @@ def _depth(problem: Product) -> int:
     return 64 if 2 * sum(run <= 64 for run in _runs(problem)) > len(_runs(problem)) else 128
 
 
-def _k_tiles(problem: Product) -> int:
+def k_tile_count(problem: Product) -> int:
     conv = as_convolution(problem)
     per_tap = sum(ceil_div(run, _depth(problem)) for run in _runs(problem))
     return per_tap * (conv.window.taps if conv else 1)
 
 
-def _tiles(problem: Product, c: Wgmma) -> int:
+def tile_count(problem: Product, c: Wgmma) -> int:
     batch, m, n, _ = map(dims.largest, problem.extents)
     return batch * ceil_div(m, c.tile_m * c.multicast) * c.multicast * ceil_div(n, c.tile_n)
 
@@ -105,10 +114,18 @@ def refusal(problem: Product, c: Wgmma, gpu: Gpu) -> str | None:
         return "parts must be multiples of 16 bytes, and leave K unsplit"
     if conv and (reason := _window_refusal(conv)):
         return reason
-    if c.ping_pong and c.consumers != 2:
-        return "ping-pong needs two consumers"
-    if c.consumers == 3 and (c.tile_m != 192 or c.occupancy > 1 or accumulators > 64):
-        return "three consumers have registers for 64 x 128 sums each"
+    if c.ping_pong and c.consumers == 1:
+        return "ping-pong needs several consumers"
+    if c.consumers == 3 and (c.occupancy > 1 or accumulators > (96 if c.ping_pong else 64)):
+        return "the accumulators do not fit the registers of three consumers"
+    if c.consumers == 3 and not c.ping_pong and c.tile_m != 192:
+        return "three consumers share 192 rows"
+    if (c.stationary or c.row_cluster) and c.multicast * c.split > 1:
+        return "a tile must belong to one block"
+    if c.stationary and (conv or problem.batches[1] != 1 or not isinstance(k, int)):
+        return "only one matrix B, of a fixed depth, can be stationary"
+    if c.stationary and problem.epilogue.range:
+        return "a range limits the blocks, but each column of tiles needs one"
     if c.rows_per_consumer not in (64, 128) or c.tile_n not in _WIDTHS:
         return "wgmma has no such tile"
     if problem.epilogue.out_scales and c.tile_n % (GROUP * problem.epilogue.columns_per_output):
@@ -125,14 +142,19 @@ def refusal(problem: Product, c: Wgmma, gpu: Gpu) -> str | None:
         return reason
     if c.multicast > 1 and c.tile_n % 64:
         return "multicast needs a tile_n that is a multiple of 64"
-    if c.split > 1 and (c.consumers > 1 or not isinstance(k, int) or _k_tiles(problem) % c.split):
+    if c.split > 1 and (
+        c.consumers > 1 or not isinstance(k, int) or k_tile_count(problem) % c.split
+    ):
         return "split-K needs one consumer and equal shares of K"
-    if c.split > 1 and problem.epilogue.range and _tiles(problem, c) > RANGE_SLOTS:
+    if c.split > 1 and problem.epilogue.range and tile_count(problem, c) > RANGE_SLOTS:
         return "split-K has more blocks than the range has slots"
     return None
 
 
-def _shapes() -> Iterator[Wgmma]:
+def _shapes(problem: Product) -> Iterator[Wgmma]:
+    if isinstance(problem, Gemm) and not (problem.is_float or problem.epilogue.out_scales):
+        for n, consumers in ((128, 2), (96, 2), (96, 3)):
+            yield Wgmma(128, n, 0, consumers, ping_pong=True, stationary=True)
     for m, n in ((128, 128), (64, 256), (64, 192), (128, 96), (64, 128), (128, 64), (64, 64)):
         for multicast in (1, 2):
             yield Wgmma(m, n, 0, consumers=2, ping_pong=True, multicast=multicast)
@@ -148,13 +170,21 @@ def _shapes() -> Iterator[Wgmma]:
             yield Wgmma(64, n, 0, split=split, occupancy=2)
 
 
-def _with_stages(c: Wgmma, problem: Product, typical: Product, gpu: Gpu) -> Wgmma:
+def with_stages(c: Wgmma, problem: Product, typical: Product, gpu: Gpu) -> Wgmma:
     spare = shared_budget(gpu, c.occupancy) - c.shared_bytes(problem)
     fit = spare // c.stage_bytes(problem)
     # Stages that would stay empty leave room for the next kernel to start early.
-    rounds = ceil_div(_tiles(typical, c), gpu.sm_count * c.occupancy)
-    useful = _k_tiles(typical) // c.split * rounds
+    rounds = ceil_div(tile_count(typical, c), gpu.sm_count * c.occupancy)
+    useful = k_tile_count(typical) // c.split * rounds
     return replace(c, stages=min(fit, 3 if useful <= 3 else 6 if useful <= 6 else 10))
+
+
+def usable_blocks(problem: Product, c: Wgmma, resident: int, fixed_columns: bool = False) -> int:
+    """Blocks that keep their columns come in whole rows of tiles: kFixedColumns in the kernel."""
+    if not (fixed_columns or c.stationary or problem.epilogue.mixed_residual) or c.split > 1:
+        return resident
+    row = ceil_div(dims.largest(problem.extents[2]), c.tile_n) * c.multicast
+    return resident // row * row or resident // 2
 
 
 def estimate(problem: Product, c: Wgmma, gpu: Gpu, tail: float = 0) -> float:
@@ -162,8 +192,8 @@ def estimate(problem: Product, c: Wgmma, gpu: Gpu, tail: float = 0) -> float:
 
     `tail` is the time that a tile takes after its epilogue.
     """
-    blocks, k_tiles = _tiles(problem, c) * c.split, _k_tiles(problem) / c.split
-    rounds = ceil_div(blocks, gpu.sm_count)
+    blocks, k_tiles = tile_count(problem, c) * c.split, k_tile_count(problem) / c.split
+    rounds = ceil_div(blocks, usable_blocks(problem, c, gpu.sm_count))
     multiply = 0.53 * c.tile_m / 64 * max(2 * c.tile_n, 64 + c.tile_n)
     load = (c.tile_m + c.tile_n) * (0.6 + 0.4 * min(blocks / gpu.sm_count, 1))
     if problem.epilogue.group_scales:  # while one consumer scales its sums, the other multiplies
@@ -183,11 +213,18 @@ def estimate(problem: Product, c: Wgmma, gpu: Gpu, tail: float = 0) -> float:
         total = rounds * (main + 1.25 * finish)
     reduce = (200 + 4 * (c.split - 1) * c.tile_n) * rounds if c.split > 1 else 0
     saving = 0.06 if c.ping_pong and k_tiles >= 6 and not tail else 0.02
+    if c.stationary:
+        # It saves loads. With a long epilogue, a third consumer also keeps the tensor cores busy.
+        has_third = c.consumers == 3
+        saving = 0.28 if has_third and epilogue_instructions(problem) > 10 and k_tiles > 4 else 0.12
+        total += 500 + 100 * has_third - saving * total if c.stages >= 5 else total
+    if problem.epilogue.mixed_residual and c.ping_pong:  # mma.sync holds the other's wgmma up
+        total += 0.12 * c.tile_m * c.tile_n * (rounds - 1)
     return total + reduce + (190 - saving * total if c.multicast > 1 else 0)
 
 
 def configs(problem: Product, gpu: Gpu, typical: Product) -> list[Wgmma]:
-    sized = (_with_stages(shape, problem, typical, gpu) for shape in _shapes())
+    sized = (with_stages(shape, problem, typical, gpu) for shape in _shapes(problem))
     usual = (c for c in sized if c.multicast == 1 or not as_convolution(problem))
     legal = [c for c in usual if refusal(problem, c, gpu) is None]
     return sorted(legal, key=lambda c: estimate(typical, c, gpu))
@@ -215,6 +252,8 @@ def kernel(problem: Product, c: Wgmma) -> Kernel:
         "Multicast": c.multicast,
         "Split": c.split,
         "Occupancy": c.occupancy,
+        "HeldKTiles": c.stationary * k_tile_count(problem),
+        "WholeTiles": dims.divide(problem.extents[2], c.tile_n) is not None,
         "Convolution": conv is not None,
         "Backwards": _runs_backwards(problem),
         "ConstantB": problem.constant_b,

@@ -1,7 +1,9 @@
 // What happens to an accumulator before it reaches memory. problems/epilogue.py defines it.
 #pragma once
+#include <algorithm>
 #include <utility>
 
+#include "gelu.cuh"
 #include "output.cuh"
 #include "product.cuh"
 #include "row_scales.cuh"
@@ -10,28 +12,6 @@ namespace int8cuda {
 
 // A step is a generated struct, with kOperand and apply(): see problems/steps.py.
 enum class Operand { none, bias, gain, residual, table };
-
-__device__ inline float tanh_approx(float x) {
-  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
-  return x;
-}
-
-// `gain` times GELU. The polynomial is a minimax fit, within 2.6e-5 of the erf form; it is held
-// constant past |x| = 6, where it would turn over. docs/numerics.md states the whole bound.
-template <bool kPrecise>
-__device__ inline float gelu(float x, float gain) {
-  float half = x * (0.5f * gain);
-  if constexpr (kPrecise) return fmaf(half, erff(x * 0.70710678f), half);
-  float square = fminf(x * x, 36.0f);
-  float slope = fmaf(square, fmaf(square, -3.5151679e-4f, 3.7005646e-2f), 0.79750788f);
-  return fmaf(half, tanh_approx(x * slope), half);
-}
-
-template <bool kPrecise>
-__device__ inline float gelu_tanh(float x, float gain) {
-  float half = x * (0.5f * gain), inner = x * fmaf(x * x, 0.035677408f, 0.79788456f);
-  return fmaf(half, kPrecise ? tanhf(inner) : tanh_approx(inner), half);
-}
 
 // (shifted - kRounder) * x in one instruction. x loses two bits, so that its multiple is exact.
 __device__ inline float scaled_whole(float shifted, float x) {
@@ -51,38 +31,43 @@ __device__ void round_to_bytes(float (&v)[N]) {
   }
 }
 
+// A value for each of N columns. Lanes that read runs of 16 would meet in the same banks of shared
+// memory, so neighbouring groups of four change places in every other 32.
+template <class T, int N>
+struct ByColumn {
+  T values[N];
+
+  __device__ static int flip(unsigned column) { return N > 32 && N % 8 == 0 ? column / 8 & 4 : 0; }
+  __device__ T& operator[](unsigned column) { return values[column ^ flip(column)]; }
+  __device__ T operator[](unsigned column) const { return values[column ^ flip(column)]; }
+
+  // `first` is a multiple of M.
+  template <int M>
+  __device__ ByColumn<T, M> slice(unsigned first) const {
+    constexpr int kPiece = std::min(M, 4);
+    ByColumn<T, M> out;
+#pragma unroll
+    for (int i = 0; i < M; i += kPiece) {
+      const T* from = M <= 4 ? values + (first ^ flip(first))
+                             : values + first + (i % 8 ? -flip(first) : flip(first)) + i;
+      const auto piece = Packed<T, kPiece>::load(from, 0);
+      memcpy(out.values + i, piece.words, sizeof piece.words);
+    }
+    return out;
+  }
+};
+
 // What is constant down each of N columns.
 template <int N>
 struct alignas(N >= 4 ? 16 : 4 * N) Columns {
-  float scale[N], bias[N], gain[N];
-  int offset[N], zero[N];
-
-  __device__ void gather(int i, const Product& p, int entry, int column) {
-    bool inside = column < p.n;
-    float s = inside && p.scale ? p.scale[column] : 1.0f;
-    float b = inside && p.bias ? p.bias[column] : 0.0f;
-    float g = inside && p.gain ? p.gain[column] : 1.0f;
-    int o = inside && p.offset ? p.offset[column] : 0;
-    int z = inside && p.b_zero ? p.b_zero[column] : 0;
-    if (inside && p.a_params) {
-      s *= p.a_params[0];
-      o -= int(p.a_params[1]) * (p.b_sums[p.b_row(entry) + column] - p.k * z);
-    }
-    scale[i] = s, bias[i] = b, gain[i] = g, offset[i] = o, zero[i] = z;
-  }
+  ByColumn<float, N> scale, bias, gain;
+  ByColumn<int, N> offset, zero;
 
   template <int M>
   __device__ Columns<M> slice(int first) const {
-    Columns<M> out;
-    auto s = Packed<float, M>::load(scale, first), b = Packed<float, M>::load(bias, first);
-    auto g = Packed<float, M>::load(gain, first);
-    auto o = Packed<int, M>::load(offset, first), z = Packed<int, M>::load(zero, first);
-#pragma unroll
-    for (int i = 0; i < M; ++i) {
-      out.scale[i] = s.get(i), out.bias[i] = b.get(i), out.gain[i] = g.get(i);
-      out.offset[i] = o.words[i], out.zero[i] = z.words[i];
-    }
-    return out;
+    return {scale.template slice<M>(first), bias.template slice<M>(first),
+            gain.template slice<M>(first), offset.template slice<M>(first),
+            zero.template slice<M>(first)};
   }
 };
 
@@ -118,6 +103,10 @@ struct Epilogue {
   static constexpr int kResidualFirst = T::kResidualFirst, kResidualWidth = T::kResidualWidth;
   static constexpr bool kGain = ((Steps::kOperand == Operand::gain) || ...);
   static constexpr bool kLateBias = ((Steps::kOperand == Operand::bias) || ...);
+  // The steps are GELU, and perhaps a gain for each column, and folded_gelu() does both.
+  static constexpr bool kFoldsGelu = T::kFoldsGelu;
+  static constexpr bool kFoldsZero = kFoldsGelu && kOutZero && !(kTable || kCopy || kRange);
+  static constexpr float kColumnFactor = kFoldsGelu ? 1 / kGeluUnit : 1;  // on scales and biases
   static constexpr int kScalars = 2 * sizeof...(Steps) + 1;
 
   static_assert(!std::is_same_v<Out, int32_t> || !(sizeof...(Steps) || kOutZero || kRange),
@@ -143,6 +132,24 @@ struct Epilogue {
 #pragma unroll
       for (int i = 0; i < kScalars; ++i) scalars[i] = p.scalars[i];
     }
+  }
+
+  template <int N>
+  __device__ static void gather(Columns<N>& columns, int i, const Product& p, int entry,
+                                int column) {
+    const bool inside = column < p.n;
+    float scale = inside && p.scale ? p.scale[column] : 1.0f;
+    float bias = inside && p.bias ? p.bias[column] : 0.0f;
+    float gain = inside && p.gain ? p.gain[column] : 1.0f;
+    int offset = inside && p.offset ? p.offset[column] : 0;
+    const int zero = inside && p.b_zero ? p.b_zero[column] : 0;
+    if (inside && p.a_params) {
+      scale *= p.a_params[0];
+      offset -= int(p.a_params[1]) * (p.b_sums[p.b_row(entry) + column] - p.k * zero);
+    }
+    if constexpr (kFoldsGelu && kGain) gain *= kGeluUnit / 2 * p.scalars[0] * p.scalars[2];
+    columns.scale[i] = scale * kColumnFactor, columns.bias[i] = bias * kColumnFactor;
+    columns.gain[i] = gain, columns.offset[i] = offset, columns.zero[i] = zero;
   }
 
   // Only after await_inputs().
@@ -211,7 +218,7 @@ struct Epilogue {
     return kLateBias ? v * columns.scale[i] : fmaf(v, columns.scale[i], columns.bias[i]);
   }
 
-  // The outputs of N neighbours in a row, after the last step.
+  // The outputs of N neighbours in a row, after the last step. See kFoldsZero.
   template <int N>
   __device__ void compute(float (&v)[N / kColumnsPerOutput], const int (&sums)[N],
                           const Columns<N>& columns, RowTerms row,
@@ -219,6 +226,14 @@ struct Epilogue {
 #pragma unroll
     for (int i = 0; i < N; i += kColumnsPerOutput)
       v[i / kColumnsPerOutput] = scaled(sums[i], columns, i, row);
+    if constexpr (kFoldsGelu) {
+#pragma unroll
+      for (int i = 0; i < N; ++i) {
+        const float gain = kGain ? columns.gain[i] : kGeluUnit / 2 * scalars[0];
+        v[i] = folded_gelu(v[i], gain, kFoldsZero ? scalars[kScalars - 1] : 0.0f);
+      }
+      return;
+    }
     if constexpr (kColumnsPerOutput == 2) {
       float odd[N / 2];
 #pragma unroll
@@ -257,7 +272,7 @@ struct Epilogue {
       compute(v, sums, columns, row, other);
       if constexpr (kTable) {
         out = looked_up(p.table, v, kOutZero ? scalars[kScalars - 1] : 0.0f);
-      } else if constexpr (kOutZero) {
+      } else if constexpr (kOutZero && !kFoldsZero) {
         out = Stored::from(v, scalars[kScalars - 1]);
       } else {
         out = Stored::from(v);

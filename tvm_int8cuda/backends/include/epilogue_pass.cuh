@@ -34,7 +34,7 @@ __global__ __launch_bounds__(kPassThreads) void epilogue_pass_kernel(
     unsigned shift[kVector];
 #pragma unroll
     for (int i = 0; i < kVector; ++i) {
-      columns.gather(i, p, entry, column + i);
+      E::gather(columns, i, p, entry, column + i);
       shift[i] = unshift.b_sums ? unshift.b_sums[p.b_row(entry) + column + i] : 0;
     }
 #pragma unroll

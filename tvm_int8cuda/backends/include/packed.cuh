@@ -114,6 +114,25 @@ struct Packed {
     }
   }
 
+  // The compiler would move the arithmetic before a plain store into a branch, one run at a time.
+  __device__ void store_if(bool wanted, void* base, int64_t index) const {
+    static_assert(sizeof(T) == 1, "only bytes need no watch for overflow");
+    const T* to = static_cast<T*>(base) + index;
+    if constexpr (kBytes == 16) {
+      asm volatile(
+          "{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v4.b32 [%1], {%2, %3, %4, %5}; }" ::
+              "r"(int(wanted)),
+          "l"(to), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]));
+    } else if constexpr (kBytes == 8) {
+      asm volatile(
+          "{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v2.b32 [%1], {%2, %3}; }" ::"r"(
+              int(wanted)),
+          "l"(to), "r"(words[0]), "r"(words[1]));
+    } else if (wanted) {
+      store(base, index);
+    }
+  }
+
   // Element i as a float. Bytes come back less `zero`.
   __device__ float get(int i, float zero = 0) const {
     if constexpr (sizeof(T) == 1) {

@@ -8,7 +8,7 @@ import numpy as np
 
 from ...graph import ops
 from ...graph.ir import Graph, Node
-from ...graph.kernels import KernelCall, base, steps_of, upgrade, with_steps
+from ...graph.kernels import KernelCall, base, steps_of, substitute, upgrade, with_steps
 from ...problems import Attention, Gemm, HeadedGemm, Norm, NormedGemm, PrepareHeads, Term
 from ...problems.base import floats
 from ...problems.epilogue import BoundStep
@@ -32,14 +32,21 @@ def _product_behind(tensor: Node, rows: Dim, width: int, ragged: bool) -> Kernel
 
 
 def _with_norm(graph: Graph, kernel: Node, nth: int) -> KernelCall | None:
-    """The norm inside the GEMM of its nth term, with the other term as that GEMM's residual."""
+    """The norm inside the GEMM of its nth term, with the other term as that GEMM's residual.
+
+    A sole term that has other readers, such as a pre-norm model's stream, becomes its `sum`.
+    """
     call = KernelCall.of(kernel)
     norm, tensor = call.problem, base(call.operands[f"data{nth}"])
     assert isinstance(norm, Norm)
     scalars = NormScalars.of(call.operands["scalars"].value)
     product = _product_behind(tensor, norm.rows, norm.width, norm.ragged)
-    if not product or tuple(scalars.terms[nth]) != (1, 0) or graph.readers(tensor) != [kernel]:
+    if not product or tuple(scalars.terms[nth]) != (1, 0):
         return None
+    if graph.readers(tensor) != [kernel]:
+        if len(norm.terms) > 1 or norm.sum_dtype or tensor.dtype != "float16":
+            return None
+        norm = replace(norm, sum_dtype=tensor.dtype)
     if len(norm.terms) == 2:
         residual = call.operands[f"data{1 - nth}"]
         if "residual" in product.operands or base(residual) is tensor:
@@ -56,10 +63,15 @@ def _with_norm(graph: Graph, kernel: Node, nth: int) -> KernelCall | None:
 
 
 def _is_faster_inside(norm: Norm) -> bool:
-    """Timings show no gain for a norm that also stores floats, or that has few rows."""
+    """Timings show no gain for a norm whose result is also stored as floats."""
     plain = len(norm.terms) <= 2 and all(term == Term(term.dtype, norm.rows) for term in norm.terms)
-    only_bytes = list(norm.outputs) == ["quantized"] and not norm.smoothed
-    return plain and only_bytes and dims.largest(norm.rows) > 128
+    only_bytes = norm.outputs.keys() - {"sum"} == {"quantized"} and norm.sum_dtype != "float32"
+    return plain and only_bytes and not (norm.smoothed or norm.rotation)
+
+
+def _needs_all_blocks(gemm: Gemm) -> bool:
+    """Few deep rows are faster split along K, over more blocks than can share a norm well."""
+    return dims.largest(gemm.m) <= 128 and dims.largest(gemm.k) > 2048
 
 
 def _join_norms(graph: Graph, strategy: Strategy) -> None:
@@ -73,12 +85,14 @@ def _join_norms(graph: Graph, strategy: Strategy) -> None:
                 continue
             assert isinstance(call.problem, NormedGemm)
             problem = replace(call.problem, opens_board=norm.rows not in boards)
-            if not strategy.takes(problem):
+            if _needs_all_blocks(problem.gemm) or not strategy.takes(problem):
                 continue
             operands = {**call.operands, "tag": ops.const([tag], "int32")}
             if not problem.opens_board:
                 operands["board"] = boards[norm.rows]
             outputs = upgrade(graph, kernel, replace(call, problem=problem, operands=operands))
+            if problem.norm.sum_dtype != norm.sum_dtype:
+                substitute(graph, base(call.operands["data0"]), outputs["sum"])
             if problem.opens_board:
                 boards[norm.rows] = outputs["board"]
             break

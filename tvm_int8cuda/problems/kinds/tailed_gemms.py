@@ -25,7 +25,8 @@ class TailedGemm(Problem):
 
 @dataclass(frozen=True)
 class NormedGemm(TailedGemm):
-    """`norm` of the fp32 result of `gemm`, which is its only term. It stores `quantized` alone.
+    """`norm` of the fp32 result of `gemm`, which is its only term. It stores `quantized`, and
+    perhaps `sum`.
 
     No block holds a whole row, so blocks exchange their partial statistics through the slot
     "board". All such kernels of a model share that scratch memory: it is an output of the first, and
@@ -33,7 +34,7 @@ class NormedGemm(TailedGemm):
     """
 
     op = "gemm_norm"
-    slots = (*Gemm.slots, "gamma", "beta", "norm_scalars", "quantized", "board", "tag")
+    slots = (*Gemm.slots, "gamma", "beta", "norm_scalars", "quantized", "sum", "board", "tag")
 
     norm: Norm
     opens_board: bool = False
