@@ -13,6 +13,7 @@ import argparse
 import asyncio
 import collections
 import contextlib
+import functools
 import http.client
 import multiprocessing
 import statistics
@@ -164,9 +165,8 @@ def time_server(args: argparse.Namespace, model: TextModel, texts: dict[str, lis
         from sentence_transformers import SentenceTransformer
 
         peer = SentenceTransformer(str(args.folder), device=args.device).half()
-        best = min(
-            seconds(lambda x, n=n: peer.encode(x, batch_size=n), passages) for n in (256, 256, 1024)
-        )
+        ways = (functools.partial(peer.encode, batch_size=n) for n in (256, 256, 1024))
+        best = min(seconds(way, passages) for way in ways)
         print(f"sentence-transformers in fp16: {len(passages) / best:.0f} passages a second")
 
 

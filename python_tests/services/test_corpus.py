@@ -31,6 +31,7 @@ def saved(folder, name, contents):
     [
         CLEAN,
         CLEAN.rstrip(),
+        CLEAN.replace("7,", "7, ").replace("3,", "3, "),
         CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
         CLEAN.replace("\n", "\r"),
         'id\ttext\r\n007\t"café, ""ok"""\r\n2\t\r\n3\tNA\r\n'.encode("utf-16"),

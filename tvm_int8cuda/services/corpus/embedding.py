@@ -54,7 +54,7 @@ def write(tables: Iterable[pa.Table], corpus: Corpus, path: PathLike) -> int:
         tqdm(total=corpus.rows, unit=" rows") as bar,
     ):
         for table in tables:
-            cut += np.count_nonzero(table.columns[-1])
+            cut += int(np.count_nonzero(table.columns[-1]))
             writer.write_table(table.remove_column(len(schema)).cast(schema))
             bar.update(len(table))
     return cut

@@ -60,7 +60,10 @@ def _read_text(path: Path, column: str) -> Iterator[pa.Table]:
 
 def _header(path: Path, column: str, delimiter: str) -> tuple[int, list[str]]:
     """The header's last line, and its cells. A title above it has only one cell."""
-    reader, first = csv.reader(_lines(path), delimiter=delimiter), (0, list[str]())
+    reader, first = (
+        csv.reader(_lines(path), delimiter=delimiter, skipinitialspace=True),
+        (0, list[str]()),
+    )
     for row in itertools.islice(reader, _MOST_ROWS_BEFORE_HEADER):
         cells = [cell.strip() for cell in row]
         if column_among(cells, column) or sum(map(bool, cells)) > 1:
@@ -83,7 +86,10 @@ def _read_csv(path: Path, column: str) -> Iterator[pa.Table]:
         names.pop()
     names = [name or f"column_{place}" for place, name in enumerate(names, 1)]
     reader = csv.reader(
-        itertools.islice(_lines(path), skipped, None), delimiter=delimiter, strict=True
+        itertools.islice(_lines(path), skipped, None),
+        delimiter=delimiter,
+        skipinitialspace=True,
+        strict=True,
     )
 
     def rows() -> Iterator[list[str]]:

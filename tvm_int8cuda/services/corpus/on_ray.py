@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 import ray
@@ -39,7 +40,7 @@ def embedded_on_ray(model: ShippedModel, corpus: Corpus, workers: int) -> Iterat
         for file in files["item"].to_pylist():
             yield from corpus.tables_of(Path(file))
 
-    whole_blocks = {"batch_size": None, "batch_format": "pyarrow"}
+    whole_blocks: dict[str, Any] = {"batch_size": None, "batch_format": "pyarrow"}
     rows = (
         ray.data.from_items([str(file) for file in corpus.files])
         .map_batches(read, scheduling_strategy=this_machine, **whole_blocks)
@@ -53,7 +54,7 @@ def embedded_on_ray(model: ShippedModel, corpus: Corpus, workers: int) -> Iterat
         )
     )
     try:
-        yield from filter(len, rows.iter_batches(**whole_blocks))
+        yield from (table for table in rows.iter_batches(**whole_blocks) if len(table))
     except ray.exceptions.RayError as error:
         raise Int8CudaError(
             f"a worker failed: {str(error).strip().splitlines()[-1]} Check that every machine of "
