@@ -9,6 +9,7 @@ import contextlib
 import functools
 import json
 import multiprocessing
+import os
 import re
 import tempfile
 from collections import defaultdict
@@ -185,9 +186,9 @@ def main() -> None:
         if args.no_compiling:
             cases, missing = [case for case in cases if case not in missing], []
 
-        def processes(count: int | None) -> ProcessPoolExecutor:
+        def processes(count: int | None, niceness: int = 0) -> ProcessPoolExecutor:
             context = multiprocessing.get_context("spawn")
-            return stack.enter_context(ProcessPoolExecutor(count, context))
+            return stack.enter_context(ProcessPoolExecutor(count, context, os.nice, (niceness,)))
 
         # Peers are compiled in processes of their own, and wait there to be timed.
         alike, homes = defaultdict[str, list[Case]](list), dict[Case, ProcessPoolExecutor]()
@@ -195,10 +196,8 @@ def main() -> None:
             others = alike[peer.model]
             homes[peer] = homes[others[-1]] if len(others) % PEERS_IN_A_PROCESS else processes(1)
             others.append(peer)
-        compiled, pool = (
-            [home.submit(prepare_peer, p) for p, home in homes.items()],
-            processes(args.processes),
-        )
+        compiled = [home.submit(prepare_peer, peer) for peer, home in homes.items()]
+        pool = processes(args.processes, niceness=10)  # nvcc must not starve the peers
         prepared = {case: pool.submit(prepare, args.models, folder, case) for case in missing}
         ready = {}
         for case in cases:

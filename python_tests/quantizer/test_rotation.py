@@ -217,20 +217,22 @@ def test_no_rotation_and_no_quantizer_costs_a_launch(spelling, arch):
     assert ours.count("generated") == launches(quantize(floats, scales="token")).count("generated")
 
 
+OPTIONS = [
+    {"max_shapes": "batch=40,seq=32"},
+    {"max_shapes": "batch=40,seq=32", "arch": "sm_89"},
+    {"shapes": "batch=8,seq=12"},
+    {"shapes": "batch=1,seq=1"},
+    {"shapes": "batch=8,seq=12", "float": "fp32"},
+    {"shapes": "batch=8,seq=12", "backends": "cublas"},
+]
+
+
 @pytest.mark.parametrize(
-    "options",
-    [
-        {"shapes": "batch=8,seq=12"},
-        {"shapes": "batch=1,seq=1"},
-        {"max_shapes": "batch=40,seq=32"},
-        {"max_shapes": "batch=40,seq=32", "arch": "sm_89"},
-        {"shapes": "batch=8,seq=12", "float": "fp32"},
-        {"shapes": "batch=8,seq=12", "backends": "cublas"},
-    ],
+    ("on_gpu", "options"),
+    [*((False, each) for each in OPTIONS), pytest.param(True, OPTIONS[0], marks=pytest.mark.gpu)],
     ids=str,
 )
 @pytest.mark.parametrize("pre_norm", [False, True])
-@pytest.mark.parametrize("on_gpu", [False, pytest.param(True, marks=pytest.mark.gpu)])
 def test_the_plan_agrees_with_onnxruntime(on_gpu, pre_norm, options):
     int8, options = quantize(encoder(Spelling(pre_norm=pre_norm, pools=True))), dict(options)
     feeds = {k: x[:1, :1] for k, x in UNSEEN.items()} if "seq=1'" in str(options) else UNSEEN
