@@ -258,6 +258,9 @@ def _recurrences():
     )  # more weights than shared memory holds
     yield case(None, Recurrence("lstm", 5, 5, 300, both, **flags), 75)
     yield case(None, Recurrence("lstm", 9, 6, 256, both), kept=32)
+    yield case(None, Recurrence("lstm", 70, 38, 256, both, **flags), sends=True, cluster=4)
+    yield case(None, Recurrence("lstm", 6, 3, 600, (False,)), sends=True)
+    yield case(None, Recurrence("gru_reset_first", 9, 5, 65, both, **flags), sends=True)
     yield case(None, Recurrence("gru", 9, 9, 100, both, **flags), cluster=4)
     yield case(None, Recurrence("gru_reset_first", 9, 5, 65, both, **flags))
     yield case(None, Recurrence("gru_reset_first", 4, 1, 3, (False,)))

@@ -22,11 +22,54 @@ struct RecurrenceOperands {
   int length, batch;
 };
 
+// Counts the bytes that a cluster's blocks send to this one. Unlike the cluster's own barrier, it
+// needs no fence.
+struct Inbox {
+  uint64_t barrier;
+
+  __device__ static uint32_t address(const void* own) { return __cvta_generic_to_shared(own); }
+
+  __device__ static uint32_t address(const void* own, int block) {
+    uint32_t theirs;
+    asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(theirs) : "r"(address(own)), "r"(block));
+    return theirs;
+  }
+
+  __device__ void open() {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(address(this)) : "memory");
+    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+  }
+
+  __device__ void expect(int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address(this)),
+                 "r"(bytes)
+                 : "memory");
+  }
+
+  __device__ void send(int block, float* to, float value) {
+    asm volatile(
+        "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];" ::"r"(
+            address(to, block)),
+        "r"(__float_as_uint(value)), "r"(address(this, block))
+        : "memory");
+  }
+
+  __device__ void wait(int phase) {
+    for (int is_full = 0; !is_full;)
+      asm volatile(
+          "{.reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.b32 %0, 1, 0, p;}"
+          : "=r"(is_full)
+          : "r"(address(this)), "r"(phase)
+          : "memory");
+  }
+};
+
 template <class C>
 struct RecurrenceShared {
   static constexpr int kAfterReset = 2;            // the other two states take turns
   float4 states[3][C::kHidden];                    // of the four sequences
   float4 sums[C::kSlices][kSequences][C::kUnits];  // of the four gates
+  Inbox inboxes[2];                                // of the states that take turns
   // C::kHeldRows x C::kUnits weights follow.
   static constexpr int kKeptRows = C::kKept * C::kSlices;
   using Kept = float4[C::kKept ? C::kKept : 1];
@@ -52,6 +95,12 @@ struct RecurrenceShared {
     }
 #endif
     *own = value;
+  }
+
+  __device__ void send(int state, int unit, int sequence, float value) {
+#pragma unroll
+    for (int block = 0; block < C::kCluster; ++block)
+      inboxes[state].send(block, &states[state][unit].x + sequence, value);
   }
 
   // Leaves in `sums` the product of a state with this block's `units` columns of the weights.
@@ -137,6 +186,8 @@ __global__ __launch_bounds__(C::kThreads,
 #pragma unroll
     for (int i = 0; i < C::kKept; ++i) kept[i] = weights[(i * C::kSlices + slice) * kHidden + unit];
   }
+  if constexpr (C::kSends)
+    if (threadIdx.x < 2) shared.inboxes[threadIdx.x].open();
   Shared::sync_cluster();  // no block may write to one that has not started
   Neuron neurons[kNeurons] = {};
 #pragma unroll
@@ -196,9 +247,19 @@ __global__ __launch_bounds__(C::kThreads,
         const float total = n.x[0] + s.x;
         n.h = C::kCell == kTanh ? tanhf(total) : total < 0 ? 0 : total;
       }
-      shared.share(1 - done % 2, n.unit, n.sequence, n.h);
+      if constexpr (!C::kSends) shared.share(1 - done % 2, n.unit, n.sequence, n.h);
     }
-    Shared::sync_cluster();
+    if constexpr (C::kSends) {
+      // No block can send this state again before it has this block's part of the next one.
+      const int next = 1 - done % 2;
+      if (threadIdx.x == 0) shared.inboxes[next].expect(sizeof(shared.states[0]));
+#pragma unroll
+      for (const Neuron& n : neurons)
+        if (n.sequence < kSequences && n.place < units) shared.send(next, n.unit, n.sequence, n.h);
+      shared.inboxes[next].wait(done / 2 % 2);
+    } else {
+      Shared::sync_cluster();
+    }
 #pragma unroll
     for (const Neuron& n : neurons)  // before the barrier, it would wait for these stores
       if (n.live) p.out[token_at(n, n.time) * kHidden + n.unit] = n.h;

@@ -1,6 +1,6 @@
 """Configs and guards for recurrence.cuh."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ...problems import Recurrence
 from ...problems.kinds.recurrence import GATES
@@ -20,6 +20,9 @@ class Recurrent(Config):
 
     cluster: int  # blocks that share the hidden units of four sequences
     kept: int  # rows of the weights in each thread's registers, at most
+    sends: bool = (
+        False  # whether blocks wait for the state's bytes, and not at the cluster's barrier
+    )
 
 
 @dataclass(frozen=True)
@@ -38,8 +41,8 @@ class _Layout:
 
     @property
     def state_bytes(self) -> int:
-        """Two copies of the state and one after the reset gate, and the partial sums."""
-        return _FLOAT4 * (3 * self.hidden + 4 * self.slices * self.units)
+        """Two copies of the state and one after the reset gate, the partial sums and the inboxes."""
+        return _FLOAT4 * (1 + 3 * self.hidden + 4 * self.slices * self.units)
 
     def held_rows(self, gpu: Gpu) -> int:
         """Of the weights, in shared memory. The rest are read through the cache at each step."""
@@ -68,7 +71,8 @@ class FusedRecurrence(Backend[Recurrence, Recurrent]):
             clusters = ceil_div(dims.largest(typical.batch), 4) * len(problem.reverse)
             is_crowded = 8 * clusters > 0.8 * gpu.sm_count and problem.hidden <= 256
             every = [Recurrent(8, 14), Recurrent(4, 32)][:: -1 if is_crowded else 1]
-            every += [Recurrent(8, 32), Recurrent(1, 32)]
+            every += [Recurrent(8, 32)]
+            every += [replace(c, sends=True) for c in every] + [Recurrent(1, 32)]
         return [c for c in every if _Layout.of(problem, c).state_bytes <= gpu.shared_bytes]
 
     def kernel(self, problem: Recurrence, config: Recurrent, gpu: Gpu) -> Kernel:
@@ -89,6 +93,7 @@ class FusedRecurrence(Backend[Recurrence, Recurrent]):
             "Slices": layout.slices,
             "HeldRows": held,
             "Kept": layout.kept,
+            "Sends": config.sends,
             "Occupancy": 1 + is_small,
         }
         return Kernel(
