@@ -131,7 +131,8 @@ def prepare(models: Path, folder: Path, case: Case) -> None:
         model = tvm_int8cuda.compile(path, shapes, arch=case.older_arch, padding=padding)
     model.save(folder / f"{case}.so")
     checked = {key: x[CHECKED] for key, x in case.inputs(model).items()}
-    np.save(folder / f"{case}.npy", *run_onnxruntime(onnx.load(path), checked, set()).values())
+    (expected,) = run_onnxruntime(onnx.load(path), checked, set()).values()
+    np.save(folder / f"{case}.npy", expected)
 
 
 class Ours:

@@ -44,7 +44,8 @@ def _weighing(softmax: ir.Node) -> ir.Node | None:
     x = softmax.outputs[0]
     ops = {node.op_type: node for node in readers(x)}
     if len(readers(x)) == 2 and set(ops) == {"IsNaN", "Where"} and ops["Where"].inputs[2] is x:
-        x = ops["Where"].outputs[0] if only_reader(ops["IsNaN"].outputs[0]) is ops["Where"] else x
+        if only_reader(ops["IsNaN"].outputs[0]) == ops["Where"]:
+            x = ops["Where"].outputs[0]
     while (node := only_reader(x)) and node.op_type == "Reshape":
         x = node.outputs[0]
     return node if node and node.op_type == "MatMul" and node.inputs[0] is x else None
