@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import warnings
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -49,8 +50,9 @@ def bert():
 def test_each_distinct_problem_is_a_task_with_numbers_for_knobs(bert):
     found = extracted(bert)
     problems = [serial.loads(task.args[0]) for task in found]
-    tunable = (c.problem for c in choices_in(bert) if not isinstance(c.problem, Program))
-    assert collections.Counter(problems) == dict.fromkeys(tunable, 1)
+    tunable = {c.problem for c in choices_in(bert) if not isinstance(c.problem, Program)}
+    timed = (replace(p, opens_board=True) if p.op == "gemm_norm" else p for p in tunable)
+    assert collections.Counter(problems) == collections.Counter(timed)
     assert {"dense", "projected", "norm"} <= {task.name.split("_")[0] for task in found}
     for task in found:
         space = task.config_space

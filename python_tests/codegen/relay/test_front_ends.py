@@ -23,7 +23,7 @@ CASES = {
     "bert": (
         front_ends.bert,
         "inputs by channel",
-        {"gemm": 6, "projected_attention": 2, "norm": 5},
+        {"gemm": 3, "gemm_norm": 3, "projected_attention": 2, "norm": 2},
     ),
     "resnet": (front_ends.resnet, "all", {"conv2d": 6, "gemm": 1}),
     "bert by relay.quantize": (functools.partial(front_ends.bert, 1), None, {"norm": 3}),
