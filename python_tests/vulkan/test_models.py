@@ -59,6 +59,16 @@ def test_verify_allows_for_the_rounding_of_plain_quantizers():
     assert 0.99 < cosine(still, moved) < 0.99999
 
 
+def test_a_mean_of_one_value_keeps_what_follows_it():
+    b = Builder()
+    means = b.ReduceMean(b.input(b.normal(3, 1, 1, 32), free=["batch"]), [1, 2])
+    stored = b.QuantizeLinear(means, 0.04, np.uint8(121))
+    model = b.model(b.MatMulInteger(stored, b.bytes((32, 4), "int8")))
+    compiled = tvm_int8cuda.compile(model, max_shapes="batch=4", arch="vulkan")
+    ((name, have),) = compiled(b.feeds).items()
+    np.testing.assert_array_equal(have, run_onnxruntime(model, b.feeds, set())[name])
+
+
 def test_a_small_resnet_passes_verify(tmp_path, capsys):
     np.savez("in.npz", **quantized_resnet(tmp_path, symmetric=False, per_channel=True)[1])
     said = command(capsys, "verify int8.onnx --device vulkan --inputs in.npz -v")

@@ -103,6 +103,19 @@ def _may_reduce_nothing(function: Any, ranges: Ranges) -> bool:
     return any(_is_reduced(axis) and _bounds(axis.dom.extent, ranges)[0] < 1 for axis in axes)
 
 
+def _reduces_one_value(function: Any) -> bool:
+    schedule = s_tir.Schedule(function)
+    return any(
+        block.init is not None
+        and all(_is_one(axis.dom.extent) for axis in block.iter_vars if _is_reduced(axis))
+        for block in map(schedule.get, _blocks(schedule))
+    )
+
+
+def _is_one(extent: Any) -> bool:
+    return isinstance(extent, tirx.IntImm) and extent.value == 1
+
+
 def _check_launches(function: Any, ranges: Ranges, gpu: Gpu, target: Any) -> int:
     """Gives the most shared memory that one of them needs."""
     most_shared = 0
@@ -133,6 +146,8 @@ def _check_launches(function: Any, ranges: Ranges, gpu: Gpu, target: Any) -> int
 def _scheduled(function: Any, ranges: Ranges, target: Any) -> Any:
     if _may_reduce_nothing(function, ranges):
         return plain(function).with_attr(WHY_PLAIN, "it may sum over no values")
+    if _reduces_one_value(function):  # TVM's rules would apply what follows to its first value too
+        return plain(function)
     # TVM takes half a minute to lower its tensor-core matmul for a free size.
     function = function.with_attr("dlight.do_not_tensorize", True)
     reason, rules = "no rule matches it", dlight.gpu
