@@ -52,7 +52,7 @@ def test_each_distinct_problem_is_a_task_with_numbers_for_knobs(bert):
     problems = [serial.loads(task.args[0]) for task in found]
     tunable = {c.problem for c in choices_in(bert) if not isinstance(c.problem, Program)}
     timed = (replace(p, opens_board=True) if p.op == "gemm_norm" else p for p in tunable)
-    assert collections.Counter(problems) == collections.Counter(timed)
+    assert collections.Counter(problems) == dict.fromkeys(timed, 1)
     assert {"dense", "projected", "norm"} <= {task.name.split("_")[0] for task in found}
     for task in found:
         space = task.config_space
