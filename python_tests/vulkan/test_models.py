@@ -69,6 +69,17 @@ def test_a_mean_of_one_value_keeps_what_follows_it():
     np.testing.assert_array_equal(have, run_onnxruntime(model, b.feeds, set())[name])
 
 
+def test_a_free_length_plus_one_compiles():
+    b = Builder()
+    x = b.input(b.bytes((5, 8), "int8"), free=["length"])
+    rows = b.Concat(b.normal(1, 8), b.DequantizeLinear(x, 0.5, np.int8(0)), axis=0)
+    model = b.model(b.Slice(b.ReduceMean(b.Mul(rows, rows), [1]), [0], [2], [0]))
+    ((name, have),) = tvm_int8cuda.compile(model, max_shapes="length=9", arch="vulkan")(
+        b.feeds
+    ).items()
+    np.testing.assert_allclose(have, run_onnxruntime(model, b.feeds, set())[name], rtol=1e-5)
+
+
 def test_a_small_resnet_passes_verify(tmp_path, capsys):
     np.savez("in.npz", **quantized_resnet(tmp_path, symmetric=False, per_channel=True)[1])
     said = command(capsys, "verify int8.onnx --device vulkan --inputs in.npz -v")

@@ -147,7 +147,11 @@ class Emitter:
         self._declared: dict[Any, dims.Shape] = {}
 
     def shape(self, shape: dims.Shape, symbols: dict[Symbol, Any] | None = None) -> list[Any]:
-        return [dims.substitute(dim, symbols or self.symbols, tirx.max) for dim in shape]
+        sizes = [dims.substitute(dim, symbols or self.symbols, tirx.max) for dim in shape]
+        if not self.strategy.gpu.is_vulkan:
+            return sizes
+        # TVM's fusion fails where one operator has 1 + n and the next n + 1.
+        return [n if isinstance(n, int) else tvm.sym.Analyzer().simplify(n) for n in sizes]
 
     def emit(self, graph: Graph, foreign: Callable[[Node], Any] | None = None) -> None:
         names = {node: variable_name(place) for place, node in enumerate(graph.nodes())}
