@@ -39,6 +39,7 @@ class Spelling:
     also_returns: str = ""  # "v", "sum" or "activation"
     loud_neuron: float = 0  # what token 1 makes of one neuron
     pools: bool = False
+    loud_stream: float = 1  # a factor on the feed-forwards' outputs
     hears: bool = False  # it takes floats, of which only those far from 0 move it
 
 
@@ -97,7 +98,7 @@ def encoder(s, seed=0):
         up[9, 0], down[0] = s.loud_neuron / 8, down[0] * (10 if s.loud_neuron else 1)
         y = dense(x, up)
         extra["activation"] = y = b.Mul(b.Mul(y, 0.5), b.Add(b.Erf(b.Div(y, 2**0.5)), 1.0))
-        return dense(y, down)
+        return dense(y, down * s.loud_stream)
 
     table = b.normal(WORDS, WIDTH)
     table[:, 9], table[1, 9] = -3, 60
@@ -243,6 +244,14 @@ def test_the_plan_agrees_with_onnxruntime(on_gpu, pre_norm, options):
         assert plan.graph.packing or "max_shapes" not in options
         run = plan.run_reference
     assert cosine(*run(feeds).values(), *outputs(int8, feeds)) > 0.9995
+
+
+def test_a_stream_that_may_pass_fp16_leaves_the_rotation_in_fp32():
+    int8 = quantize(encoder(Spelling(pre_norm=True, loud_stream=3000)))
+    problems = [
+        k.get("problem", "") for k in tvm_int8cuda.inspect(int8, "batch=8,seq=12")["kernels"]
+    ]
+    assert any("x 32 x 32 float32*float32" in each for each in problems)
 
 
 def dynamic_file(floats, folder, **options):

@@ -4,11 +4,12 @@ import numpy as np
 
 from ...graph import ops
 from ...graph.ir import Graph, Node
+from ...problems.epilogue import MIX_BLOCK
 from ...support import dims
 from ..canonical.find_integer_products import describe
 from ..match import peel_views
 from ..precision.forms import depth
-from ..precision.tolerances import fits_half, is_half
+from ..precision.tolerances import fits_half, is_half, surely_fits_half
 
 # A shorter sum gains nothing from tensor cores, and may be exact arithmetic on positions.
 _SHORTEST_HALF_SUM = 16
@@ -18,6 +19,9 @@ def _precision(graph: Graph, product: Node) -> str:
     a, b = product.inputs
     if product.dtype == "float16" or not graph.narrows or depth(product) < _SHORTEST_HALF_SUM:
         return product.dtype
+    if b.is_constant and b.rank == 3 and b.shape[1:] == (MIX_BLOCK, MIX_BLOCK):
+        # It rotates a residual stream, which may pass fp16's range, as T5's does. Its sums are short.
+        return "float16" if surely_fits_half(a) else "float32"
     if (fits_half(a) and (b.is_constant or fits_half(b))) or (is_half(a) and is_half(b)):
         return "float16"
     graph.notes.append(

@@ -26,7 +26,6 @@ MORE_NEURONS = 128  # that a layer gets if any is split: the kernels' tiles are 
 _LEAST_STRETCH = 2.5  # from there on, the function is close to the identity
 _SHARPNESS = 8  # f(8x) / 8 is close to ReLU, so a copy adds nothing before its stretch
 _LARGEST_DIP = 0.3  # below ReLU: 0.17 for GELU, and 0.28 for SiLU
-_FINEST_STEP = 1 / 500  # up to which the kernels can compute GELU in fp16
 _ARITHMETIC = ("Add", "Sub", "Mul", "Div", "Pow")
 
 
@@ -103,7 +102,7 @@ class FixedActivation:
     def _scaling(self, copies: np.ndarray, weights: np.ndarray) -> Scaling:
         stretches, dip = self._ranges / copies, max(-self._after.low.min(), 0)
         zero = int(np.ceil(255 * dip / (stretches.min() + dip)))
-        steps = np.maximum(stretches / (255 - zero), _FINEST_STEP).astype("float32")
+        steps = (stretches / (255 - zero)).astype("float32")
         values, scales = quantized_weights(weights * steps[:, None], 1)
         rows = self._after.rows()
         stored = np.rint(rows / steps)
