@@ -87,6 +87,9 @@ def launches_of(function: Any, target: Any) -> list[Launch]:
         tvm_ffi.structural_walk(
             kernel.body, (tvm.tirx.AllocBuffer, lambda a: sizes.append(a.buffer))
         )
+        own = (extent for b in sizes if b.scope() == "local" for extent in b.shape)
+        if not all(isinstance(extent, tvm.tirx.IntImm) for extent in own):
+            raise ValueError("a thread's array has a free size, which no generator can write")
         static = sum(
             math.prod(map(int, b.shape)) * tvm.DataType(str(b.dtype)).itemsize
             for b in sizes
