@@ -11,11 +11,11 @@ from ...graph.kernels import base
 from ...problems.grid_terms import Grid, as_table, by_place
 from ...support import dims
 from ...support.dims import Shape
+from ..analysis.strides import Strides, is_move, strides_through
 from ..match import either_order, scaled, shrink
 from ..precision.tolerances import fits_half
 from .operands import OperandReader, without_gain
 from .scores import Added, Filled
-from .strided_reads import Strides, is_move, strides_through
 
 
 @dataclass(frozen=True)

@@ -20,12 +20,12 @@ from ...problems.kinds.heads import PARTS, PartScalars
 from ...strategy.selection import Strategy
 from ...support import dims
 from ...support.dims import Shape
+from ..analysis.strides import Run, Strides, axis_of, is_move, strides_through
 from ..canonical.find_layer_norm import NORMS
 from ..match import FLOAT_TYPES, scaled, static_params
 from ..precision.tolerances import fits_half
 from .find_rotation import Order, Rotation, RotationFinder, by_head
 from .scores import Rounding
-from .strided_reads import Run, Strides, axis_of, is_move, strides_through
 
 _LONGEST_CHAIN = 40
 

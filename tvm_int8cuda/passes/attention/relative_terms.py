@@ -12,10 +12,10 @@ from ...graph.pattern import matches
 from ...problems.elementwise import ELEMENTWISE
 from ...support import dims
 from ...support.dims import Shape
+from ..analysis.strides import is_move, strides_through
 from ..match import ROW_MAJOR_INDEX, is_same_matrix, is_zero, scaled
 from .diagonals import diagonals, distances
 from .scores import PRODUCTS
-from .strided_reads import is_move, strides_through
 
 _DEEPEST = 12
 

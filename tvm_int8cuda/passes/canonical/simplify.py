@@ -13,7 +13,7 @@ from ...graph.ir import VIEWS, Graph, Node
 from ...graph.kernels import base
 from ...graph.pattern import Op, matches, rule
 from ...problems.elementwise import ELEMENTWISE, REDUCTIONS
-from ..attention.strided_reads import Strides, strides_through
+from ..analysis.strides import Strides, strides_through
 from ..match import ROW_MAJOR_INDEX, peel_views, shrink, static_params
 from . import channels_last
 
