@@ -7,6 +7,7 @@ kind is then assembled for each architecture: only ptxas checks inline PTX.
 import collections
 import dataclasses
 import functools
+import re
 import subprocess
 
 import pytest
@@ -96,7 +97,8 @@ def test_every_header_is_reached():
 @pytest.mark.parametrize("arch", ARCHES)
 def test_every_config_kind_in_the_registry_is_reached(arch):
     registered = {(backend, kind) for backend in ALL_BACKENDS for kind in backend.config_kinds}
-    applies = {(b, kind) for b, kind in registered if arch == 90 or "Wgmma" not in kind.__name__}
+    needs_hopper = re.compile("Wgmma|Tma|Teams").search
+    applies = {(b, kind) for b, kind in registered if arch == 90 or not needs_hopper(kind.__name__)}
     assert {key[:2] for key in one_of_each_kind(arch)} == applies
 
 

@@ -121,7 +121,7 @@ def test_verify_passes_and_names_the_first_fault(monkeypatch, capsys, refused):
 def test_verify_keeps_a_dynamic_quantizers_rounding_from_the_next_product(capsys):
     onnx.save(encoder(dynamic=True)[0], "dynamic.onnx")
     assert main(["verify", "dynamic.onnx", *SHAPES, "--device", "cpu", "-v"]) == 0
-    errors = re.findall(r"gemm +relative error (\S+)", capsys.readouterr().out)
+    errors = re.findall(r"(?:gemm|attention) +relative error (\S+)", capsys.readouterr().out)
     assert len(errors) == 8
     assert max(map(float, errors)) < 5e-4  # what storing fp16 costs
 

@@ -63,7 +63,7 @@ def test_inspect_fits_100_columns_and_counts_repeated_layers(verbose, capsys):
     assert main(["inspect", *OPTIONS, *verbose]) == 0
     text = capsys.readouterr().out
     assert max(map(len, text.splitlines())) <= 100
-    assert len(re.findall(r"^ +2  \w+ +\S+\n +attention ", text, re.MULTILINE)) == 1
+    assert len(re.findall(r"^ +2  \w+ +\S+\n +projected_attention ", text, re.MULTILINE)) == 1
     assert ("config: " in text) == ("passed over" in text) == bool(verbose)
 
 

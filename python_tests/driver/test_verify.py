@@ -84,7 +84,7 @@ def test_attention_that_ignores_its_mask(batch, monkeypatch, verify):
     monkeypatch.setattr(Attention, "evaluate", lambda p, x: right(p, x | {"mask": 0 * x["mask"]}))
     status, text = verify(encoder()[0], "--shapes", f"batch={batch},seq=24")
     assert status == 1
-    assert re.search(r"WRONG +\w+ attention", text)
+    assert re.search(r"WRONG +\w+ projected_attention", text)
 
 
 @pytest.mark.parametrize(
@@ -164,7 +164,7 @@ def test_an_off_by_one_in_an_operator_that_tvm_runs(monkeypatch, verify):
             encoder()[0],
             Options(max_shapes="batch=4,seq=24", padding="skip"),
             lambda patch: spoil(patch, Gemm, "evaluate", lambda y: y[..., 1, :].fill(0)),
-            "gemm",
+            "projected_attention",
         ),
     ],
     ids=["in TVM's code", "in a packed kernel"],
@@ -224,6 +224,6 @@ def test_made_up_masks_are_ragged():
 
 
 def test_a_compiled_file_is_told_what_is_needed(tmp_path, capsys):
-    (tmp_path / "model").write_bytes(b"\x7fELF")
-    assert main(["verify", str(tmp_path / "model")]) == 1
+    (tmp_path / "model.so").write_bytes(b"\x7fELF")
+    assert main(["verify", str(tmp_path / "model.so")]) == 1
     assert "verify needs the ONNX file" in capsys.readouterr().err

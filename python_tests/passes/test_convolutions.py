@@ -222,10 +222,7 @@ def test_small_images_get_configs_of_their_own():
             lambda b, x: b.conv(b.Unsqueeze(x, [2]), 4, 4, (1, 1, 1)),
             "Conv.*three-dimensional",
         ),
-        (
-            lambda b, x: b.LSTM(b.Squeeze(x, [0]), *b.normal(2, 1, 16, 4), hidden_size=4),
-            "operator LSTM",
-        ),
+        (lambda b, x: b.Det(x), "operator Det"),
     ],
 )
 def test_what_is_refused_is_named(layer, message):

@@ -16,7 +16,7 @@ def test_one_unwritten_element_is_noticed(problem):
     assert disagreement(problem, expected, expected) is None
     expected.pop("board", None)  # scratch memory
     for name, array in expected.items():
-        poison = np.frombuffer(b"\xfb" * 4, array.dtype)[0]
+        poison = np.frombuffer(b"\xfb" * array.itemsize, array.dtype)[0]
         damaged = array.copy()
         damaged.flat[np.nan_to_num(np.abs(array.astype("float64") - poison)).argmax()] = poison
         assert name in disagreement(problem, expected | {name: damaged}, expected)

@@ -48,7 +48,6 @@ def _entries(call: Call) -> list[Launch]:
     if split := problem.split:
         (first,), (second,) = (_entries(replace(call, choice=part)) for part in choice.parts)
         above = "where " + " or ".join(f"{x} > {y}" for x, y in split.when)
-        del first["call"]
         first["problem"] += f", only {above}"
         main["config"] += f"; {above}, {second['config']}"
         before.append(first)
@@ -67,9 +66,8 @@ def _has_float_weights(node: Node) -> bool:
 def _float_layers(graph: Graph) -> list[str]:
     """A note that counts and names them, if there are any."""
     names = [repr(node.name) for node in graph.nodes() if _has_float_weights(node)]
-    return [f"layers whose weights are float, not int8: {len(names)} ({', '.join(names)})"] * bool(
-        names
-    )
+    note = f"layers whose weights are float, not int8: {len(names)} ({', '.join(names)})"
+    return [note] if names else []
 
 
 def _notes_on(gpu: Gpu) -> list[str]:

@@ -30,6 +30,7 @@ def latency(model: Model, inputs: Arrays, seconds: float = 0.5) -> float:
 
 def profile(model: Model, inputs: Arrays) -> list[dict[str, Any]]:
     """Each distinct kernel, timed by itself on the data that it gets in the model."""
+    # Where one call makes several launches, the last is its main one.
     entries = {
         entry["call"]: entry for entry in model._build_for_gpu()[1]["kernels"] if "call" in entry
     }
