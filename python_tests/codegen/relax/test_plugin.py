@@ -13,6 +13,7 @@ import tvm_int8cuda
 from python_tests.llvm_runner import run_on_llvm
 from tvm_int8cuda import Int8CudaError
 from tvm_int8cuda.codegen.relax import pipeline
+from tvm_int8cuda.codegen.relax.codegen import choices_of
 from tvm_int8cuda.toolchain.tvm_loader import import_tvm
 
 R, RNG = relax.op, np.random.default_rng(0)
@@ -212,3 +213,19 @@ def test_the_pipeline_on_the_gpu(name):
     for _ in range(3):
         got = main(*(tvm.runtime.tensor(array, tvm.cuda()) for array in arrays)).numpy()
         np.testing.assert_allclose(got, want, 1e-5, 1e-4)
+
+
+def test_results_in_a_tuple_are_fused_as_a_single_one_is():
+    def kernels(results):
+        def build(x):
+            q, k, v = (R.matmul(real(x, 0.02), real(weights(64, 64), 0.002)) for _ in range(3))
+            scores = R.matmul(q, R.permute_dims(k, [0, 1, 3, 2]))
+            return results(R.matmul(R.nn.softmax(scores), v), x)
+
+        module = tvm_int8cuda.partition_for_int8cuda(module_of(build, ((2, 3, 16, 64), "int8")))
+        ours = [f for _, f in module.functions_items() if "Codegen" in f.attrs]
+        return sorted(choice.problem.op for choice in choices_of(ours).values())
+
+    alone = kernels(lambda y, x: y)
+    assert "attention" in alone
+    assert kernels(lambda y, x: relax.Tuple([y, x])) == alone

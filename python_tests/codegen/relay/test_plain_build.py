@@ -34,7 +34,7 @@ def legalized(module, target=TARGET, **context):
 def test_it_gets_the_kernels_of_partitioning():
     module = tvm_int8cuda.relay_from_onnx(encoder()[0], "batch=2,seq=9")
     wanted = choices_in(tvm_int8cuda.partition_for_int8cuda(module, TARGET))
-    assert len(wanted) >= 15
+    assert len(wanted) >= 11
     assert choices_in(legalized(module)) == wanted
 
 

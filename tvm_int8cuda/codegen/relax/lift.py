@@ -142,5 +142,6 @@ class Lifter:
             free = relax.analysis.free_vars(binding.value)
             reads = [v for v in free if not isinstance(v.ty, tvm.ir.PrimType)]
             attrs = {"binding": binding, "reads": reads}
+            attrs["is_tuple"] = isinstance(binding.value, relax.Tuple)
             node = Node("foreign", tuple(map(self._operand, reads)), out.shape, out.dtype, attrs)
         self.nodes[binding.var] = node

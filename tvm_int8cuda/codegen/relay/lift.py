@@ -110,6 +110,7 @@ class _Reader:
             if isinstance(folded, relay.Constant):
                 return ops.const(folded.data.numpy())
         attrs = {"rebuild": rebuild, "name": name, "attributes": name and expr.attrs}
+        attrs["is_tuple"] = isinstance(expr, relay.Tuple)
         return Node("foreign", x, out.shape, out.dtype, attrs)
 
     def _refuse_free_sizes(self, operator: str) -> None:

@@ -30,9 +30,9 @@ def _module_outputs(graph: Graph) -> list[Node]:
     """With those in a tuple one by one."""
     outputs = list(graph.outputs.values())
     for node in outputs:
-        if node.op == "foreign" and node.attrs["rebuild"] is relay.Tuple:
+        if node.attrs.get("is_tuple"):
             outputs += node.inputs
-    return [x for x in outputs if x.op != "foreign" or x.attrs["rebuild"] is not relay.Tuple]
+    return [x for x in outputs if not x.attrs.get("is_tuple")]
 
 
 def runs_of_kernels(graph: Graph) -> list[list[Node]]:

@@ -158,6 +158,9 @@ def find_tolerances(graph: Graph) -> None:
             # A quantizer's scale asks no more of a tensor than the quantizer does.
             if node not in asked or scale_source(node) or 0 in node.shape:
                 continue
+            if node.attrs.get("is_tuple"):  # as of a function's results: it only hands them on
+                asked |= {x: asked.get(x, asked[node]) & asked[node] for x in node.inputs}
+                continue
             cancels = size.unrounded and not out.ceiling
             if node.op == "concat":  # each part is rounded by its own size
                 out = replace(out, ceiling=asked[node].ceiling)
