@@ -6,9 +6,6 @@ Needs PyTorch with CUDA. A free size takes its limit.
 """
 
 import argparse
-import statistics
-import time
-from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -16,18 +13,7 @@ import tvm
 from tvm.runtime.vm import VirtualMachine
 
 import tvm_int8cuda
-
-
-def microseconds(call: Callable[[], object], calls: int = 50) -> float:
-    rounds = []
-    for _ in range(6):
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        for _ in range(calls):
-            call()
-        torch.cuda.synchronize()
-        rounds.append((time.perf_counter() - start) / calls * 1e6)
-    return statistics.median(rounds[1:])
+from scripts.peers import back_to_back
 
 
 def main() -> None:
@@ -39,7 +25,7 @@ def main() -> None:
     tensors = {name: torch.from_numpy(array).cuda() for name, array in arrays.items()}
     in_vm = VirtualMachine(tvm.runtime.load_module(str(path)), tvm.cuda())["main"]
     arguments = [tvm.runtime.tensor(array, tvm.cuda()) for array in arrays.values()]
-    ours, theirs = microseconds(lambda: model(tensors)), microseconds(lambda: in_vm(*arguments))
+    ours, theirs = back_to_back(lambda: model(tensors)), back_to_back(lambda: in_vm(*arguments))
     print(f"{torch.cuda.get_device_name()}: load {ours:.0f} us, TVM's VM {theirs:.0f} us")
 
 
