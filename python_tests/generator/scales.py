@@ -114,7 +114,9 @@ def offset_before_a_norm(b):
 
 
 def badly_scaled_attention(b):
-    how = b.option("keys' bias", "keys' input", "values' bias", "faint keys", "faint values")
+    how = b.option(
+        "keys' bias", "keys' input", "values' bias", "values' input", "faint keys", "faint values"
+    )
     x = b.fake_quantize(b.free_input(ROWS), 0.0313)
     q, k, v = (_projected(b, gain, x) for gain in (2, 1, 1))
     offset = b.normal(WIDTH, size=500)
@@ -124,6 +126,8 @@ def badly_scaled_attention(b):
         return [_attend(b, q, b.Add(k, offset), v)]
     if how == "values' bias":
         return [b.Sub(_attend(b, q, k, b.Add(v, offset)), offset)]
+    if how == "values' input":
+        return [b.Sub(_attend(b, q, k, _input(b, ROWS, 1, offset)), offset)]
     faint = b.Relu(_projected(b, 1e-7, x))
     if how == "faint keys":
         return [_attend(b, q, b.Mul(faint, 1e7), v)]

@@ -77,6 +77,35 @@ def test_badly_scaled_graphs_keep_their_digits_on_the_gpu(form):
     case.check(tvm_int8cuda.compile(case.model, **case.options)(**case.feeds))
 
 
+def attention_over_an_input(size, offset, mask):
+    """Its values are an input, whose padding holds zeros. The output undoes their size and offset."""
+    b, real = Builder(), np.arange(24) < np.reshape([24, 11 if mask else 24], (2, 1, 1, 1))
+    q, k = (b.input(b.normal(2, 3, *shape)) for shape in ((24, 32), (32, 24)))
+    v = b.input((offset + b.normal(2, 3, 24, 32, size=size)) * real.swapaxes(2, 3))
+    scores = b.Mul(b.MatMul(b.fake_quantize(q, 0.03), b.fake_quantize(k, 0.03)), 0.18)
+    if mask == "added":
+        scores = b.Add(scores, b.Where(b.input(real), 0.0, -1e4))
+    elif mask == "filled":
+        scores = b.Where(b.input(real), scores, -np.inf)
+    mixed = b.MatMul(b.Softmax(scores), v)
+    return b.model(b.Div(b.Sub(mixed, float(offset)), float(size))), b.feeds
+
+
+@pytest.mark.parametrize("mask", [None, "added", "filled"])
+@pytest.mark.parametrize(("size", "offset"), [(1, 0), (1, 2000), (1, -2000), (1e-9, 0), (1e9, 0)])
+def test_attention_over_unbounded_values_is_fused_and_keeps_their_digits(size, offset, mask):
+    model, feeds = attention_over_an_input(size, offset, mask)
+    plan = make_plan(model, Gpu(90), Options())
+    assert [c.problem.op for c in plan.choices].count("attention") == 1
+    check(plan.run_reference, model, feeds)
+
+
+@pytest.mark.gpu
+def test_attention_over_unbounded_values_on_the_gpu():
+    model, feeds = attention_over_an_input(1, 2000, "added")
+    check(tvm_int8cuda.compile(model), model, feeds)
+
+
 @pytest.mark.parametrize(("size", "offset"), [(1, 0), (1, 2000), (1e-8, 0), (70, 128)])
 def test_a_stem_that_passes_offsets_on_is_in_fp16_and_right_for_any_image(size, offset):
     b = Builder()

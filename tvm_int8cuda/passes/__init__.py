@@ -11,6 +11,7 @@ from ..support.tracing import NO_DUMP, Dump, phase
 from .attention.fuse_attention import fuse_attention
 from .attention.join_projections import join_projections
 from .attention.merge_projections import merge_projections
+from .attention.normalize_values import normalize_values
 from .canonical.find_gelu import find_gelu
 from .canonical.find_integer_products import find_integer_products
 from .canonical.find_layer_norm import find_layer_norm
@@ -72,6 +73,7 @@ def _prepare(run: Callable[..., None], half: bool) -> None:
     run(hoist_past_moves)
     run(merge_groups)
     if half:
+        run(normalize_values)
         run(find_tolerances)
     run(unsign_padded_images)
     run(limit_scores)

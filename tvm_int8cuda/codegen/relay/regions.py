@@ -7,8 +7,6 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from tvm import relay
-
 from ...backends.base import workspace_bytes
 from ...graph.ir import Graph, Node
 from ...graph.kernels import base
