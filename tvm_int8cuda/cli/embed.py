@@ -37,6 +37,7 @@ def main(args: argparse.Namespace) -> None:
 
             tables = embedded_on_ray(shipped, corpus, args.workers)
         else:
+            model.embed(["a"])  # CUDA takes seconds to start, which would spoil the progress bar
             tables = embedded_here(model, corpus)
         # As after Ctrl-C, the unfinished file is then removed.
         before = signal.signal(signal.SIGTERM, signal.default_int_handler)

@@ -147,10 +147,10 @@ class Signature:
     def host_array(self, name: str, value: ArrayLike) -> np.ndarray:
         try:
             array = np.asarray(value)
-            kind = array.dtype.name if array.dtype.kind in "iubf" else array.dtype.str
         except ValueError as error:
             raise Int8CudaError(f"input {name!r} is ragged. Pad its rows to one length.") from error
-        self.check_dtype(name, kind)
+        if (given := array.dtype) != self.inputs[name].dtype:  # a type's name takes microseconds
+            self.check_dtype(name, given.name if given.kind in "iubf" else given.str)
         if (rows := self.table_rows.get(name)) and array.size:
             for index in (int(array.min()), int(array.max())):
                 if not -rows <= index < rows:

@@ -91,6 +91,7 @@ def test_plain_relay_build_agrees_with_onnxruntime(name, tmp_path):
 
 @pytest.mark.gpu
 def test_the_tour_ends_in_agreement_with_onnxruntime(tmp_path):
+    pytest.importorskip("xgboost")
     b = Builder()
     model = b.model(b.Relu(b.dense(b.fake_quantize(b.input(b.normal(8, 64)), 0.03), 64, 64)))
     onnx.save(model, tmp_path / "m.onnx")

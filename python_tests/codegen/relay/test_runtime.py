@@ -101,7 +101,8 @@ def test_tvms_tensors_stay_on_the_gpu_and_a_bad_index_in_one_is_an_error(model):
 @pytest.mark.gpu
 def test_a_profile_times_each_kernel(model):
     rows = profile(model, FEEDS)
-    assert sum(row["count"] for row in rows if row["op"] in ("gemm", "projected_attention")) == 8
+    products = "gemm", "gemm_norm", "projected_attention"
+    assert sum(row["count"] for row in rows if row["op"] in products) == 8
     assert all(0 < row["microseconds"] < 1e4 for row in rows)
     assert sum(row["share"] for row in rows) == pytest.approx(1)
     assert latency(model, FEEDS, 0.01) > 0

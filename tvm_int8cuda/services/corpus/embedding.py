@@ -48,6 +48,7 @@ def write(tables: Iterable[pa.Table], corpus: Corpus, path: PathLike) -> int:
     schema, cut = corpus.schema.append(pa.field(EMBEDDING, _VECTORS)), 0
     # Vectors have nothing that a dictionary or a range would save.
     options = {"use_dictionary": corpus.schema.names, "write_statistics": corpus.schema.names}
+    options["write_batch_size"] = 1 << 16  # in values; the default takes 40 % longer
     with (
         atomic_path(path) as temporary,
         pq.ParquetWriter(temporary, schema, **options) as writer,
