@@ -7,8 +7,8 @@ MODEL is minilm or bert: that model's shapes with seeded weights, and BERT's unc
 `prepare` writes it, and has TextModel quantize and compile it into the cache.
 A short text is one of the sentences, and a passage is two to eight of them.
 
-"fp16" is TextModel's tokenizing and batching around the peer's own fp16 modules. So its gain over
-the peer is the host's side, and our gain over it is the compiled int8 model's.
+"fp16" is TextModel's tokenizing and batching around the peer's own fp16 modules, which shows what
+those gain without a compiled model.
 """
 
 import argparse
