@@ -13,6 +13,7 @@ from tvm import autotvm, relay
 from tvm.contrib.graph_executor import GraphModule
 
 import tvm_int8cuda
+from tvm_int8cuda.support.gpu import devices
 
 LEAST_COSINE = 0.99
 
@@ -44,6 +45,8 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_argument("--trials", type=int, default=32, help="for each task")
     parser.add_argument("--log", type=Path, default=Path("autotvm.log"), help="is added to")
     args = parser.parse_args(argv)
+    if not devices():
+        parser.error("no NVIDIA GPU was found, and tuning needs one")
     inputs = dict(np.load(args.inputs))
 
     target = tvm_int8cuda.target()
