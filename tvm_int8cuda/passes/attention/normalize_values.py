@@ -18,7 +18,7 @@ from ..match import shrink
 from ..precision.magnitudes import magnitude
 from .scores import Added, Filled, UnfusableError, find_scores
 
-_FLOAT = np.finfo("float32")
+_LARGEST = float(np.finfo("float32").max)
 _HIDDEN = 1000.0  # a key that its masks put this far below the others gets no weight
 _NORMALIZED = Magnitude(spread=0.3, least=0.3, peak=1)
 
@@ -61,7 +61,7 @@ def normalize_values(graph: Graph) -> None:
             return ops.reduce(op, ops.elementwise("where", seen, v, neutral) if seen else v, [-2])
 
         larger = functools.partial(ops.elementwise, "maximum")
-        low, high = extreme("min", _FLOAT.max), extreme("max", _FLOAT.min)
+        low, high = extreme("min", _LARGEST), extreme("max", -_LARGEST)
         centre = ops.elementwise("minimum", larger(low, 0.0), high)
         size = larger(ops.subtract(high, centre), ops.subtract(centre, low))
         size = ops.elementwise("where", ops.elementwise("less", 0.0, size), size, 1.0)
