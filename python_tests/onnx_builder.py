@@ -64,6 +64,14 @@ class Builder:
         )
         return self.Add(self.MatMul(x, weights), self.normal(n, size=0.2))
 
+    def dynamic_dense(self, x, k, n):
+        """The same for a float input, as onnxruntime's dynamic recipe writes it."""
+        values, scale, zero = self.DynamicQuantizeLinear(x, outputs=3)
+        sums = self.MatMulInteger(values, self.bytes((k, n), "int8"), zero, np.zeros(n, "int8"))
+        scales = self.Mul(scale, np.full(n, 1 / 74 / k**0.5, "float32"))
+        floats = self.Mul(self.Cast(sums, to=onnx.TensorProto.FLOAT), scales)
+        return self.Add(floats, self.normal(n, size=0.2))
+
     def model(self, *outputs):
         results = [onnx.ValueInfoProto(name=name) for name in outputs]
         graph = helper.make_graph(self.nodes, "test", self.inputs, results, self.weights)
@@ -82,13 +90,7 @@ def encoder(layers=2, hidden=64, heads=2, dynamic=False, names=("input_ids", "at
     def static(x, scale=0.03):
         return x if dynamic else b.fake_quantize(x, scale)
 
-    def dense(x, k, n):
-        if not dynamic:
-            return b.dense(x, k, n)
-        values, scale, zero = b.DynamicQuantizeLinear(x, outputs=3)
-        sums = b.MatMulInteger(values, b.bytes((k, n), "int8"), zero, np.zeros(n, "int8"))
-        scales = b.Mul(scale, np.full(n, 1 / 74 / k**0.5, "float32"))
-        return b.Add(b.Mul(b.Cast(sums, to=onnx.TensorProto.FLOAT), scales), b.normal(n, size=0.2))
+    dense = b.dynamic_dense if dynamic else b.dense
 
     def norm(x):
         return b.LayerNormalization(x, 1 + b.normal(hidden, size=0.1), b.normal(hidden, size=0.1))

@@ -33,13 +33,7 @@ def layer(
     def static(x, scale=0.03):
         return x if dynamic else b.fake_quantize(x, scale)
 
-    def dense(x, k, n):
-        if not dynamic:
-            return b.dense(x, k, n)
-        values, scale, zero = b.DynamicQuantizeLinear(x, outputs=3)
-        sums = b.MatMulInteger(values, b.bytes((k, n), "int8"), zero, np.zeros(n, "int8"))
-        scales = b.Mul(scale, np.full(n, 1 / 74 / k**0.5, "float32"))
-        return b.Add(b.Mul(b.Cast(sums, to=TensorProto.FLOAT), scales), b.normal(n, size=0.2))
+    dense = b.dynamic_dense if dynamic else b.dense
 
     def norm(x):
         return b.LayerNormalization(x, 1 + b.normal(64, size=0.1), b.normal(64, size=0.1))

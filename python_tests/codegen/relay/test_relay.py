@@ -32,7 +32,6 @@ from python_tests.generator.case import FIXED_FP32
 from python_tests.onnx_builder import Builder, encoder
 from tvm_int8cuda.cli import main
 from tvm_int8cuda.driver.verify import cosine
-from tvm_int8cuda.support.gpu import devices
 
 
 def placeholders(call):
@@ -230,7 +229,8 @@ def test_a_function_of_the_other_generation_says_what_to_use():
         tvm_int8cuda.tuning_space(64, 64, 64, arch=ARCH)
 
 
-def test_the_examples_in_the_docs_run(tmp_path, monkeypatch):
+@pytest.mark.parametrize("on_gpu", [False, pytest.param(True, marks=pytest.mark.gpu)])
+def test_the_examples_in_the_docs_run(on_gpu, tmp_path, monkeypatch):
     text = (Path(__file__).parents[3] / "docs/relay.md").read_text()
     monkeypatch.chdir(tmp_path)
     model, feeds = encoder()
@@ -238,11 +238,11 @@ def test_the_examples_in_the_docs_run(tmp_path, monkeypatch):
     np.savez("inputs.npz", **feeds)
     scope = {}
     for block in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
-        if devices() or "# needs a GPU" not in block:
+        if on_gpu or "# needs a GPU" not in block:
             exec(block, scope)
     assert embedded("plain.so")
     assert embedded("partitioned.so")
-    if devices():
+    if on_gpu:
         assert cosine(scope["hidden"], ReferenceEvaluator(model).run(None, feeds)[0]) > 0.999
 
 
