@@ -12,9 +12,9 @@ from .layers import Site
 from .network import Network
 from .per_token import Rounder, has_groups, write_per_token
 from .rotation import Rotation
-from .smoothing import divisors_for, scale_weights, smooth
 from .static import image_groups, write_static_images, write_static_product
-from .statistics import Statistics, gather
+from .static.smoothing import divisors_for, scale_weights, smooth
+from .static.statistics import Seen, gather
 
 Precision = Literal["rotated", "static", "token", "float"]
 SCALES = ("token", "static")  # what users can ask for
@@ -35,7 +35,7 @@ def more_precise(site: Site, precision: Precision) -> Precision:
 class Builder:
     def __init__(self, net: Network, sites: Sequence[Site]) -> None:
         self._net, self._sites = net.copy(), sites
-        self._statistics: Mapping[tuple[str, bool], Statistics] = {}
+        self._statistics: Seen = {}
         self._changed: set[str] = set()
         self._rotation: Rotation | None = None
 

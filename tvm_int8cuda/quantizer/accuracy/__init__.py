@@ -14,6 +14,7 @@ from ..original import Original
 from ..running import Runner
 from ..samples.layout import Sample, without_padding
 from .choices import choices_of, taking_choices, with_choices
+from .objects import boxes_and_scores, object_rows
 
 MIN_COSINE = 0.98
 # Made-up inputs may barely move an output that real ones move a lot. So it is taken to vary by this
@@ -115,13 +116,25 @@ class Evaluator:
             )
             for name in _judged(outputs[0])
         }
-        self._expected = list(map(self._pieces, samples, outputs))
+        self._objects: dict[str, list[np.ndarray]] = {}
+        for boxes, scores in boxes_and_scores(outputs[0], self._classifiers).items():
+            if self._by_position.get(boxes) is False:
+                self._objects[boxes] = object_rows([each[scores] for each in outputs])
+                self._by_position[boxes] = True
+                self.caveats.append(f"{boxes!r} was judged where the float model finds an object")
+        self._expected = list(map(self._pieces, range(len(samples)), outputs))
 
-    def _pieces(self, sample: Sample, outputs: Arrays) -> dict[str, list[np.ndarray]]:
-        found = {}
+    def _pieces(self, place: int, outputs: Arrays) -> dict[str, list[np.ndarray]]:
+        found, sample = {}, self.samples[place]
         for name, by_position in self._by_position.items():
             pieces = _apart(sample, name, outputs[name])
-            if by_position:
+            if name in self._objects:
+                masks = _apart(sample, name, self._objects[name][place][..., None])
+                found[name] = [
+                    y[mask[..., 0]] if y.shape[:-1] == mask.shape[:-1] else y
+                    for (y, _), (mask, _) in zip(pieces, masks, strict=False)
+                ]
+            elif by_position:
                 rows = (without_padding(y, real) for y, real in pieces)
                 found[name] = [y[:: y.size // _MOST_VALUES + 1].copy() for y in rows if len(y)]
             else:
@@ -130,7 +143,7 @@ class Evaluator:
 
     def compare(self, outputs: Mapping[int, Arrays]) -> Agreements:
         """`outputs` are by the sample's place. The other samples help to find the mean."""
-        have = [self._pieces(self.samples[i], each) for i, each in outputs.items()]
+        have = [self._pieces(i, each) for i, each in outputs.items()]
         want = [self._expected[i] for i in outputs]
         others = [each for i, each in enumerate(self._expected) if i not in outputs]
         return {

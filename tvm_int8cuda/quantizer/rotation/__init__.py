@@ -9,13 +9,13 @@ from ...problems import Arrays
 from ..layers import Site
 from ..network import Network, label_of, readers
 from ..per_token import has_groups, int8_weights
+from ..rounding import Compensation
 from ..static import rounded
 from .activation import FixedActivation, activated_layer
 from .attention import EvenedAttention
 from .heads import find_attentions
 from .parts import Linear, find_linears, find_norms, find_residuals
 from .ranges import STEP, Columns, Observer
-from .rounding import Compensation
 from .stream import FoldedNorm, Stream
 
 # The noise that fixed scales after activation functions may add to the stream, for each layer. A

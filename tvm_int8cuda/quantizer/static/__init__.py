@@ -1,20 +1,18 @@
 """Writing layers whose activations have one fixed scale, as QuantizeLinear and DequantizeLinear."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import onnx_ir as ir
 
-from .layers import CONVOLUTIONS, Site, quantized_weights
-from .network import Network, array_of, bias_of, is_constant, label_of, readers
-from .statistics import Statistics
+from ..layers import CONVOLUTIONS, Site, quantized_weights
+from ..network import Network, array_of, bias_of, is_constant, label_of, readers
+from .statistics import Seen, Statistics
 
 _SKEW = 8  # a range whose top is this many times its bottom gains nearly a bit from a zero point
 _DROPPING = ("MaxPool", "Split", "Slice", "Pad")  # their result lacks some of their input's values
 _PARTS = ("Split", "Slice")
 _LOUDER = 2  # an input that is louder than its part by more is not stored with the part's scale
-
-Seen = Mapping[tuple[str, bool], Statistics]
 
 
 def _moved_inputs(x: ir.Value) -> Sequence[ir.Value]:
@@ -97,12 +95,16 @@ def rounded(net: Network, x: ir.Value, scale: np.float32, zero: np.generic) -> i
     return net.add("DequantizeLinear", [values, *parameters], x.name)
 
 
-def write_weights(net: Network, site: Site, input_scale: np.float32) -> None:
+def write_weights(
+    net: Network, site: Site, input_scale: np.float32, seen: Statistics | None = None
+) -> None:
     for node in site.nodes(net):
         axis, bias = 0 if node.op_type == "Conv" else 1, array_of(bias_of(node))
         # Some runtimes turn the bias into int32, in units of both scales. It must fit.
         least = 0 if bias is None else np.abs(bias) / input_scale / 2**30
-        values, scales = quantized_weights(array_of(node.inputs[1]), axis, least)
+        values, scales = quantized_weights(floats := array_of(node.inputs[1]), axis, least)
+        if seen and not site.shares_weights and (patches := seen.patches.get(node.outputs[0].name)):
+            values = patches.rounded(floats, scales, seen.divisors)
         weights = net.constant(values, f"{node.inputs[1].name}/int8")
         operands = [weights, scales, np.zeros_like(scales, "int8")]
         node.replace_input_with(1, net.add("DequantizeLinear", operands, label_of(node), axis=axis))
@@ -142,4 +144,4 @@ def write_static_images(net: Network, sites: Sequence[Site], statistics: Seen) -
                 if reads_bytes:
                     node.replace_input_with(place, stored)
             if name in by_activation:
-                write_weights(net, by_activation[name], scale)
+                write_weights(net, by_activation[name], scale, statistics[name, True])

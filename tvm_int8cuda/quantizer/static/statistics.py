@@ -3,12 +3,14 @@
 from collections.abc import Iterable, Mapping
 
 import numpy as np
+import onnx_ir as ir
 
-from ..problems import Arrays
-from ..support.errors import Int8CudaError
-from .network import Network
-from .running import Runner
-from .samples.layout import real_positions, without_padding
+from ...problems import Arrays
+from ...support.errors import Int8CudaError
+from ..network import Network, is_constant
+from ..running import Runner
+from ..samples.layout import real_positions, without_padding
+from .patches import Patches
 
 # A histogram's bins are the leading bits of a float: 8 for each octave from 2^-16 to 2^16.
 _DROPPED_BITS, _FIRST_BIN, _BINS = 20, (127 - 16) * 8, 256
@@ -24,8 +26,9 @@ class Statistics:
         self.low, self.high = np.full(channels, np.inf), np.full(channels, -np.inf)
         self.mean, self._count = np.zeros(channels), 0
         self._histogram = np.zeros((channels, _BINS)) if is_image else None
-        self._divisors = np.ones(channels)
+        self.divisors = np.ones(channels)
         self.is_smoothed = False
+        self.patches: dict[str, Patches] = {}  # by convolution
 
     def add(self, values: np.ndarray) -> None:
         """`values` has a row for each channel."""
@@ -47,7 +50,7 @@ class Statistics:
         self.low, self.high, self.mean = (
             (each - shift) / divisors for each in (self.low, self.high, self.mean)
         )
-        self._divisors = self._divisors * divisors
+        self.divisors = self.divisors * divisors
 
     def limit(self, steps: int) -> float:
         """The magnitude to saturate at, for the least squared error with `steps` levels up to it."""
@@ -55,7 +58,7 @@ class Statistics:
         if self._histogram is None:
             return peak
         channel, place = np.nonzero(self._histogram[:, 1:])  # zeros have no error
-        sizes = _BIN_SIZES[place + 1] / self._divisors[channel]
+        sizes = _BIN_SIZES[place + 1] / self.divisors[channel]
         counts = self._histogram[channel, place + 1]
 
         def error(limit: float) -> float:
@@ -64,9 +67,16 @@ class Statistics:
         return min(peak * np.geomspace(1, 1 / 8, 25), key=error)
 
 
-def gather(
-    net: Network, tensors: Iterable[tuple[str, bool]], feeds: Iterable[Arrays]
-) -> Mapping[tuple[str, bool], Statistics]:
+Seen = Mapping[tuple[str, bool], Statistics]
+
+
+def _patches_of(x: ir.Value) -> dict[str, Patches]:
+    convolutions = (n for n in x.consumers() if n.op_type == "Conv" and is_constant(n.inputs[1]))
+    dense = (node for node in convolutions if node.attributes.get_int("group", 1) == 1)
+    return {node.outputs[0].name: Patches(node) for node in dense}
+
+
+def gather(net: Network, tensors: Iterable[tuple[str, bool]], feeds: Iterable[Arrays]) -> Seen:
     """A tensor's key is its name, and whether it is read as an image, with channels first.
 
     One in a branch that no sample takes is left out.
@@ -86,6 +96,9 @@ def gather(
                 continue
             if key not in found:
                 found[key] = Statistics(rows.shape[1], is_image)
+                found[key].patches = _patches_of(net.values[name]) if is_image else {}
+            for patches in found[key].patches.values():
+                patches.add(x)
             with np.errstate(invalid="ignore", over="ignore"):
                 found[key].add(rows.T)
             # What only a pool or a slice reads may hold anything.

@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 import onnx_ir as ir
 
-from .network import Network, array_of, bias_of, is_constant, readers
+from ..network import Network, array_of, bias_of, is_constant, readers
 
 _MAX_DEPTH = 12  # nodes between a constant and the tensor that it changes
 # From attention's result back to V: each operator, and the input to follow.

@@ -8,9 +8,9 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import onnx_ir as ir
 
+from ..layers import Site
+from ..network import Network, array_of, is_shared_matrix, readers
 from .folding import bias_fold, scale_fold, shift_folds
-from .layers import Site
-from .network import Network, array_of, is_shared_matrix, readers
 from .statistics import Statistics
 
 OUTLIER_QUANTILE = 0.9
