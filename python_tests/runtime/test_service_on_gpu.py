@@ -191,6 +191,18 @@ def test_large_arrays_and_outputs_that_share_a_tensor():
             np.testing.assert_allclose(got[name], want, atol=1e-4, strict=True)
 
 
+def test_inputs_from_the_host_arrive_whole_wherever_a_chunk_ends():
+    b = Builder()
+    inputs = [b.input(np.zeros(1, "uint8"), name, [f"{name}_size"]) for name in "xyz"]
+    source = b.model(*(b.DequantizeLinear(each, 1.0, np.uint8(0)) for each in inputs))
+    model = tvm_int8cuda.compile(source, max_shapes=dict.fromkeys("xyz", (17 << 20,)))
+    chunk = 1 << 20
+    for sizes in (1, 2, 3), (chunk - 1, chunk, 513), (16 * chunk - 5, 7, 17 * chunk), (3, 2, 1):
+        given = {name: b.bytes(size, "uint8") for name, size in zip("xyz", sizes, strict=True)}
+        for got, want in zip(model(given).values(), given.values(), strict=True):
+            same(got, want)
+
+
 def test_a_bad_call_fails_alone(model, torch):
     good = on_gpu(torch, tokens(2, 9))
     want = only(model(good)).cpu().numpy()

@@ -152,7 +152,8 @@ class Signature:
         if (given := array.dtype) != self.inputs[name].dtype:  # a type's name takes microseconds
             self.check_dtype(name, given.name if given.kind in "iubf" else given.str)
         if (rows := self.table_rows.get(name)) and array.size:
-            for index in (int(array.min()), int(array.max())):
+            # These take a fifth of the time of min() and max(), for a few values.
+            for index in (int(array.item(array.argmin())), int(array.item(array.argmax()))):
                 if not -rows <= index < rows:
                     raise index_error(index, rows, f"input {name!r}")
         converted = np.asarray(array, self.inputs[name].dtype, order="C")

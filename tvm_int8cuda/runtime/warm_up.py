@@ -66,7 +66,7 @@ def warm_up_calls(signature: Signature, shapes: Shapes | Sequence[Shapes]) -> li
             raise Int8CudaError(
                 f"cannot read the shapes {shapes!r}. Name the input, as in {{'input_ids': (8, 128)}}."
             )
-        wanted = [_asked_for(signature, each) for each in several] * _REPEATS
+        wanted = [_asked_for(signature, each) for each in several for _ in range(_REPEATS)]
 
     def filled(name: str, shape: tuple[int, ...]) -> np.ndarray:
         """Ones are a full mask, and every table has a row 0."""

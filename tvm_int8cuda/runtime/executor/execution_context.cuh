@@ -1,6 +1,8 @@
 // What a call needs besides the weights: a workspace, its graphs, and room for copies.
 // One call uses it at a time.
 #pragma once
+#include <utility>
+
 #include "replay.cuh"
 
 namespace int8cuda {
@@ -53,12 +55,42 @@ class ExecutionContext {
 
  private:
   static constexpr size_t kChunk = 1 << 20, kMostStaged = 16 * kChunk;
+  static constexpr size_t kLongCallBytes = 64 << 10;  // of inputs that come from the host
 
   size_t room_for(int begin, int end) const {
     size_t total = 0;
     for (int i = begin; i < end; ++i)
       total += ceil_div(model_.largest_bytes[i], kAlignment) * kAlignment;
     return total;
+  }
+
+  // Those on the host are laid side by side, so that small ones travel in one copy. One chunk
+  // travels while the next is put into pinned memory.
+  Status send_inputs(Tensors tensors, char** on_device, cudaStream_t stream, size_t* total) {
+    static_assert(kChunk % kAlignment == 0, "no gap between two inputs spans a chunk's end");
+    size_t staged = 0, sent = 0;
+    const auto send = [&] {
+      const size_t first = std::exchange(sent, staged);
+      return cudaMemcpyAsync(copies_ + first, staging_ + first % kMostStaged, staged - first,
+                             cudaMemcpyHostToDevice, stream);
+    };
+    for (int i = 0; i < model_.inputs; ++i) {
+      if (!tensors.host_bytes[i]) continue;
+      const size_t first = ceil_div<size_t>(staged, kAlignment) * kAlignment;
+      const size_t end = first + tensors.host_bytes[i];
+      on_device[i] = copies_ + first;
+      for (staged = first; staged < end;) {
+        if (staged == sent + kChunk) {
+          INT8CUDA_TRY(send());
+          if (sent % kMostStaged == 0) INT8CUDA_TRY(cudaStreamSynchronize(stream));
+        }
+        const size_t bytes = std::min(end, sent + kChunk) - staged;
+        memcpy(staging_ + staged % kMostStaged, tensors.addresses[i] + (staged - first), bytes);
+        staged += bytes;
+      }
+    }
+    *total = staged;
+    return staged > sent ? to_status(send()) : nullptr;
   }
 
   Status run_with_copies(Frame frame, Tensors tensors) {
@@ -68,26 +100,12 @@ class ExecutionContext {
       INT8CUDA_TRY(cudaMallocHost(&staging_.value, std::min(room_for(0, inputs), kMostStaged)));
     INT8CUDA_TRY(cudaEventSynchronize(done_));  // an earlier call may still read the staging
     std::vector<char*> on_device(tensors.addresses, tensors.addresses + count);
-    for (int i = 0; i < count; ++i)
+    size_t sent;
+    INT8CUDA_TRY(send_inputs(tensors, on_device.data(), frame.stream, &sent));
+    for (int i = inputs; i < count; ++i)
       if (tensors.host_bytes[i]) on_device[i] = copies_ + room_for(0, i);
-
-    // One chunk travels while the next is put into pinned memory.
-    size_t staged = 0;
-    for (int i = 0; i < inputs; ++i) {
-      for (size_t at = 0; at < tensors.host_bytes[i]; at += kChunk) {
-        const size_t bytes = std::min(kChunk, tensors.host_bytes[i] - at);
-        if (staged + bytes > kMostStaged) {
-          INT8CUDA_TRY(cudaStreamSynchronize(frame.stream));
-          staged = 0;
-        }
-        memcpy(staging_ + staged, tensors.addresses[i] + at, bytes);
-        INT8CUDA_TRY(cudaMemcpyAsync(on_device[i] + at, staging_ + staged, bytes,
-                                     cudaMemcpyHostToDevice, frame.stream));
-        staged += bytes;
-      }
-    }
     frame.tensors = on_device.data();
-    INT8CUDA_TRY(replay_.run(frame));
+    INT8CUDA_TRY(replay_.run(frame, sent > kLongCallBytes));
     for (int i = inputs; i < count; ++i) {
       if (!tensors.host_bytes[i]) continue;
       INT8CUDA_TRY(cudaMemcpyAsync(tensors.addresses[i], on_device[i], tensors.host_bytes[i],

@@ -83,7 +83,8 @@ class RecordedGraph {
 class Replayer {
  public:
   // A shape is frequent once it has had kFrequent of the last kWindow calls.
-  static constexpr int kWindow = 256, kFrequent = 4;
+  // A long call gains little from graphs of its own, which take memory. So it looks back less far.
+  static constexpr int kWindow = 256, kFrequent = 4, kLongCallWindow = 6;
   static constexpr size_t kMostShapes = kWindow / kFrequent;
   static constexpr int kShortestGraph = 3;
 
@@ -102,7 +103,7 @@ class Replayer {
 
   bool has_graphs_for(const Frame& frame) { return find(frame) != frequent_.end(); }
 
-  Status run(const Frame& frame) {
+  Status run(const Frame& frame, bool is_long = false) {
     if (const auto known = find(frame); known != frequent_.end()) {
       frequent_.splice(frequent_.begin(), frequent_, known);
       return run_segments(known->segments, frame);
@@ -110,7 +111,8 @@ class Replayer {
     const bool is_eager = frequent_.size() < eager_;
     INT8CUDA_TRY(is_eager ? list_.launch(0, list_.size(), frame) : run_segments(shared_, frame));
     // After the launches: the GPU has work meanwhile, and libraries have set themselves up.
-    return is_eager || is_frequent() ? build_own_graphs(frame) : nullptr;
+    const bool gets_graphs = is_eager || is_frequent(is_long ? kLongCallWindow : kWindow);
+    return gets_graphs ? build_own_graphs(frame) : nullptr;
   }
 
  private:
@@ -146,11 +148,13 @@ class Replayer {
     return nullptr;
   }
 
-  bool is_frequent() {
+  bool is_frequent(int window) {
     size_t hash = 1;
     for (int64_t size : sizes_) hash = hash * 0x9e3779b97f4a7c15 + size;
     recent_[calls_++ % kWindow] = hash;
-    return std::count(recent_.begin(), recent_.end(), hash) >= kFrequent;
+    int count = 0;
+    for (int ago = 1; ago <= window; ++ago) count += recent_[(calls_ - ago) % kWindow] == hash;
+    return count >= kFrequent;
   }
 
   // One graph, unless libraries launch some of the commands.
