@@ -38,12 +38,13 @@ def projected(problem, k=256, a_dtype="int8", **epilogue):
     return ProjectedAttention(gemm, problem, may_overflow=e.row_scales or e.a_params)
 
 
-def rotating(problem, **more):
+def rotating(problem, shared_angles=False, **more):
     a = problem.attention
     turned = heads(a.head_size, "float32", a.dtype, (a.heads,) * 3, a.batch, a.keys, **more)
     turned = dataclasses.replace(turned, rotary_size=a.head_size, ragged=a.ragged)
     gemm = problem.gemm.with_epilogue(out_dtype="float32")
-    return ProjectedAttention(gemm, a, may_overflow=a.dtype == "float16", heads=turned)
+    may_overflow = a.dtype == "float16" and not shared_angles
+    return ProjectedAttention(gemm, a, may_overflow, turned, shared_angles)
 
 
 def heads(size, dtype, out, counts, batch=3, length=37, **more):
@@ -128,6 +129,11 @@ RAGGED = [
     ),
     (
         rotating(projected(attention(60, 128, 64, "float16", "int8", ragged=True, band=(20, 9)))),
+        90,
+        {"teams": 2},
+    ),
+    (
+        rotating(projected(attention(70, 128, 64, "float16", "int8", ragged=True)), True),
         90,
         {"teams": 2},
     ),

@@ -69,6 +69,7 @@ def _mixed_residuals(case):
     yield case("cutlass", down, 89, tile_m=128, tile_n=128)
     of_halves = {"residual_dtype": "float16", "out_dtype": "float32", "ragged": True}
     yield case("cutlass", down.with_epilogue(**of_halves), 75, tile_m=64, tile_n=64)
+    yield case("cutlass", down.with_epilogue(**of_halves), tile_m=128, tile_n=256, multicast=1)
 
 
 def _stationary(case):

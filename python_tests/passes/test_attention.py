@@ -111,13 +111,15 @@ def test_debertas_two_relative_terms_are_one_kernel(quantized, sizes, padding):
     assert not list(plan.graph.find("matmul", "int_matmul", "softmax", "transpose"))
 
 
-def rotary(b, parts, at):
-    angles = b.Mul(b.Unsqueeze(b.Cast(at, to=TensorProto.FLOAT), [1]), np.tile(b.normal(32), 2))
+def rotary(b, parts, at, speeds=32, gain=1.0):
+    speeds = np.resize(b.normal(speeds), SIZE)
+    angles = b.Mul(b.Unsqueeze(b.Cast(at, to=TensorProto.FLOAT), [1]), speeds)
+    cos = b.Mul(b.Cos(angles), gain)
 
     def turned(x):
         low, high = b.Split(x, axis=-1, num_outputs=2, outputs=2)
         partners = b.Concat(b.Neg(high), low, axis=-1)
-        return b.Add(b.Mul(x, b.Cos(angles)), b.Mul(partners, b.Sin(angles)))
+        return b.Add(b.Mul(x, cos), b.Mul(partners, b.Sin(angles)))
 
     return map(turned, parts)
 
@@ -129,6 +131,24 @@ def test_rotation_and_a_window_are_inside_the_kernel_that_projects(padding):
     (choice,) = (c for c in plan.choices if c.problem.op == "projected_attention")
     assert choice.problem.heads.rotary_size == SIZE
     assert [part.problem.op for part in choice.parts] == ["gemm_heads", "attention"]
+
+
+@pytest.mark.parametrize(
+    ("sizes", "speeds", "gain", "shared_angles", "may_overflow"),
+    [
+        ("shapes", 32, 1.0, True, False),
+        ("shapes", 64, 1.0, False, False),
+        ("shapes", 32, 1000.0, True, True),
+        ("max_shapes", 32, 1.0, False, True),
+    ],
+)
+def test_only_constant_angles_are_read_once_and_bound_the_heads(
+    sizes, speeds, gain, shared_angles, may_overflow
+):
+    model, _ = layer(None, False, lambda *given: rotary(*given, speeds, gain))
+    plan = make_plan(model, Gpu(90), Options(**{sizes: "batch=4,seq=100"}))
+    (fused,) = (c.problem for c in plan.choices if c.problem.op == "projected_attention")
+    assert (fused.shared_angles, fused.may_overflow) == (shared_angles, may_overflow)
 
 
 def test_each_of_the_two_launches_gets_its_own_bias():

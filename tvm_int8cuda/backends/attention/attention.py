@@ -109,7 +109,7 @@ class TmaTiling(Config):
 AnyConfig = MmaTiling | WgmmaTiling | WgmmaFp16Tiling | TmaTiling
 
 
-def _tma_configs(problem: Attention, gpu: Gpu) -> list[TmaTiling]:
+def _tma_configs(problem: Attention, gpu: Gpu, queries: int) -> list[TmaTiling]:
     if not gpu.has_wgmma or problem.probability_dtype in BYTES or problem.head_size not in (32, 64):
         return []
     if problem.band or _reads_matrices(problem):
@@ -119,7 +119,9 @@ def _tma_configs(problem: Attention, gpu: Gpu) -> list[TmaTiling]:
         return [c for c in every if c.shared_bytes(problem) <= gpu.shared_bytes][:1]
     if problem.head_size == 32:
         return [TmaTiling(128, 3, 8), TmaTiling(96, 4, 12)]
-    return [TmaTiling(128, 3, 6), TmaTiling(64, 4, 11)]
+    three, four = TmaTiling(128, 3, 6), TmaTiling(64, 4, 11)
+    # Just past three fragments, a warpgroup for each was measured to be faster.
+    return [four, three] if 192 < queries <= 224 and not problem.ragged else [three, four]
 
 
 def _wgmma_fp16_configs(problem: Attention, gpu: Gpu, typical: Attention) -> list[WgmmaFp16Tiling]:
@@ -201,7 +203,7 @@ class FusedAttention(Backend[Attention, AnyConfig]):
             *_wgmma_configs(problem, gpu, length),
             *_wgmma_fp16_configs(problem, gpu, typical),
         ]
-        if streaming := _tma_configs(problem, gpu):
+        if streaming := _tma_configs(problem, gpu, dims.largest(typical.queries)):
             if length > 128:
                 return [*streaming, *by_warpgroups, *by_warps]
             by_warpgroups[1:1] = streaming
@@ -244,7 +246,9 @@ class FusedAttention(Backend[Attention, AnyConfig]):
         warp = passes * (6 * c.keys + 100 * (not c.one_chunk)) + 300 + 100 * (c.key_warps - 1)
         rounds, warps = ceil_div(blocks, gpu.sm_count), c.row_warps * c.key_warps
         loading = 2 * keys  # each block fetches all of K and V
-        return rounds * (warps / 4 * warp + loading / c.occupancy) + warp + 8 * keys / warps
+        waiting = 1000 * (rounds - 1) * (c.occupancy == 1)  # no other block works meanwhile
+        first = warp + 8 * keys / warps
+        return rounds * (warps / 4 * warp + loading / c.occupancy) + waiting + first
 
     def config_refusal(
         self, problem: Attention, config: AnyConfig, gpu: Gpu, typical: Attention

@@ -13,7 +13,7 @@
 #include "attention_rows.cuh"
 #include "grid_terms.cuh"
 #include "ring.cuh"
-#include "wgmma_fp16.cuh"
+#include "../include/wgmma_fp16.cuh"
 
 namespace int8cuda {
 

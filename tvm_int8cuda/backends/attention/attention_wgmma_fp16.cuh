@@ -5,7 +5,7 @@
 // next is being fetched, even if it belongs to the next item.
 #pragma once
 #include "attention_rows.cuh"
-#include "wgmma_fp16.cuh"
+#include "../include/wgmma_fp16.cuh"
 
 namespace int8cuda {
 

@@ -122,6 +122,7 @@ class FusedProjections(Backend[ProjectedAttention, Teams]):
             "ScoreBias": attention.bias is not None,
             "Rotates": problem.heads is not None,
             "Interleaved": bool(problem.heads and problem.heads.interleaved),
+            "SharedAngles": problem.shared_angles,
             "Ragged": attention.ragged,
             "EmptyRowsZero": attention.empty_rows_zero,
             "OutZero": attention.out_zero,

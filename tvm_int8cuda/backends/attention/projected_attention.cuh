@@ -22,7 +22,7 @@
 #include "../include/output.cuh"
 #include "ring.cuh"
 #include "tile_keys.cuh"
-#include "wgmma_fp16.cuh"
+#include "../include/wgmma_fp16.cuh"
 
 namespace int8cuda {
 
@@ -63,6 +63,7 @@ struct ProjectedAttention {
   static_assert(C::kHeadSize == 32 || C::kHeadSize == 64, "a head's row is one swizzle");
   static_assert(C::kCluster == 1 || kConsumers == 128, "half a tile is one fragment");
   static_assert(!C::kRotates || C::kInterleaved || kColumns == 64, "a thread holds both partners");
+  static_assert(C::kTeams <= 3, "the producer's warpgroup has a warp for each");
   static_assert(C::kStages >= 2, "a stage is released one k-tile late");
 
   struct Scalars {
@@ -139,7 +140,7 @@ struct ProjectedAttention {
       }
     }
     __syncwarp();
-    await_inputs();
+    await_inputs_first();
     TileWalk<C::kRagged> walk{p.sequences};
     Position state(0);
 #pragma unroll 1
@@ -162,19 +163,19 @@ struct ProjectedAttention {
       load_tokens(stage, stage, 0), FullBarrier::wait(&shared.full[stage], 0);
   }
 
-  // A warp of its own gathers each tile's masks, so that no team waits for memory.
-  __device__ void describe_tiles() const {
-    await_inputs();
+  // For each team, a warp of its own gathers the tiles' masks, so that no team waits for memory.
+  __device__ void describe_tiles(int team) const {
+    await_inputs_first();
     TileWalk<C::kRagged> walk{p.sequences};
 #pragma unroll 1
-    for (int nth = 0, past_end = 0; past_end < C::kTeams; ++nth) {
-      past_end += !walk.advance_to(tile_index(nth));
-      if (!C::kRagged && past_end) break;  // the teams can tell that themselves
+    for (int round = 0;; ++round) {
+      const bool exists = walk.advance_to(tile_index(round * C::kTeams + team));
+      if (!exists && !(C::kRagged && round)) break;  // the team can tell that itself
       const typename TileKeys<C>::Four fetched(p.masks, walk.tile);
-      Barrier::wait(&shared.attended[nth % C::kTeams], nth / C::kTeams % 2 ^ 1);
-      shared.keys[nth % C::kTeams].set(fetched, walk);
-      Barrier::arrive(&shared.described[nth % C::kTeams]);
-      if constexpr (C::kCluster > 1) break;  // a cluster takes one tile
+      Barrier::wait(&shared.attended[team], round % 2 ^ 1);
+      shared.keys[team].set(fetched, walk);
+      Barrier::arrive(&shared.described[team]);
+      if (!exists || C::kCluster > 1) break;  // a cluster takes one tile
     }
   }
 
@@ -183,7 +184,7 @@ struct ProjectedAttention {
       shared.scalars = {p.scalars[0] * (1.44269504f / kUnit / kUnit), p.scalars[1] * kUnit,
                         p.scalars[2] / kUnit / kUnit, p.scalars[3]};
     const bool is_dynamic = C::kOffset && p.a_params;
-    if (is_dynamic) await_inputs();
+    if (is_dynamic) await_inputs_first();
 #pragma unroll
     for (int i = threadIdx.x; i < 3 * kColumns; i += kConsumers) {
       const int column =
@@ -292,36 +293,54 @@ struct ProjectedAttention {
                                     *reinterpret_cast<cute::uint128_t*>(to));
     }
 
-    // Two chunks of Q and of K, half a head apart.
-    __device__ void rotate(int f, int first_chunk) {
-      Packed<float, 4> cos[2][2], sin[2][2];
+    // A turn takes two chunks of Q and of K, half a head apart, in one fragment.
+    static constexpr int kTurns = C::kRotates ? kFragments * kChunks / 2 : 0;
+    static constexpr int kTables = C::kSharedAngles ? 1 : 2;
+    // As many turns' angles are fetched ahead as fit the registers that V leaves.
+    static constexpr int kAhead = std::min(kTurns, 4 / kTables);
+    static_assert(!kAhead || kChunks % kAhead == 0, "each is fetched after some chunk of V");
+    struct Angles {
+      Packed<float, 4> cos[kTables][2], sin[kTables][2];
+    };
+
+    __device__ static int chunk_of(int turn, int side) {
+      return turn % (kChunks / 2) + side * kChunks / 2;
+    }
+
+    __device__ void fetch(Angles& angles, int turn) const {
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const int row = kernel.warp_row(f) + kernel.lane / 4 + i % 2 * 8;
+      for (int i = 0; i < 2 * kTables; ++i) {
+        const int row = kernel.warp_row(turn / (kChunks / 2)) + kernel.lane / 4 + i % 2 * 8;
         const int at = kernel.shared.keys[kernel.team()].position(row) * kColumns +
-                       column_in_head(first_chunk + i / 2 * kChunks / 2, kernel.lane);
-        cos[i / 2][i % 2] = Packed<float, 4>::load(kernel.p.cos, at);
-        sin[i / 2][i % 2] = Packed<float, 4>::load(kernel.p.sin, at);
+                       column_in_head(chunk_of(turn, i / 2), kernel.lane);
+        angles.cos[i / 2][i % 2] = Packed<float, 4>::load(kernel.p.cos, at);
+        angles.sin[i / 2][i % 2] = Packed<float, 4>::load(kernel.p.sin, at);
       }
+    }
+
+    __device__ void rotate(const Angles& angles, int turn) {
+      const int f = turn / (kChunks / 2);
 #pragma unroll
       for (int part = 1; part >= 0; --part) {
         float v[2][8], turned[8];
 #pragma unroll
-        for (int side = 0; side < 2; ++side)
-          read(v[side], f, part, first_chunk + side * kChunks / 2);
+        for (int side = 0; side < 2; ++side) read(v[side], f, part, chunk_of(turn, side));
 #pragma unroll
         for (int side = 0; side < 2; ++side) {
 #pragma unroll
-          for (int i = 0; i < 8; ++i)
-            turned[i] = fmaf(v[side][i], cos[side][i / 2 % 2].get(column_of(i)),
-                             (C::kInterleaved ? v[side][i ^ 1] : v[side ^ 1][i]) *
-                                 sin[side][i / 2 % 2].get(column_of(i)));
-          write(turned, f, part, first_chunk + side * kChunks / 2);
+          for (int i = 0; i < 8; ++i) {
+            const float cos = angles.cos[side % kTables][i / 2 % 2].get(column_of(i));
+            const float sin = angles.sin[side % kTables][i / 2 % 2].get(column_of(i));
+            const float partner = C::kInterleaved ? v[side][i ^ 1] : v[side ^ 1][i];
+            turned[i] = fmaf(v[side][i], cos, partner * (side < kTables ? sin : -sin));
+          }
+          write(turned, f, part, chunk_of(turn, side));
         }
       }
     }
 
     __device__ void finish() {
+      Angles angles[kTurns + 1];
 #pragma unroll
       for (int i = 3 * kChunks - 1; i >= (C::kRotates ? 2 * kChunks : 0); --i) {
         float v[kFragments][8];
@@ -329,10 +348,15 @@ struct ProjectedAttention {
         for (int f = 0; f < kFragments; ++f) read(v[f], f, i / kChunks, i % kChunks);
 #pragma unroll
         for (int f = 0; f < kFragments; ++f) write(v[f], f, i / kChunks, i % kChunks);
+#pragma unroll
+        for (int turn = 0; turn < kAhead; ++turn)
+          if ((turn + 1) * kChunks == (3 * kChunks - i) * kAhead) fetch(angles[turn], turn);
       }
 #pragma unroll
-      for (int i = 0; C::kRotates && i < kFragments * kChunks / 2; ++i)
-        rotate(i / (kChunks / 2), i % (kChunks / 2));
+      for (int turn = 0; turn < kTurns; ++turn) {
+        rotate(angles[turn], turn);
+        if (turn + kAhead < kTurns) fetch(angles[turn + kAhead], turn + kAhead);
+      }
       if constexpr (C::kMayOverflow) report_overflow(largest, kernel.p.fault);
       asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
     }
@@ -442,16 +466,18 @@ struct ProjectedAttention {
 
   __device__ void consume() const {
     gather_constants();
-    await_inputs();
+    await_inputs_first();
+    // The first projection need not wait for its tile's masks.
+    TileWalk<C::kRagged> first{p.sequences};
+    first.advance_to(tile_index(team()));
     if constexpr (kHoldsWeights) FullBarrier::wait(&shared.held, 0);
     Stores stores(p.fault);
+    const auto await_keys = [&](int nth) {
+      Barrier::wait(&shared.described[team()], nth / C::kTeams % 2);
+    };
+    TokenTile tile = first.tile;
 #pragma unroll 1
-    for (int nth = team();; nth += C::kTeams) {
-      auto await_keys = [&] { Barrier::wait(&shared.described[team()], nth / C::kTeams % 2); };
-      if constexpr (C::kRagged) await_keys();
-      const TokenTile tile =
-          C::kRagged ? shared.keys[team()].tile : p.sequences.full_tile(tile_index(nth));
-      if (__all_sync(~0u, tile.sequences == 0)) break;
+    for (int nth = team(); __any_sync(~0u, tile.sequences);) {
       float row_scales[kFragments][2];
 #pragma unroll
       for (int i = 0; kScalesRows && i < 2 * kFragments; ++i) {
@@ -464,7 +490,7 @@ struct ProjectedAttention {
       Queries q;
       project(sums, nth);
       sync_group(kTeamBarrier + team(), kTeamThreads);  // all are done with the last K and V
-      if constexpr (!C::kRagged) await_keys();
+      await_keys(nth);
       Projection{*this, sums, row_scales, q}.finish();
       sync_group(kTeamBarrier + team(), kTeamThreads);
       if constexpr (C::kCluster > 1) trade_keys_and_values();
@@ -475,6 +501,9 @@ struct ProjectedAttention {
       }
       __syncwarp();
       arrive_for_warp(shared.attended[team()]);
+      nth += C::kTeams;
+      if constexpr (C::kRagged) await_keys(nth);
+      tile = C::kRagged ? shared.keys[team()].tile : p.sequences.full_tile(tile_index(nth));
     }
     if constexpr (C::kRange)
       stores.template publish<kConsumers>(p.range, blockIdx.x, gridDim.x, shared.ranges,
@@ -521,7 +550,7 @@ __global__ __launch_bounds__(ProjectedAttention<C>::kThreads, 1) void projected_
     if constexpr (C::kCluster == 1)
       cutlass::arch::warpgroup_reg_dealloc<K::kConsumers == 384 ? 32 : 40>();
     if (kernel.warp % 4 == 0) kernel.produce(&map_a, &map_b);
-    if (kernel.warp % 4 == 1) kernel.describe_tiles();
+    if (unsigned team = kernel.warp % 4 - 1; team < C::kTeams) kernel.describe_tiles(team);
   } else {
     if constexpr (C::kCluster == 1)
       cutlass::arch::warpgroup_reg_alloc<K::kConsumers == 384 ? 160 : 232>();

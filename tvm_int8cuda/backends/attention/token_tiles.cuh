@@ -36,12 +36,18 @@ struct TileWalk {
     const int lane = threadIdx.x % 32;
     if constexpr (kRagged) {
 #pragma unroll 1
-      for (; index < wanted; ++index) {
+      while (index < wanted) {
         entry += tile.sequences, tile.first_row += tile.rows;
         const bool exists = entry + lane < all.batch;
-        end = exists ? all.starts[entry + lane + 1] - tile.first_row : kTileTokens + 1;
-        tile.sequences = __popc(__ballot_sync(~0u, end <= kTileTokens));
-        tile.rows = __reduce_max_sync(~0u, end <= kTileTokens ? end : 0);
+        const int* own = all.starts + entry + lane;
+        end = exists ? own[1] - tile.first_row : kTileTokens + 1;
+        // Long sequences each have a tile to themselves, so one step passes a run of them.
+        const bool is_alone = entry + lane + 1 < all.batch && own[2] - own[0] > kTileTokens;
+        const int passed = min(__clz(__brev(~__ballot_sync(~0u, is_alone))), wanted - index - 1);
+        const bool is_taken = passed ? lane < passed : end <= kTileTokens;
+        tile.sequences = __popc(__ballot_sync(~0u, is_taken));
+        tile.rows = __reduce_max_sync(~0u, is_taken ? end : 0);
+        index = tile.sequences ? index + max(passed, 1) : wanted;
       }
     } else {
       tile = all.full_tile(wanted), end = (lane + 1) * all.length;

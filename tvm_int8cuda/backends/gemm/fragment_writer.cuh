@@ -37,21 +37,19 @@ struct FragmentWriter {
   // As much of a residual as fits beside the accumulators is fetched while the product runs.
   static constexpr int kAhead = std::min(kVectors, kSpareRegisters / (kRows * Residual::kWords));
   static_assert(kWidth % (4 * kRun) == 0 && kRun % kVector == 0, "a quad stores whole runs");
-  static_assert(!E::kMixedResidual || kVector == MixBlock::kRun, "a quad's runs are one block");
+  static_assert(!E::kMixedResidual || kVector == kMixRun, "a quad's runs are one block");
 
   const Product& p;
   Rows row;
   int entry, first_column, rows;
   Residual residuals[kRows][kVectors];
-  const uint4* mix;  // where these columns' blocks start
-  int last_block;    // of those that can be read
 
-  __device__ FragmentWriter(const Product& p, int entry, Rows row, int column)
+  __device__ FragmentWriter(const Product& p, int entry, Rows row, int column, bool fetches = true)
       : p(p), row(row), entry(entry), first_column(column), rows(E::rows(p)) {
-    if constexpr (E::kMixedResidual) {
-      mix = p.mix + column * MixBlock::kVectorsPerColumn;
-      last_block = (p.n - column) / kMixBlock - 1;
-    }
+    if (fetches) fetch_ahead();
+  }
+
+  __device__ void fetch_ahead() {
     if constexpr (E::kResidual) {
 #pragma unroll
       for (int v = 0; v < kAhead; ++v) fetch_residuals(v);
@@ -85,71 +83,62 @@ struct FragmentWriter {
           inside(r, v) ? Residual::load(p.residual, residual_index(r, v)) : Residual{};
   }
 
-  __device__ void prefetch_mix() const {
-    constexpr int kLine = 128 / sizeof(uint4), kBlock = kMixBlock * MixBlock::kVectorsPerColumn;
-#pragma unroll
-    for (int first = 0; first < kVectors * kBlock; first += 32 * kLine) {
-      const int at =
-          min(first + int(threadIdx.x % 32) * kLine, min(kVectors, last_block + 1) * kBlock - 1);
-      asm volatile("prefetch.global.L1 [%0];" ::"l"(mix + at));
-    }
+  // Where value i of a run lies in its fragment's accumulators.
+  __device__ static constexpr int slot(int r, int v, int i) {
+    const int nth = v * kVector + i;
+    return nth / 2 * 4 + r % 2 * 2 + nth % 2;
   }
 
-  __device__ void read_mix_from(const uint4* copy) { mix = copy, last_block = kVectors - 1; }
-
-  __device__ static void gather(int (&run)[kVector], const uint32_t (&sums)[kTiles][kWidth / 2],
-                                int r, int v) {
-#pragma unroll
-    for (int i = 0; i < kVector; ++i) {
-      int nth = v * kVector + i;
-      run[i] = sums[r / 2][nth / 2 * 4 + r % 2 * 2 + nth % 2];
-    }
-  }
-
-  // This warp's columns start at `shared_first` in `columns`.
-  template <int N, class Visit>
-  __device__ void each_run(const uint32_t (&sums)[kTiles][kWidth / 2], const Columns<N>& columns,
+  // This warp's columns start at `shared_first` in `columns`. Sums are floats only after mix().
+  template <class Sum, int N, class Visit>
+  __device__ void each_run(const Sum (&sums)[kTiles][kWidth / 2], const Columns<N>& columns,
                            int shared_first, Visit visit) {
+    constexpr bool kMixed = std::is_same_v<Sum, float>, kFetches = E::kResidual && !kMixed;
     RowTerms terms[kRows];
 #pragma unroll
     for (int r = 0; r < kRows; ++r) terms[r] = E::row_terms(p, entry, row(r));
 #pragma unroll
     for (int v = 0; v < kVectors; ++v) {
-      if constexpr (E::kResidual && !kAhead) fetch_residuals(v);
-      auto mine = columns.template slice<kVector>(shared_first + column(v));
-      const auto visit_row = [&](int r, const Columns<kVector>& of_row) {
-        int run[kVector];
-        gather(run, sums, r, v);
-        visit(r, v, run, of_row, terms[r], residuals[r][v]);
-      };
-      if constexpr (E::kMixedResidual) {
-        const MixBlock block(mix + min(v, last_block) * kMixBlock * MixBlock::kVectorsPerColumn);
+      if constexpr (kFetches && !kAhead) fetch_residuals(v);
+      const auto mine = columns.template slice<kVector>(shared_first + column(v));
 #pragma unroll
-        for (int r = 0; r < kRows; r += 2) {
-          auto upper = mine, lower = mine;
-          block.add(upper.bias.values, lower.bias.values, residuals[r][v], residuals[r + 1][v]);
-          visit_row(r, upper), visit_row(r + 1, lower);
-        }
-      } else {
+      for (int r = 0; r < kRows; ++r) {
+        std::conditional_t<kMixed, float, int> run[kVector];
 #pragma unroll
-        for (int r = 0; r < kRows; ++r) visit_row(r, mine);
+        for (int i = 0; i < kVector; ++i) run[i] = sums[r / 2][slot(r, v, i)];
+        visit(r, v, run, mine, terms[r], residuals[r][v]);
       }
-      if (E::kResidual && kAhead && v + kAhead < kVectors) fetch_residuals(v + kAhead);
+      if (kFetches && kAhead && v + kAhead < kVectors) fetch_residuals(v + kAhead);
     }
   }
 
-  template <int N>
-  __device__ void compute(Values& values, const E& epilogue,
-                          const uint32_t (&sums)[kTiles][kWidth / 2], const Columns<N>& columns,
-                          int shared_first) {
+  // The start of an epilogue with a mixed residual: `mixed` gets the scaled sums, and `matrix` adds
+  // the residual to them.
+  template <int N, class Matrix>
+  __device__ void mix(float (&mixed)[kTiles][kWidth / 2], const Matrix& matrix,
+                      const uint32_t (&sums)[kTiles][kWidth / 2], const Columns<N>& columns,
+                      int shared_first) {
+    const auto visit = [&](int r, int v, const int (&run)[kVector], const Columns<kVector>& mine,
+                           RowTerms terms, const Residual& lower) {
+#pragma unroll
+      for (int i = 0; i < kVector; ++i)
+        mixed[r / 2][slot(r, v, i)] = E::scaled(run[i], mine, i, terms);
+      if (r % 2) matrix.add(mixed[r / 2] + slot(0, v, 0), {residuals[r & ~1][v], lower}, v);
+    };
+    each_run(sums, columns, shared_first, visit);
+  }
+
+  template <class Sums, int N>
+  __device__ void compute(Values& values, const E& epilogue, const Sums& sums,
+                          const Columns<N>& columns, int shared_first) {
     each_run(sums, columns, shared_first, [&](int r, int v, const auto&... operands) {
       epilogue.compute(values[r][v], operands...);
     });
   }
 
-  template <int N>
-  __device__ void write(E& epilogue, const uint32_t (&sums)[kTiles][kWidth / 2],
-                        const Columns<N>& columns, int shared_first) {
+  template <class Sums, int N>
+  __device__ void write(E& epilogue, const Sums& sums, const Columns<N>& columns,
+                        int shared_first) {
     if constexpr (E::kOutScales) {
       Values values;
       compute(values, epilogue, sums, columns, shared_first);

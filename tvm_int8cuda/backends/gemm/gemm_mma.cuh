@@ -254,7 +254,8 @@ __global__ __launch_bounds__(Mma<C>::kThreads,
 
     FragmentWriter<E, K::kWarpM / 16, 16, K::kWarpN, C::kRun, C::kVector> writer(
         p, entry, row + warp_row, column + warp_column);
-    if constexpr (E::kMixedResidual) writer.prefetch_mix();
+    const WarpMix<K::kWarpN / kMixBlock> mix(p.mix, column + warp_column, p.n);
+    if constexpr (E::kMixedResidual) mix.prefetch();
     const typename K::HeldColumns columns(p, entry, column);
     typename K::Sums sums = {};
     pipeline.start();
@@ -273,7 +274,14 @@ __global__ __launch_bounds__(Mma<C>::kThreads,
       pipeline.multiply(sums, 0, k_tiles);
     }
     columns.share(shared.columns);
-    writer.write(epilogue, reinterpret_cast<typename K::Bits&>(sums), shared.columns, warp_column);
+    const auto& bits = reinterpret_cast<typename K::Bits&>(sums);
+    if constexpr (E::kMixedResidual) {
+      float mixed[K::kWarpM / 16][K::kWarpN / 2];
+      writer.mix(mixed, mix, bits, shared.columns, warp_column);
+      writer.write(epilogue, mixed, shared.columns, warp_column);
+    } else {
+      writer.write(epilogue, bits, shared.columns, warp_column);
+    }
   }
   if constexpr (E::kRange)
     epilogue.output.template publish<K::kThreads>(p.range, blockIdx.x, gridDim.x, shared.ranges);

@@ -12,6 +12,7 @@
 #include "../include/parts.cuh"
 #include "../include/wgmma.cuh"
 #include "fragment_writer.cuh"
+#include "held_mix.cuh"
 #include "tensor_maps.cuh"
 
 namespace int8cuda {
@@ -53,6 +54,8 @@ struct Wgmma {
       Tail::kKeepsValues && kMoveRegisters && C::kConsumers == 2 && kFragments * C::kTileN <= 192
           ? 48
           : 32;
+  // Two large sets of sums leave no room for a residual until they are one.
+  static constexpr bool kFetchesLate = E::kGroupScales && kFragments * C::kTileN > 128;
   static constexpr int kThreads = kConsumerThreads + (kMoveRegisters ? 128 : 32);
   static constexpr int kBlocksPerTile = C::kMulticast * C::kSplit;
   static constexpr int kCluster = Tail::kClustered ? Tail::kConcurrentTiles : kBlocksPerTile;
@@ -87,20 +90,16 @@ struct Wgmma {
     CUtensorMap parts[kJoined ? C::kParts : 1];
   };
 
-  struct HeldMix {
-    uint4 vectors[C::kTileN * MixBlock::kVectorsPerColumn];
-    uint64_t loaded;
-  };
   struct Nothing {};
+  using Mix = std::conditional_t<E::kMixedResidual, HeldMix<C::kTileN>, Nothing>;
 
-  struct Shared {
+  struct Shared : Mix {
     uint8_t a[C::kStages][C::kTileM * kDepth];
     uint8_t b[kStationary ? C::kHeldKTiles : C::kStages][C::kTileN * kDepth];
     Columns<C::kTileN> columns[C::kConsumers];
     uint4 partials[C::kSplit > 1 ? (C::kSplit - 1) * kPartialVectors * 128 : 1];
-    uint64_t full[C::kStages], empty[C::kStages], reduced;
+    uint64_t full[C::kStages], empty[C::kStages], reduced, mix_loaded;
     float2 ranges[4 * C::kConsumers];
-    std::conditional_t<E::kMixedResidual, HeldMix, Nothing> mix;
     typename Tail::Shared tails[C::kConsumers];
   };
 
@@ -136,6 +135,11 @@ struct Wgmma {
   __device__ static int first_tile() { return blockIdx.x / kBlocksPerTile; }
   __device__ static int tile_stride() { return gridDim.x / kBlocksPerTile; }
   __device__ static int split_rank() { return blockIdx.x % C::kSplit; }
+
+  // A split GEMM is short, and the kernel after the next needs its time to fetch weights.
+  __device__ static void await() {
+    C::kConvolution || C::kSplit > 1 ? await_inputs() : await_inputs_first();
+  }
 
   // A block loads its first tile's weights before the row count is known, so that tile always runs.
   __device__ static int live_tiles(const Product& p, const Grid& grid) {
@@ -214,13 +218,6 @@ struct Wgmma {
       }
     }
 
-    __device__ void load_mix(int column) const {
-      const int bytes = min(C::kTileN, p.n - column) * MixBlock::kVectorsPerColumn * sizeof(uint4);
-      FullBarrier::arrive_and_expect_tx(&shared.mix.loaded, bytes);
-      cute::SM90_BULK_COPY_G2S::copy(p.mix + column * MixBlock::kVectorsPerColumn,
-                                     &shared.mix.loaded, shared.mix.vectors, bytes);
-    }
-
     __device__ void run() const {
       const Position first = first_position();
       Tile tile(grid, first_tile());
@@ -239,10 +236,7 @@ struct Wgmma {
             cute::SM90_TMA_LOAD_5D::PREFETCH::copy(map_b, at.depth, 0, 0, 0, group);
         }
       }
-      if constexpr (E::kMixedResidual) {
-        if (split_rank() == 0) load_mix(tile.column);
-      }
-      await_inputs();
+      await();
       const int tiles = live_tiles(p, grid);
       PipelineState state(0);
       for (int index = first_tile();;) {
@@ -367,8 +361,19 @@ struct Wgmma {
     Tail tail(p, tail_operands, shared.tails[group], Tile(grid, first_tile()).column);
     for (int i = thread; i < C::kTileN; i += 128)
       prefetch_column(p, Tile(grid, first_tile()).column + i);
-    await_inputs();
+    if constexpr (E::kMixedResidual) {
+      if (split_rank() == 0)
+        shared.template fetch<kConsumerThreads>(p, Tile(grid, first_tile()).column,
+                                                &shared.mix_loaded);
+    }
+    const auto gather = [&](const Tile& tile) {
+      for (int i = thread; i < C::kTileN; i += 128)
+        E::gather(shared.columns[group], i, p, tile.entry, tile.column + i);
+    };
+    await();
     const int tiles = live_tiles(p, grid);
+    // While the count of rows is still on its way.
+    if constexpr (E::kRagged) gather(Tile(grid, first_tile() + turn * tile_stride()));
 
     int held_columns = -1;  // their first row of B
     for (int nth = turn, index; (index = first_tile() + nth * tile_stride()) < tiles;
@@ -381,15 +386,14 @@ struct Wgmma {
       if (gathers && nth >= kTurns) sync_group(kColumnBarrier + group, 128);
       FragmentWriter<E, kFragments, 64, C::kTileN, C::kRun, C::kVector, SpacedRows<64>,
                      C::kWholeTiles, kResidualRegisters>
-          writer(p, tile.entry, warp_row, tile.column);
-      for (int i = thread; gathers && i < C::kTileN; i += 128)
-        E::gather(shared.columns[group], i, p, tile.entry, tile.column + i);
+          writer(p, tile.entry, warp_row, tile.column, !kFetchesLate);
+      if (gathers && !(E::kRagged && nth < kTurns)) gather(tile);
       if (const int next = index + kTurns * tile_stride(); E::kResidual && next < tiles)
         prefetch_residual(p, Tile(grid, next), first_row);
 
       Sums sums;
       // Uninitialized sums would stay live across iterations, and take the tail's registers.
-      if constexpr (E::kOutScales || Tail::kKeepsValues)
+      if constexpr (E::kOutScales || E::kMixedResidual || Tail::kKeepsValues)
         memset(sums, 0, sizeof sums), fence_operands(sums);
       if (C::kPingPong && nth > 0) await_turn(group);
       PipelineState state(nth * grid.k_tiles);
@@ -411,6 +415,7 @@ struct Wgmma {
         }
         pass_turn();
         groups.copy_totals(sums);
+        if constexpr (kFetchesLate) writer.fetch_ahead();
       } else {
         int previous = 0;
         fence_operands(sums);
@@ -433,11 +438,18 @@ struct Wgmma {
       }
       if (gathers) sync_group(kColumnBarrier + group, 128);
       if constexpr (E::kMixedResidual) {
-        FullBarrier::wait(&shared.mix.loaded, 0);
-        writer.read_mix_from(shared.mix.vectors);
+        FullBarrier::wait(&shared.mix_loaded, 0);
+        cutlass::arch::fence_view_async_shared();
+        float mixed[kFragments][C::kTileN / 2];
+        writer.mix(mixed, static_cast<const Mix&>(shared), bits, shared.columns[group], 0);
+        cute::warpgroup_wait<0>();
+        fence_operands(mixed);
+        tail.write(writer, epilogue, mixed, shared.columns[group]);
+      } else {
+        tail.write(writer, epilogue, bits, shared.columns[group]);
       }
-      tail.write(writer, epilogue, bits, shared.columns[group]);
     }
+    if constexpr (E::kMixedResidual) await_own_copies<0>();  // a consumer may have had no tile
     if constexpr (E::kRange) {
       epilogue.output.template publish<kConsumerThreads>(
           p.range, blockIdx.x / C::kSplit, gridDim.x / C::kSplit, shared.ranges, kRangeBarrier);
@@ -451,7 +463,7 @@ struct Wgmma {
         FullBarrier::init(&shared.full[stage], 1);
         EmptyBarrier::init(&shared.empty[stage], 4 * kSharing * C::kMulticast);
       }
-      if constexpr (E::kMixedResidual) FullBarrier::init(&shared.mix.loaded, 1);
+      if constexpr (E::kMixedResidual) FullBarrier::init(&shared.mix_loaded, kConsumerThreads);
       if constexpr (C::kSplit > 1) {
         FullBarrier::init(&shared.reduced, 1);
         FullBarrier::arrive_and_expect_tx(&shared.reduced, sizeof(shared.partials));

@@ -29,7 +29,7 @@ _TILES = (
 )  # fmt: skip
 _GROUP_TILES = ((128, 128, 4, 1), (64, 128, 4, 1), (32, 128, 2, 1))  # for out_scales
 _NARROW_TILES = ((128, 48, 4, 1), (128, 32, 4, 1), (128, 16, 4, 1))  # for grouped convolutions
-_MIX_TILES = ((192, 128, 4, 2), (128, 96, 4, 1))  # warps hold whole blocks
+_MIX_TILES = ((192, 128, 4, 2), (128, 192, 4, 2), (128, 96, 4, 1))  # warps hold whole blocks
 _SIDES, _WARPS = (16, 32, 48, 64, 96, 128, 192, 256), (1, 2, 4)
 _REGISTERS = 65536  # of an SM
 _BOOKKEEPING = 48  # a thread's registers for addresses and counters, roughly
@@ -138,6 +138,8 @@ def _cycles(problem: Product, c: Mma, sm_count: int) -> float:
     k_tile *= (2 if c.alignment == 1 else 1) * (1.08 if c.stages == 2 else 1)
     vector = store_layout(problem, c.tile_n // c.warps_n, whole_groups=False)["Vector"]
     finish = area * (7 + 0.8 * epilogue_instructions(problem) + 36 / vector) / 100
+    if problem.epilogue.mixed_residual and c.occupancy == 1:  # no other block hides its loads
+        finish *= 1.3
     waiting = ceil_div(rounds, c.occupancy) * (72 * k_tiles + 625)  # an SM's blocks wait together
     return rounds * (k_tiles * k_tile + finish) + waiting + 3300 * (1 + bool(c.padded_channels))
 

@@ -30,7 +30,7 @@ MEASURED = {
     Wgmma(128, 192, 0, consumers=2): Times(5320, 530, 3850, 440),
     Wgmma(128, 256, 0, consumers=2): Times(6050, 680, 4290, 630),
     Wgmma(192, 96, 0, consumers=3): Times(4840, 360, 2630, 370),
-    Wgmma(64, 192, 0, consumers=2, ping_pong=True): Times(4100, 250, 770, 270),
+    Wgmma(64, 192, 0, consumers=2, ping_pong=True): Times(3750, 250, 770, 270),
     Wgmma(64, 192, 0, consumers=3, ping_pong=True, stationary=True): Times(3830, 330, 1300, 170),
 }
 _CLUSTERED_SHARE = 0.91  # of the SMs, that clusters of more than two blocks are sure to reach
@@ -51,9 +51,10 @@ def _measured(problem: NormedGemm, c: Wgmma, gpu: Gpu, times: Times) -> float:
     mixed, stores_sum = gemm.epilogue.mixed_residual, problem.norm.sum_dtype is not None
     exchange = 60 * parts - 570 * c.row_cluster
     first = times.first + k_tiles * times.first_k_tile + exchange
-    first += area * (620 * mixed + 670 * stores_sum)
+    first += area * (350 * mixed + 670 * stores_sum)
+    first += 1000 * (c.ping_pong and rounds == 1)  # one consumer is left with all of the tail
     later = times.later + k_tiles * times.later_k_tile + (0 if c.ping_pong else exchange)
-    later += area * ((1420 if c.ping_pong else 620) * mixed + 1700 * stores_sum)
+    later += area * ((1500 if c.ping_pong else 560) * mixed + 1700 * stores_sum)
     return first + (rounds - 1) * later
 
 

@@ -218,8 +218,13 @@ def estimate(problem: Product, c: Wgmma, gpu: Gpu, tail: float = 0) -> float:
         has_third = c.consumers == 3
         saving = 0.28 if has_third and epilogue_instructions(problem) > 10 and k_tiles > 4 else 0.12
         total += 500 + 100 * has_third - saving * total if c.stages >= 5 else total
-    if problem.epilogue.mixed_residual and c.ping_pong:  # mma.sync holds the other's wgmma up
+        if finish > main:  # then a consumer that is idle in the last round is missed
+            total += 0.5 * finish * (-rounds % c.consumers) / c.consumers
+    if problem.epilogue.mixed_residual and c.ping_pong:  # its products wait for the other's
         total += 0.12 * c.tile_m * c.tile_n * (rounds - 1)
+    spills = problem.epilogue.group_scales and c.rows_per_consumer * c.tile_n > 64 * 128
+    if problem.epilogue.mixed_residual and spills and not tail:
+        total *= 1.5
     return total + reduce + (190 - saving * total if c.multicast > 1 else 0)
 
 

@@ -76,6 +76,7 @@ __device__ inline void prefetch_column(const Product& p, int column) {
   if (column >= p.n) return;
   if (p.scale) prefetch_to_l2(p.scale + column);
   if (p.bias) prefetch_to_l2(p.bias + column);
+  if (p.gain) prefetch_to_l2(p.gain + column);
   if (p.offset) prefetch_to_l2(p.offset + column);
   if (p.b_sums) prefetch_to_l2(p.b_sums + column);
 }
@@ -218,9 +219,15 @@ struct Epilogue {
     return kLateBias ? v * columns.scale[i] : fmaf(v, columns.scale[i], columns.bias[i]);
   }
 
-  // The outputs of N neighbours in a row, after the last step. See kFoldsZero.
+  // One that has been scaled already, so that a mixed residual could be added.
   template <int N>
-  __device__ void compute(float (&v)[N / kColumnsPerOutput], const int (&sums)[N],
+  __device__ static float scaled(float mixed, const Columns<N>&, int, RowTerms) {
+    return mixed;
+  }
+
+  // The outputs of N neighbours in a row, after the last step. See kFoldsZero.
+  template <int N, class Sum>
+  __device__ void compute(float (&v)[N / kColumnsPerOutput], const Sum (&sums)[N],
                           const Columns<N>& columns, RowTerms row,
                           const Packed<Residual, N>& other) const {
 #pragma unroll
@@ -257,8 +264,8 @@ struct Epilogue {
   }
 
   // Finishes N neighbours in a row, and stores them at `index` if they are `inside` the output.
-  template <int N>
-  __device__ void finish(const Product& p, int64_t index, bool inside, const int (&sums)[N],
+  template <int N, class Sum>
+  __device__ void finish(const Product& p, int64_t index, bool inside, const Sum (&sums)[N],
                          const Columns<N>& columns, RowTerms row,
                          const Packed<Residual, N>& other) {
     static_assert(!kOutScales, "a scale needs a whole group: see fragment_writer.cuh");

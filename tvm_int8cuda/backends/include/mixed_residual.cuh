@@ -9,43 +9,28 @@
 namespace int8cuda {
 
 constexpr int kMixBlock = 32;
+constexpr int kMixRun = kMixBlock / 4;
+constexpr int kMixVectors = kMixBlock * sizeof(__half) / sizeof(uint4);  // of a column's weights
 
-class MixBlock {
+// A thread's two rows of one block, as the left operands of two products.
+class ResidualFragment {
+  using Halves = Packed<__half, kMixRun>;
+
  public:
-  static constexpr int kRun = kMixBlock / 4;
-  static constexpr int kVectorsPerColumn = kMixBlock * sizeof(__half) / sizeof(uint4);
+  uint32_t operands[2][4];
 
-  // `mix` starts at the block's first column.
-  __device__ explicit MixBlock(const uint4* mix) {
-    const int lane = threadIdx.x % 32;
-#pragma unroll
-    for (int j = 0; j < 4; ++j)
-      weights_[j] = mix[(lane / 8 * kRun + 2 * j) * kVectorsPerColumn + lane % 8];
-  }
-
-  // For the two rows that a thread has in a fragment. All lanes must call it.
   template <class T>
-  __device__ void add(float (&upper)[kRun], float (&lower)[kRun], const Packed<T, kRun>& of_upper,
-                      const Packed<T, kRun>& of_lower) const {
-    const auto u = widened(of_upper), l = widened(of_lower);
-    const uint32_t first[] = {u.words[0], l.words[0], u.words[1], l.words[1]};
-    const uint32_t second[] = {u.words[2], l.words[2], u.words[3], l.words[3]};
+  __device__ ResidualFragment(const Packed<T, kMixRun>& upper, const Packed<T, kMixRun>& lower) {
+    const Halves rows[] = {widened(upper), widened(lower)};
 #pragma unroll
-    for (int j = 0; j < 4; ++j) {
-      float c[] = {upper[2 * j], upper[2 * j + 1], lower[2 * j], lower[2 * j + 1]};
-      mma<__half, __half>(c, first, weights_[j].x, weights_[j].y);
-      mma<__half, __half>(c, second, weights_[j].z, weights_[j].w);
-      upper[2 * j] = c[0], upper[2 * j + 1] = c[1], lower[2 * j] = c[2], lower[2 * j + 1] = c[3];
-    }
+    for (int i = 0; i < 8; ++i) operands[i / 4][i % 4] = rows[i % 2].words[i / 2];
   }
 
  private:
-  using Halves = Packed<__half, kRun>;
-
   __device__ static Halves widened(const Halves& halves) { return halves; }
 
   // A byte plus 128 becomes the low mantissa bits of 1024.
-  __device__ static Halves widened(const Packed<int8_t, kRun>& bytes) {
+  __device__ static Halves widened(const Packed<int8_t, kMixRun>& bytes) {
     Halves out;
 #pragma unroll
     for (int i = 0; i < Halves::kWords; ++i) {
@@ -56,8 +41,42 @@ class MixBlock {
     }
     return out;
   }
+};
 
-  uint4 weights_[4];
+// A warp's kBlocks blocks of the matrix, for mma.sync. It reads them through L1.
+template <int kBlocks>
+class WarpMix {
+  static constexpr int kBlockVectors = kMixBlock * kMixVectors;
+
+ public:
+  __device__ WarpMix(const uint4* mix, int first_column, int columns)
+      : first_(mix + first_column * kMixVectors), last_((columns - first_column) / kMixBlock - 1) {}
+
+  __device__ void prefetch() const {
+    constexpr int kLine = 128 / sizeof(uint4);
+    const int end = min(kBlocks, last_ + 1) * kBlockVectors;
+#pragma unroll
+    for (int first = 0; first < kBlocks * kBlockVectors; first += 32 * kLine) {
+      const int at = min(first + int(threadIdx.x % 32) * kLine, end - 1);
+      asm volatile("prefetch.global.L1 [%0];" ::"l"(first_ + at));
+    }
+  }
+
+  // To the 16 sums that a thread has of a fragment's block. All lanes must call it.
+  __device__ void add(float* sums, const ResidualFragment& residual, int block) const {
+    const int lane = threadIdx.x % 32;
+    const uint4* own = first_ + min(block, last_) * kBlockVectors + lane % 8;
+#pragma unroll
+    for (int j = 0; j < 4; ++j) {
+      const uint4 weights = own[(lane / 8 * kMixRun + 2 * j) * kMixVectors];
+      mma<__half, __half>(sums + 4 * j, residual.operands[0], weights.x, weights.y);
+      mma<__half, __half>(sums + 4 * j, residual.operands[1], weights.z, weights.w);
+    }
+  }
+
+ private:
+  const uint4* first_;
+  const int last_;  // of the blocks that can be read
 };
 
 }  // namespace int8cuda

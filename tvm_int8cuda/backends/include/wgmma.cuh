@@ -14,6 +14,13 @@ __device__ inline uint64_t smem_descriptor(const uint8_t* tile) {
   return kSwizzled | kEightRowsApart | 1 << 16 | (cute::cast_smem_ptr_to_uint(tile) & 0x3FFFF) >> 4;
 }
 
+// As await_inputs(), but the next kernel starts only then. Otherwise a small model's kernels start
+// several ahead, and their waiting blocks crowd those of the next one onto a few SMs.
+__device__ inline void await_inputs_first() {
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
+}
+
 // Keeps the compiler from moving register accesses across the asynchronous products.
 template <class T, int M, int N>
 __device__ inline void fence_operands(T (&registers)[M][N]) {

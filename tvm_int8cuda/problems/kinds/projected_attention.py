@@ -36,6 +36,8 @@ class ProjectedAttention(Problem):
     attention: Attention
     may_overflow: bool = False  # otherwise fp16 holds Q, K and V for any bytes in `a`
     heads: PrepareHeads | None = None
+    # A head's second half has the cosines of the first, and the opposite of its sines.
+    shared_angles: bool = False
 
     @property
     def projection(self) -> Gemm | HeadedGemm:
@@ -102,6 +104,10 @@ class ProjectedAttention(Problem):
         drawn |= {RENAMED.get(name, name): x for name, x in self.attention.sample(rng).items()}
         if self.heads:
             drawn["head_scalars"][:, PartScalars._fields.index("out_zero")] = 0
+        if self.shared_angles:
+            for name, sign in ("cos", 1), ("sin", -1):
+                first, second = np.split(drawn[name], 2, -1)
+                second[...] = sign * first
         if self.attention.ragged:
             drawn["live"] = drawn["starts"][-1:]
         return {name: drawn[name] for name in self.inputs}

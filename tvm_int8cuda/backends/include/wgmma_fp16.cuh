@@ -1,8 +1,8 @@
-// Attention's two products on wgmma, in fp16, with the left operand in registers.
+// Products on wgmma, in fp16, with the left operand in registers.
 #pragma once
 #include <utility>
 
-#include "../include/wgmma.cuh"
+#include "wgmma.cuh"
 
 namespace int8cuda {
 
