@@ -72,9 +72,11 @@ def parse_row(text: str) -> Row:
 def microseconds(call: Callable[[], Any], turn: Turn) -> float:
     """The median of rounds of ten calls, with the GPU and the CPUs to itself."""
     times = []
-    for _ in range(3):
-        call()
+    call()
     with turn:
+        time.sleep(0.2)  # the GPU may still be running what the other processes had enqueued
+        for _ in range(3):
+            call()
         for _ in range(7):
             torch.cuda.synchronize()
             start = time.perf_counter()

@@ -97,6 +97,8 @@ def gather(net: Network, tensors: Iterable[tuple[str, bool]], feeds: Iterable[Ar
             if key not in found:
                 found[key] = Statistics(rows.shape[1], is_image)
                 found[key].patches = _patches_of(net.values[name]) if is_image else {}
+            if rows.size < x.size:  # a patch could reach into a sequence's padding
+                found[key].patches.clear()
             for patches in found[key].patches.values():
                 patches.add(x)
             with np.errstate(invalid="ignore", over="ignore"):
