@@ -30,7 +30,7 @@ class Patches:
             (centre + taps - taps.max() // 2).clip(0, side - 1)
             for centre, taps, side in zip(centres, self._taps, size, strict=True)
         )
-        drawn = images[(image, slice(None), *places)].swapaxes(1, 2)
+        drawn = np.moveaxis(images, 1, -1)[(image, *places)].swapaxes(1, 2)
         self._kept, self._lots = np.concatenate([self._kept[old], drawn]), lots[winners]
 
     def rounded(self, filters: np.ndarray, scales: np.ndarray, divisors: np.ndarray) -> np.ndarray:
