@@ -22,12 +22,9 @@ ARCH = choose_gpu(None, or_default=True).name
 OTHER = "sm_90" if ARCH == "sm_75" else "sm_75"
 
 
-@pytest.fixture(scope="module")
-def bundle(tmp_path_factory):
-    """This machine's build is the second, which is stored without its tensors."""
-    folder = tmp_path_factory.mktemp("bundle")
-    onnx.save(encoder(layers=1)[0], folder / "m.onnx")
-    options = ["--max-shapes", LIMITS, "--arch", f"{OTHER}, {ARCH.upper()}"]
+def moved_bundle(model, folder, *options):
+    """It has the program in the docs, and `client`."""
+    onnx.save(model, folder / "m.onnx")
     assert main(["compile", str(folder / "m.onnx"), *options, "-o", str(folder / "m.so")]) == 0
     made = folder / "made"
     assert main(["bundle", str(folder / "m.so"), "-o", str(made)]) == 0
@@ -40,9 +37,16 @@ def bundle(tmp_path_factory):
     return made.rename(folder / "moved, with a space")
 
 
-def run(bundle, program, *arguments):
+@pytest.fixture(scope="module")
+def bundle(tmp_path_factory):
+    """This machine's build is the second, which is stored without its tensors."""
+    options = ["--max-shapes", LIMITS, "--arch", f"{OTHER}, {ARCH.upper()}"]
+    return moved_bundle(encoder(layers=1)[0], tmp_path_factory.mktemp("bundle"), *options)
+
+
+def run(bundle, program, *arguments, **environment):
     command = [bundle / program, *map(str, arguments)]
-    return subprocess.run(command, cwd=bundle, env={}, capture_output=True, text=True)
+    return subprocess.run(command, cwd=bundle, env=environment, capture_output=True, text=True)
 
 
 def test_each_build_finds_its_weights_and_those_alike_are_stored_once(bundle, capsys):
@@ -94,6 +98,32 @@ def test_the_program_in_the_docs_gives_what_python_does(bundle):
     model, ones = tvm_int8cuda.load(bundle / "model.so"), np.ones((1, 8), "int64")
     want = only(model(input_ids=ones, attention_mask=ones)).flat[0]
     assert np.float32(run(bundle, "main").stdout.split()[-1]) == want
+
+
+def convolution_and_dense():
+    """It takes the eight tokens of the program in the docs."""
+    b = Builder()
+    image = b.Reshape(b.Gather(b.normal(2, 256), b.input(np.ones((1, 8), "int64"))), [1, 32, 8, 8])
+    filters = b.DequantizeLinear(b.bytes((32, 32, 3, 3), "int8"), 0.001, np.int8(0))
+    image = b.fake_quantize(
+        b.Relu(b.Conv(b.fake_quantize(image, 0.03), filters, pads=[1] * 4)), 0.03
+    )
+    return b.model(b.dense(b.fake_quantize(b.Reshape(image, [32, 64]), 0.03), 64, 64))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", ["cublas", "cudnn", "cudnn_int8x32", "tensorcore", "dp4a"])
+def test_a_bundle_brings_all_that_its_backend_loads(backend, tmp_path):
+    bundle = moved_bundle(convolution_and_dense(), tmp_path, "--backends", f"{backend},cutlass")
+    model = tvm_int8cuda.load(bundle / "model.so")
+    assert backend in [kernel["backend"] for kernel in model.inspect()["kernels"]]
+    done = run(bundle, "main", LD_DEBUG="files")
+    assert done.returncode == 0, re.sub(r"(?m)^ +\d+:.*\n", "", done.stderr)
+    assert (
+        np.float32(done.stdout.split()[-1]) == only(model(input0=np.ones((1, 8), "int64"))).flat[0]
+    )
+    loaded = re.findall(r"calling init: (.*)/lib(?:cublas|cudnn|nvrtc|tvm)", done.stderr)
+    assert set(loaded) == {str(bundle)}
 
 
 @pytest.mark.gpu
