@@ -1,18 +1,19 @@
 """The calls that a user of TVM 0.19 tries first."""
 
+import re
 import subprocess
 import sys
 import tarfile
+from pathlib import Path
 
 import numpy as np
-import onnx
 import pytest
 import tvm
 from tvm import relay
 
 import tvm_int8cuda
 from python_tests.codegen.relay.cases import ARCH, choices_in, embedded
-from python_tests.onnx_builder import Builder, encoder
+from python_tests.onnx_builder import encoder
 from tvm_int8cuda.cli import main
 
 
@@ -30,14 +31,9 @@ def test_importing_the_package_is_enough():
 )
 def test_tvmc_builds_our_kernels_for_the_target_s_gpu(target, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    b = Builder(opset=17)
-    x = b.DequantizeLinear(b.input(np.ones((8, 32), "int8"), "x"), 0.5, np.int8(0))
-    weights = b.DequantizeLinear(b.rng.integers(-9, 9, (32, 16), "int8"), 0.25, np.int8(0))
-    model = b.model(y := b.Relu(b.MatMul(x, weights)))
-    del model.opset_import[1:]
-    model.graph.output[0].CopyFrom(onnx.helper.make_tensor_value_info(y, 1, (8, 16)))
-    onnx.save(model, "m.onnx")
-    assert main(["tvmc", "compile", "m.onnx", "--target", target, "-o", "m.tar"]) == 0
+    docs = (Path(__file__).parents[3] / "docs/relay.md").read_text()
+    exec(re.search(r"## tvmc.*?```python\n(.*?)```", docs, re.DOTALL)[1], {})
+    assert main(["tvmc", "compile", "model.onnx", "--target", target, "-o", "m.tar"]) == 0
     with tarfile.open("m.tar") as archive:
         (tmp_path / "m.so").write_bytes(archive.extractfile("mod.so").read())
     assert len(embedded("m.so")) == 1
