@@ -7,7 +7,7 @@
 
 #include "int8cuda.h"
 
-enum { kMostInputs = 3, kRounds = 50, kCalls = 20 };
+enum { kMostInputs = 3, kRounds = 250, kCalls = 20 };
 
 static Int8CudaModel* model;
 static cudaStream_t stream;
@@ -59,7 +59,8 @@ int main(int argc, char** argv) {
   check(int8cuda_output_shapes(model, host, &host_output));
   size_t bytes = int8cuda_output(model, 0)->element_bytes;
   for (int axis = 0; axis < host_output.rank; ++axis) bytes *= host_output.shape[axis];
-  host_output.data = calloc(bytes, 1), host_output.on_host = 1;
+  assert(!cudaMallocHost(&host_output.data, bytes));  // as the arrays that Python returns are
+  host_output.on_host = 1;
   const Int8CudaTensor gpu_output = on_gpu(host_output, bytes);
 
   print_rounds(gpu, &gpu_output);

@@ -24,7 +24,7 @@ from tvm_int8cuda.toolchain.build import run_tool
 from tvm_int8cuda.toolchain.locate import find_cxx, find_toolkit
 
 TURNS = 5
-ROUNDS = 50  # kRounds of the C side
+ROUNDS = 250  # kRounds of the C side. A process's first 0.1 s of calls are 4 % slower.
 PLACES = "GPU", "host"
 
 

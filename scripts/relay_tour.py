@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 import onnx
-import onnxruntime
 import tvm
 from tvm import autotvm, relay
 from tvm.contrib.graph_executor import GraphModule
 
 import tvm_int8cuda
-from tvm_int8cuda.support.gpu import devices
-
-LEAST_COSINE = 0.99
+from tvm_int8cuda.codegen.plan import Options, make_plan
+from tvm_int8cuda.driver.onnx_runtime import run_onnxruntime
+from tvm_int8cuda.driver.verify.outputs import check_outputs
+from tvm_int8cuda.support.gpu import choose_gpu, devices
 
 
 def imported(model: Path, inputs: dict[str, np.ndarray], importer: str) -> Any:
@@ -35,6 +35,24 @@ def tune(task: Any, trials: int, log: Path) -> None:
     autotvm.tuner.GridSearchTuner(task).tune(1, option, callbacks=callbacks)
     if trials := min(trials, len(task.config_space)) - 1:
         autotvm.tuner.XGBTuner(task, plan_size=8).tune(trials, option, callbacks=callbacks)
+
+
+def agrees_with_onnxruntime(
+    model: Path, inputs: dict[str, np.ndarray], outputs: list[np.ndarray]
+) -> bool:
+    """As `verify` judges it. No fixed bar would do, as rounding alone moves some models' outputs far."""
+    plan = make_plan(
+        model,
+        choose_gpu(None, or_default=True),
+        Options(shapes={name: x.shape for name, x in inputs.items()}),
+    )
+    theirs = run_onnxruntime(onnx.load(model), inputs, set())
+    found = check_outputs(plan, inputs, dict(zip(theirs, outputs, strict=True)), theirs)
+    for each in found:
+        print(
+            f"{'ok' if each.agrees else 'WRONG'}  {each.operator} against onnxruntime: {each.summary}"
+        )
+    return all(each.agrees for each in found)
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -63,16 +81,9 @@ def main(argv: list[str] | None = None) -> int:
 
     executor = GraphModule(library["default"](tvm.cuda()))
     executor.run(**{name: x for name, x in inputs.items() if executor.get_input_index(name) >= 0})
-    got = executor.get_output(0).numpy().astype("float64").ravel()
-    microseconds = executor.benchmark(tvm.cuda(), number=100).median * 1e6
-
-    options = onnxruntime.SessionOptions()
-    # Its fused uint8 products saturate on some CPUs.
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    want = onnxruntime.InferenceSession(args.model, options).run(None, inputs)[0].ravel()
-    cosine = got @ want / np.linalg.norm(got) / np.linalg.norm(want)
-    print(f"{microseconds:.0f} us, with a cosine of {cosine:.4f} to onnxruntime")
-    return 0 if cosine >= LEAST_COSINE else 1
+    outputs = [executor.get_output(i).numpy() for i in range(executor.get_num_outputs())]
+    print(f"{executor.benchmark(tvm.cuda(), number=100).median * 1e6:.0f} us a call")
+    return 0 if agrees_with_onnxruntime(args.model, inputs, outputs) else 1
 
 
 if __name__ == "__main__":
