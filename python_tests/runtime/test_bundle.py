@@ -15,6 +15,7 @@ from tvm_int8cuda.cli import main
 from tvm_int8cuda.runtime.builds import builds_of
 from tvm_int8cuda.runtime.container import read_description
 from tvm_int8cuda.support.gpu import choose_gpu, devices
+from tvm_int8cuda.toolchain.build import link_model
 from tvm_int8cuda.toolchain.locate import find_cxx
 
 HERE = Path(__file__).parent
@@ -63,6 +64,15 @@ def test_a_bundle_is_small_and_has_its_licences(bundle):
     assert sum(path.stat().st_size for path in files) < 20e6
     assert "Apache License" in (bundle / "licenses/apache-tvm-ffi.txt").read_text()
     assert re.search(r"glibc 2\.\d+ .*GLIBCXX_3\.4\.\d+", (bundle / "README.txt").read_text())
+
+
+def test_a_model_built_with_gcc_13_does_not_need_its_libstdcxx(tmp_path):
+    (tmp_path / "m.cc").write_text(
+        '__asm(".globl _ZSt21ios_base_library_initv");  // as its <iostream>'
+    )
+    link_model(str(tmp_path / "m.so"), ["m.cc"])
+    needed = subprocess.check_output(["nm", "-D", "--undefined-only", tmp_path / "m.so"], text=True)
+    assert "ios_base" not in needed
 
 
 def test_only_a_compiled_file_is_bundled_and_only_into_a_new_folder(bundle, tmp_path, capsys):

@@ -14,6 +14,7 @@ import tvm
 from ..runtime.signature import Signature
 from ..support import dims
 from ..toolchain.build import Unit
+from .arena import Arena
 from .dispatch import QUOTIENT
 from .faults import fault_check_unit, has_nan, spoiling_pattern
 
@@ -143,13 +144,19 @@ class ModelSource:
             "}",
         ]
 
+    def _place_in_workspace(self) -> int:
+        """Gives the workspace's size."""
+        uses = [(i, x.memory) for i, each in enumerate(self._commands) for x in each.buffers]
+        last_use, arena = {memory: i for i, memory in uses}, Arena()
+        for now, memory in uses:
+            if not memory.address:
+                offset = arena.take(_aligned(memory.bytes), now, last_use[memory])
+                memory.address = f"f.workspace + {offset}"
+        return arena.size
+
     def text(self) -> str:
         """To follow the declarations of all that the commands call."""
-        workspace_bytes = 0
-        for memory in (buffer.memory for each in self._commands for buffer in each.buffers):
-            if not memory.address:
-                memory.address = f"f.workspace + {workspace_bytes}"
-                workspace_bytes += _aligned(memory.bytes)
+        workspace_bytes = self._place_in_workspace()
         tables = {
             "weight_offsets": self._weight_offsets,
             "weight_sizes": [value.nbytes for value in self.weights],

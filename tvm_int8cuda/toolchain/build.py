@@ -186,6 +186,9 @@ def link_model(output: str, objects: Sequence[str], options: Sequence[str] = ())
     (folder / "exports").write_text("{ local: _Z*; };")
     flags = ["-ldl", "-lrt", "-lpthread", "-Wl,--version-script=exports"]
     flags.append("-Wl,--build-id=none")  # hashing the weights would be most of the link
+    # From GCC 13 on, a header that includes <iostream> names this marker, which nothing calls. Left
+    # undefined, it would keep the file from loading with an older libstdc++.
+    flags.append("-Wl,--defsym=_ZSt21ios_base_library_initv=0")
     run_tool([find_cxx(), "-shared", "-fPIC", *objects, *options, *flags, "-o", output], folder)
 
 

@@ -18,7 +18,7 @@ def overwrites(b, *outputs):
     assert any("residual" in choice.problem.inputs for choice in plan.choices)
     target = make_target(Gpu(90))
     module, choices = pipeline.schedule(to_module(plan.graph, plan.strategy), target)
-    (block,) = pipeline.plan_memory(module, target, choices)["main"].body.blocks
+    (block,) = pipeline.with_allocations(module, target, choices)["main"].body.blocks
     values = {binding.var: binding.value for binding in block.bindings}
     calls = (x for x in values.values() if isinstance(getattr(x, "op", None), relax.ExternFunc))
     return sum(getattr(values[x.args[-1]].op, "name", "") == "relax.reshape" for x in calls)

@@ -1,6 +1,7 @@
-"""A Relax function whose memory is planned, as commands for our executor."""
+"""A Relax function whose allocations are explicit, as commands for our executor."""
 
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -60,13 +61,9 @@ class Commands:
             return self._size(size.value)
         return _SIZES[kind].format(self._size(size.a), self._size(size.b))
 
-    def _largest(self, shape: Any, each: int) -> int:
-        for size in shape:
-            each *= max(self._analyzer.const_int_bound(size).max_value, 0)
-        return each
-
     def _largest_bytes(self, ty: Any) -> int:
-        return self._largest(ty.shape, tvm.DataType(str(ty.dtype)).itemsize)
+        sizes = (max(self._analyzer.const_int_bound(size).max_value, 0) for size in ty.shape)
+        return math.prod(sizes) * tvm.DataType(str(ty.dtype)).itemsize
 
     def _weight(self, constant: Any) -> Buffer:
         if constant not in self._weights:
@@ -74,7 +71,7 @@ class Commands:
         return self._weights[constant]
 
     def _evaluate(self, value: Any) -> Any:
-        """A Buffer, a Memory or a list of those. A call becomes a command, and gives None."""
+        """A Buffer, or a list of them. A call becomes a command, and gives None."""
         if isinstance(value, tvm.ir.Var):
             return self._values[value]
         if isinstance(value, tvm.ir.GenericConst):
@@ -87,15 +84,10 @@ class Commands:
             return self._call_tvm(self._external[value.op.name_hint], value.args)
         if isinstance(value.op, relax.ExternFunc):
             return self._call_ours(str(value.op.global_symbol), list(value.args))
-        builtins: dict[str, Callable[..., Any]] = {
-            "relax.memory.alloc_storage": lambda size, *_: Memory(self._largest(size, 1)),
-            "relax.memory.alloc_tensor": lambda storage, offset, *_: Buffer(
-                self._values[storage], int(offset)
-            ),
-            "relax.builtin.alloc_tensor": lambda *_: Buffer(Memory(self._largest_bytes(value.ty))),
-            "relax.reshape": lambda tensor, _: self._evaluate(tensor),
-        }
-        return builtins[value.op.name](*value.args)
+        if value.op.name == "relax.reshape":
+            return self._evaluate(value.args[0])
+        assert value.op.name == "relax.builtin.alloc_tensor", value.op.name
+        return Buffer(Memory(self._largest_bytes(value.ty)))
 
     def _call_ours(self, name: str, arguments: list[Any]) -> None:
         symbols = arguments.pop(0) if isinstance(arguments[0], relax.ShapeExpr) else []

@@ -65,7 +65,7 @@ def _residuals(function: Any, choices: Mapping[str, Choice]) -> dict[Any, Any]:
 
 
 def overwrite_residuals(module: Any, choices: Mapping[str, Choice]) -> Any:
-    """Between CallTIRRewrite and StaticPlanBlockMemory, which takes a reshape for a view."""
+    """After CallTIRRewrite, and before memory is planned, which takes a reshape for a view."""
     if not any(each.kernels[0].may_overwrite_residual for each in choices.values()):
         return module
     module = module.clone()

@@ -104,7 +104,8 @@ def _capturing_symbols(function: Any) -> Any:
     )
 
 
-def plan_memory(module: Any, target: Any, choices: Mapping[str, Choice]) -> Any:
+def with_allocations(module: Any, target: Any, choices: Mapping[str, Choice]) -> Any:
+    """Each result is allocated by a call of its own, and then passed to its kernel."""
     module = module.clone()
     for name, function in module.functions_items():
         module[name] = (
@@ -113,7 +114,7 @@ def plan_memory(module: Any, target: Any, choices: Mapping[str, Choice]) -> Any:
     passes = [T.ToNonDataflow(), T.RemovePurityChecking(), T.CallTIRRewrite()]
     with target:
         module = tvm.transform.Sequential(passes)(module)
-        return T.StaticPlanBlockMemory()(overwrite_residuals(module, choices))
+        return overwrite_residuals(module, choices)
 
 
 def build(
@@ -134,7 +135,7 @@ def build(
     }
     kernels = {name: f for name, f in kernels.items() if not f.attrs.get("tirx.is_host_func")}
     names = {name: f"int8cuda_tvm_{name}" for name in kernels}
-    module = plan_memory(module, target, choices)
+    module = with_allocations(module, target, choices)
     commands = Commands(module["main"], choices, names, signature) if signature else None
     units = codegen.kernel_units(choices, arch, commands.source() if commands else "")
     units += codegen.support_units(arch)
@@ -148,7 +149,7 @@ def build(
     external = codegen.external_modules(units, [*choices, *names.values()], dump)
 
     with target, tvm.transform.PassContext(config={"relax.backend.use_cuda_graph": True}):
-        module = rewrite_cuda_graph(module)
+        module = rewrite_cuda_graph(T.StaticPlanBlockMemory()(module))
         module = link_externally(module, names)
         if can_fault((choice.problem for choice in choices.values()), narrows):
             module = watch_faults(module, narrows)
@@ -161,7 +162,7 @@ def build_for_vulkan(module: Any, target: Any) -> Any:
     """The kernels stay TIR, which TVM builds when it links the module."""
     with target:
         finalize = tvm.transform.Sequential(gpu_generic.finalize_passes(target)[1:])
-        return finalize(plan_memory(module, target, {}))
+        return finalize(T.StaticPlanBlockMemory()(with_allocations(module, target, {})))
 
 
 def pipeline(

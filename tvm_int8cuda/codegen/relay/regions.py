@@ -14,6 +14,7 @@ from ...problems import Spec
 from ...strategy.choice import Choice
 from ...strategy.selection import Strategy
 from .. import dispatch
+from ..arena import Arena
 from ..faults import can_fault, has_nan, spoiling_pattern
 from .launching.commands import Command, CommandList, Place
 
@@ -48,23 +49,6 @@ def runs_of_kernels(graph: Graph) -> list[list[Node]]:
         if node.op == "kernel":
             runs[stage[node]].append(node)
     return [runs[each] for each in sorted(runs)]
-
-
-class _Arena:
-    def __init__(self) -> None:
-        self.size, self._taken = 0, list[tuple[int, int, int]]()
-
-    def take(self, size: int, now: int, until: int) -> int:
-        """The lowest offset that is free from command `now` to command `until`."""
-        self._taken = sorted(each for each in self._taken if each[2] >= now)
-        size, offset = workspace_bytes([size]), 0
-        for start, end, _ in self._taken:
-            if offset + size <= start:
-                break
-            offset = end
-        self._taken.append((offset, offset + size, until))
-        self.size = max(self.size, offset + size)
-        return offset
 
 
 class Region:
@@ -107,16 +91,17 @@ class Region:
         last_read = {
             result_of(x): now for now, read in enumerate(self.operands.values()) for x in read
         }
-        arena, commands = _Arena(), []
+        arena, commands = Arena(), []
         for now, (kernel, choice) in enumerate(self.choices.items()):
             slots = zip(dispatch.operand_slots(choice), self.operands[kernel], strict=True)
             found = {slot: places[result_of(x) or x] for slot, x in slots}
             for name, spec in choice.problem.outputs.items():
                 if (result := (kernel, name)) not in places:
-                    offset = arena.take(spec.largest_bytes, now, last_read.get(result, now))
+                    size = workspace_bytes([spec.largest_bytes])
+                    offset = arena.take(size, now, last_read.get(result, now))
                     places[result] = len(arguments), offset
                 found[name] = places[result]
             if size := workspace_of(choice):
-                found["workspace"] = len(arguments), arena.take(size, now, now)
+                found["workspace"] = len(arguments), arena.take(workspace_bytes([size]), now, now)
             commands.append(Command(choice, found))
         return commands, arena.size
