@@ -17,6 +17,9 @@ from ..context import on_gpu
 MOST_BYTES = 512 << 20  # in the whole process, lent or not
 LEAST_BYTES = 256 << 10  # below this, pinning gains nothing
 _PORTABLE = 1  # pinned for every GPU
+# A pinned block must stay mapped, even if its pool goes. CUDA would otherwise read its old pages in
+# place of whatever is mapped there next, such as a model's weights.
+_PINNED: set[mmap.mmap] = set()
 
 
 def _address(block: mmap.mmap) -> int:
@@ -52,12 +55,14 @@ class Pool:
                 while self._room < size:
                     unused = self._free.popleft()
                     call_driver("cuMemHostUnregister", _address(unused))
+                    _PINNED.remove(unused)
                     self._room += len(unused)
                 block = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
                 try:
                     call_driver("cuMemHostRegister", _address(block), size, _PORTABLE)
                 except RuntimeError:
                     return None  # the system pins no more
+            _PINNED.add(block)
             self._room -= size
             return block
 
