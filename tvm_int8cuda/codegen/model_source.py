@@ -4,7 +4,8 @@ TVM's executors take longer over a launch than a small kernel does, and have one
 compiled file holds the model for them and, in this form, for our executor.
 """
 
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -89,14 +90,21 @@ class ModelSource:
         )
         self._commands: list[_Command] = []
         self._weight_offsets, self._weight_bytes = list[int](), 0
-        self.weights: list[np.ndarray] = []
+        self._weight_sizes: list[int] = []
+        self._weights: list[Any] = []
 
-    def weight(self, value: np.ndarray) -> Memory:
-        """The next of those that the executor is opened with."""
+    def weight(self, tensor: Any) -> Memory:
+        """The next of those that the executor is opened with. `tensor` is one of TVM's."""
+        size = math.prod(tensor.shape) * np.dtype(str(tensor.dtype)).itemsize
         self._weight_offsets.append(self._weight_bytes)
-        self.weights.append(value)
-        self._weight_bytes += _aligned(value.nbytes)
+        self._weight_sizes.append(size)
+        self._weights.append(tensor)
+        self._weight_bytes += _aligned(size)
         return Memory(0, f"f.weights + {self._weight_offsets[-1]}")
+
+    def weights(self) -> Iterator[np.ndarray]:
+        """One by one, as a copy of them all would add to the peak of a compile's memory."""
+        return (tensor.numpy() for tensor in self._weights)
 
     def add(self, name: str, text: str, buffers: Sequence[Buffer], recordable: bool) -> None:
         self._commands.append(_Command(name, text, buffers, recordable))
@@ -159,7 +167,7 @@ class ModelSource:
         workspace_bytes = self._place_in_workspace()
         tables = {
             "weight_offsets": self._weight_offsets,
-            "weight_sizes": [value.nbytes for value in self.weights],
+            "weight_sizes": self._weight_sizes,
             "largest_bytes": [spec.largest_bytes for spec in self._specs],
         }
         kinds = "".join(command.kind for command in self._commands)
@@ -169,7 +177,7 @@ class ModelSource:
         must_wait = int(self._can_fault and not has_nans)
         numbers = (
             len(self.inputs),
-            len(self.weights),
+            len(self._weights),
             must_wait,
             self._weight_bytes,
             workspace_bytes,

@@ -2,7 +2,7 @@
 
 import contextlib
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Protocol
@@ -31,7 +31,7 @@ class _Compiler(Protocol):
 
     def report(self) -> Report: ...
 
-    def export(self, library: Path) -> list[np.ndarray]:
+    def export(self, library: Path) -> Iterable[np.ndarray]:
         """Gives the weights of our executor."""
 
 

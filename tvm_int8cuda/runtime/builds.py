@@ -11,7 +11,7 @@ import mmap
 import os
 import struct
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -86,7 +86,7 @@ class BuildWriter:
         self._file, self.builds = file, list[Build]()
         self._stored: dict[tuple[int, int], list[int]] = collections.defaultdict(list)
 
-    def add(self, build: Build, library: Path, weights: Sequence[np.ndarray]) -> None:
+    def add(self, build: Build, library: Path, weights: Iterable[np.ndarray]) -> None:
         extents, start = [], 0
         with library.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as code:
             size = len(code)

@@ -1,7 +1,7 @@
 """A Relax function whose allocations are explicit, as commands for our executor."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -67,7 +67,7 @@ class Commands:
 
     def _weight(self, constant: Any) -> Buffer:
         if constant not in self._weights:
-            self._weights[constant] = Buffer(self._model.weight(constant.value.numpy()))
+            self._weights[constant] = Buffer(self._model.weight(constant.value))
         return self._weights[constant]
 
     def _evaluate(self, value: Any) -> Any:
@@ -108,9 +108,8 @@ class Commands:
         text = f"call_tvm(__tvm_ffi_{name}, f, {braced(parts)})"
         self._model.add(name, text, buffers, recordable=True)
 
-    @property
-    def weights(self) -> list[np.ndarray]:
-        return self._model.weights
+    def weights(self) -> Iterator[np.ndarray]:
+        return self._model.weights()
 
     def source(self) -> str:
         """To follow the dispatchers in their unit."""

@@ -1,5 +1,6 @@
 """From a plan to a report and a shared library, through Relax."""
 
+from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
@@ -67,13 +68,11 @@ class Compiler:
         report["notes"] = [*report["notes"], *notes]
         return report
 
-    def export(self, library: Path) -> list[np.ndarray]:
+    def export(self, library: Path) -> Iterable[np.ndarray]:
         plan = self._plan
+        weights: Iterable[np.ndarray] = []
         if plan.strategy.gpu.is_vulkan:
-            built, weights = (
-                pipeline.build_for_vulkan(self._module, self._target),
-                list[np.ndarray](),
-            )
+            built = pipeline.build_for_vulkan(self._module, self._target)
         else:
             built, weights = pipeline.build(
                 self._module,

@@ -1,7 +1,7 @@
 """The pipeline "int8cuda", top to bottom."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -124,7 +124,7 @@ def build(
     dump: Dump = NO_DUMP,
     signature: Signature | None = None,
     narrows: bool = False,
-) -> tuple[Any, list[np.ndarray]]:
+) -> tuple[Any, Iterable[np.ndarray]]:
     """Compiles all the CUDA of a scheduled module, and leaves TVM only the VM's bytecode to make.
 
     With a `signature`, the module also gets our executor, whose weights are the second result.
@@ -155,7 +155,7 @@ def build(
             module = watch_faults(module, narrows)
         module = tvm.transform.Sequential(stock.finalize_passes(target)[2:])(module)
     module = module.with_attr("external_mods", [*module.attrs.get("external_mods", []), *external])
-    return module, commands.weights if commands else []
+    return module, commands.weights() if commands else []
 
 
 def build_for_vulkan(module: Any, target: Any) -> Any:

@@ -1,5 +1,6 @@
 """From a plan to a report and a shared library, through Relay."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -77,7 +78,7 @@ class Compiler:
         choices = (choice for each in self._functions().values() for choice in each.choices)
         return max((choice.kernels[0].shared_bytes for choice in choices), default=0)
 
-    def export(self, library: Path) -> list[np.ndarray]:
+    def export(self, library: Path) -> Iterable[np.ndarray]:
         functions, arch = self._functions(), self._plan.strategy.gpu.arch
         units = [unit for each in functions.values() for unit in each.units()]
         compile_units([*units, *executor_units(arch)], self._plan.dump)

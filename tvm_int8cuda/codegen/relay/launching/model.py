@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -39,7 +39,7 @@ def _add_ours(model: ModelSource, name: str, ours: CommandList, given: list[Buff
 
 def model_source(
     built: Any, signature: Signature, ours: Mapping[str, CommandList]
-) -> tuple[str, list[np.ndarray]]:
+) -> tuple[str, Iterable[np.ndarray]]:
     """Also gives the weights. `ours` has our functions' commands. The inputs are input0, input1..."""
     problems = (choice.problem for each in ours.values() for choice in each.choices)
     model = ModelSource(signature, can_fault(problems, signature.narrows))
@@ -49,7 +49,7 @@ def model_source(
     sizes = list(map(_bytes, shapes, dtypes))
     named = {f"input{i}": memory for i, memory in enumerate(model.inputs)}
     for name, weight in sorted((str(name), x) for name, x in built.get_params().items()):
-        named[name] = model.weight(weight.numpy())
+        named[name] = model.weight(weight)
 
     # Tensors are numbered as in the graph's JSON.
     planned = {key: Memory(0) for key in storage}
@@ -83,4 +83,4 @@ def model_source(
         buffer.memory.bytes = max(buffer.memory.bytes, size, 1)
     declarations = "".join(f'extern "C" {kind} {name};\n' for name, kind in declared.items())
     header = '#include "codegen/relay/launching/call_tvm.cuh"\n'
-    return header + declarations + model.text(), model.weights
+    return header + declarations + model.text(), model.weights()
