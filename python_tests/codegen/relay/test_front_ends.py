@@ -11,10 +11,12 @@ from tvm import autotvm, relay
 import tvm_int8cuda
 from python_tests.codegen.relay import front_ends
 from python_tests.codegen.relay.cases import ARCH, exported, kinds_in, reference_of, run
-from python_tests.onnx_builder import Builder
+from python_tests.onnx_builder import Builder, encoder
 from scripts import relay_tour
+from tvm_int8cuda.codegen.plan import Options, make_plan
 from tvm_int8cuda.codegen.relay.lift import PRODUCTS
 from tvm_int8cuda.driver.verify import cosine
+from tvm_int8cuda.support.gpu import Gpu
 
 TARGET = tvm_int8cuda.target(ARCH)
 EVERY_LAYER = {"skip_dense_layer": False, "skip_conv_layers": []}
@@ -87,6 +89,14 @@ def test_plain_relay_build_agrees_with_onnxruntime(name, tmp_path):
     (got,) = run(exported(module, TARGET, tmp_path), **feeds)
     assert cosine(got, want) > least_cosine(name)
     assert cosine(got, reference_of(module, *feeds.values())) > 0.998
+
+
+def test_the_tour_tells_rounding_from_a_fault(tmp_path):
+    model, feeds = encoder(dynamic=True)
+    onnx.save(model, path := tmp_path / "m.onnx")
+    (right,) = make_plan(model, Gpu(90), Options("batch=2,seq=9")).run_reference(feeds).values()
+    assert relay_tour.agrees_with_onnxruntime(path, feeds, [right])
+    assert not relay_tour.agrees_with_onnxruntime(path, feeds, [right[::-1]])
 
 
 @pytest.mark.gpu
