@@ -4,7 +4,6 @@ TVM's executors take longer over a launch than a small kernel does, and have one
 compiled file holds the model for them and, in this form, for our executor.
 """
 
-import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +11,7 @@ from typing import Any
 import numpy as np
 import tvm
 
+from ..problems import Spec
 from ..runtime.signature import Signature
 from ..support import dims
 from ..toolchain.build import Unit
@@ -63,6 +63,10 @@ def _aligned(size: int) -> int:
     return -(-size // ALIGNMENT) * ALIGNMENT
 
 
+def _bytes_of(tensor: Any) -> int:
+    return Spec(tuple(tensor.shape), str(tensor.dtype)).largest_bytes
+
+
 def braced(items: Iterable[object]) -> str:
     return "{" + ", ".join(map(str, items)) + "}"
 
@@ -89,18 +93,15 @@ class ModelSource:
             tensors[len(signature.inputs) :],
         )
         self._commands: list[_Command] = []
-        self._weight_offsets, self._weight_bytes = list[int](), 0
-        self._weight_sizes: list[int] = []
         self._weights: list[Any] = []
+        self._weight_offsets = [0]  # the last is where the next would start
 
     def weight(self, tensor: Any) -> Memory:
         """The next of those that the executor is opened with. `tensor` is one of TVM's."""
-        size = math.prod(tensor.shape) * np.dtype(str(tensor.dtype)).itemsize
-        self._weight_offsets.append(self._weight_bytes)
-        self._weight_sizes.append(size)
+        offset = self._weight_offsets[-1]
         self._weights.append(tensor)
-        self._weight_bytes += _aligned(size)
-        return Memory(0, f"f.weights + {self._weight_offsets[-1]}")
+        self._weight_offsets.append(offset + _aligned(_bytes_of(tensor)))
+        return Memory(0, f"f.weights + {offset}")
 
     def weights(self) -> Iterator[np.ndarray]:
         """One by one, as a copy of them all would add to the peak of a compile's memory."""
@@ -165,9 +166,10 @@ class ModelSource:
     def text(self) -> str:
         """To follow the declarations of all that the commands call."""
         workspace_bytes = self._place_in_workspace()
+        *weight_offsets, weight_bytes = self._weight_offsets
         tables = {
-            "weight_offsets": self._weight_offsets,
-            "weight_sizes": self._weight_sizes,
+            "weight_offsets": weight_offsets,
+            "weight_sizes": [*map(_bytes_of, self._weights)],
             "largest_bytes": [spec.largest_bytes for spec in self._specs],
         }
         kinds = "".join(command.kind for command in self._commands)
@@ -179,7 +181,7 @@ class ModelSource:
             len(self.inputs),
             len(self._weights),
             must_wait,
-            self._weight_bytes,
+            weight_bytes,
             workspace_bytes,
         )
         lines = [

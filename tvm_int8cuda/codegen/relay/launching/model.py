@@ -1,12 +1,12 @@
 """What relay.build made, as commands for our executor. They call our launchers directly."""
 
 import json
-import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
+from ....problems import Spec
 from ....runtime.signature import Signature
 from ...faults import can_fault
 from ...model_source import ALIGNMENT, Buffer, Memory, ModelSource, braced, tensor_argument
@@ -14,10 +14,6 @@ from .commands import CommandList
 
 _RESHAPE = "__nop"
 _MOST_SCRATCH_BUFFERS = 256  # of one function; each may waste up to ALIGNMENT
-
-
-def _bytes(shape: Any, dtype: str) -> int:
-    return math.prod(shape) * np.dtype(dtype).itemsize
 
 
 def called_functions(built: Any) -> set[str]:
@@ -46,7 +42,9 @@ def model_source(
     graph = json.loads(built.get_graph_json())
     nodes, first = graph["nodes"], graph["node_row_ptr"]
     shapes, dtypes, storage = (graph["attrs"][key][1] for key in ("shape", "dltype", "storage_id"))
-    sizes = list(map(_bytes, shapes, dtypes))
+    sizes = [
+        Spec(tuple(shape), dtype).largest_bytes for shape, dtype in zip(shapes, dtypes, strict=True)
+    ]
     named = {f"input{i}": memory for i, memory in enumerate(model.inputs)}
     for name, weight in sorted((str(name), x) for name, x in built.get_params().items()):
         named[name] = model.weight(weight)
